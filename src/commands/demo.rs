@@ -1,0 +1,95 @@
+//! `demo`: the proxy with a simulated fleet, which registers over real ZMQ.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use http::Method;
+use serde_json::{Value, json};
+
+use super::remote::{Client, root_cause, successful};
+use super::{Outcome, print};
+use crate::server::Proxy;
+use crate::sim::{Engine, Fabric, Leg, Spec, text};
+
+const PROMPT: &str = "Name some things in a forest:";
+const TOKENS: u64 = 8;
+const REGISTRATION_TIME: Duration = Duration::from_secs(20);
+
+#[derive(Debug, clap::Args)]
+pub struct DemoOptions {
+    /// Exit after checking the answer
+    #[arg(long)]
+    once: bool,
+    /// The simulated fleet's transfer mode
+    #[arg(long, default_value = "read", value_parser = ["read", "write"], ignore_case = true)]
+    mode: String,
+}
+
+fn reachable(bound: SocketAddr) -> SocketAddr {
+    let loopback: IpAddr =
+        if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
+    SocketAddr::new(if bound.ip().is_unspecified() { loopback } else { bound.ip() }, bound.port())
+}
+
+fn start_fleet(proxy: &Proxy, read: bool) -> Result<Vec<Engine>, String> {
+    let fabric = Fabric::default();
+    let start = |prefill| {
+        let (dp, step) = if prefill { (1, 40) } else { (2, 15) };
+        let spec =
+            Spec { tp: 2, dp, step: Duration::from_millis(step), ..Spec::new(prefill, read) };
+        Engine::start(&fabric, spec, reachable(proxy.discovery))
+    };
+    let started: Result<_, _> = [true, true, false, false].into_iter().map(start).collect();
+    started.map_err(|error| format!("cannot start the simulated fleet: {error}"))
+}
+
+async fn wait_for(proxy: &Proxy, engines: usize) -> Result<(), String> {
+    let serving = async {
+        while proxy.app.fleet().members().filter(|member| member.is_serving()).count() < engines {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    };
+    let late =
+        |_| "the simulated fleet did not register; does --allow-instance cover 127.0.0.1?".into();
+    tokio::time::timeout(REGISTRATION_TIME, serving).await.map_err(late)
+}
+
+async fn ask(proxy: &Proxy, url: &str, request: &Value) -> Result<Value, String> {
+    let config = &proxy.app.config;
+    let client = Client::new(url, config.api_key.as_ref(), None)?;
+    let reply = client.send(client.request(Method::POST, "/v1/completions").json(request)).await?;
+    successful(reply).await?.json().await.map_err(|error| root_cause(&error))
+}
+
+pub async fn run(proxy: Proxy, options: DemoOptions) -> Outcome {
+    if proxy.app.settings().tls_cert.is_some() {
+        return Err("the demo serves plain HTTP only; leave out tls_cert and tls_key".into());
+    }
+    let engines = start_fleet(&proxy, options.mode.eq_ignore_ascii_case("read"))?;
+    wait_for(&proxy, engines.len()).await?;
+    let url = format!("http://{}", reachable(proxy.http));
+    let request = json!({"model": "demo", "prompt": PROMPT, "max_tokens": TOKENS});
+    let reply = ask(&proxy, &url, &request).await?;
+
+    print(&format!("\nThe client sent:\n  {request}"));
+    for engine in &engines {
+        let role = if engine.spec().prefill { "Prefill" } else { "Decode" };
+        for Leg { body, .. } in engine.legs() {
+            print(&format!("\n{role} {} got:\n  {body}", engine.address));
+        }
+    }
+    print(&format!("\nThe client got:\n  {reply}"));
+    let expected = text::expected(&PROMPT.into(), 0, TOKENS);
+    if reply["choices"][0]["text"] != expected {
+        return Err(format!("the answer is wrong: one plain instance says {expected:?}"));
+    }
+    print("\nThat is what one plain instance says, so the KV got from prefill to decode.");
+    if !options.once {
+        print(&format!(
+            "\nStill serving, until Ctrl-C. Open {url}/ui, or try:\n  curl {url}/v1/completions -d '{request}'"
+        ));
+        proxy.serve().await;
+    }
+    Ok(ExitCode::SUCCESS)
+}

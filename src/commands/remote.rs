@@ -1,0 +1,117 @@
+//! Calls a running proxy.
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, Method};
+use reqwest::{Certificate, RequestBuilder, Response};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::table::printable;
+use crate::config::Secret;
+
+#[derive(Debug, Clone, clap::Args)]
+pub struct Remote {
+    /// The running proxy
+    #[arg(long, env = "MORIIO_PROXY_URL", default_value = "http://127.0.0.1:10001")]
+    url: String,
+    /// Its API key
+    #[arg(long, value_name = "KEY", env = "MORIIO_PROXY_API_KEY", hide_env_values = true)]
+    api_key: Option<Secret>,
+    /// File that holds --api-key
+    #[arg(long, value_name = "FILE", env = "MORIIO_PROXY_API_KEY_FILE")]
+    api_key_file: Option<PathBuf>,
+    /// Its admin key, which also serves as the API key
+    #[arg(long, value_name = "KEY", env = "MORIIO_PROXY_ADMIN_KEY", hide_env_values = true)]
+    admin_key: Option<Secret>,
+    /// File that holds --admin-key
+    #[arg(long, value_name = "FILE", env = "MORIIO_PROXY_ADMIN_KEY_FILE")]
+    admin_key_file: Option<PathBuf>,
+    /// PEM certificate to trust for https, in place of the system's
+    #[arg(long, value_name = "FILE")]
+    ca_cert: Option<PathBuf>,
+}
+
+pub struct Client {
+    http: reqwest::Client,
+    base: String,
+}
+
+impl Remote {
+    pub fn connect(&self) -> Result<Client, String> {
+        let admin_key = Secret::from_either("admin_key", &self.admin_key, &self.admin_key_file)?;
+        let api_key = Secret::from_either("api_key", &self.api_key, &self.api_key_file)?;
+        let roots = self.ca_cert.as_ref().map(|path| {
+            let pem =
+                std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+            Certificate::from_pem_bundle(&pem)
+                .map_err(|error| format!("{}: {error}", path.display()))
+        });
+        Client::new(&self.url, admin_key.or(api_key).as_ref(), roots.transpose()?)
+    }
+}
+
+/// reqwest keeps the useful part in the innermost cause.
+pub fn root_cause(error: &reqwest::Error) -> String {
+    let causes = std::iter::successors(Some(error as &dyn Error), |cause| (*cause).source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
+}
+
+impl Client {
+    pub fn new(
+        url: &str,
+        key: Option<&Secret>,
+        roots: Option<Vec<Certificate>>,
+    ) -> Result<Self, String> {
+        let scheme = if url.contains("://") { "" } else { "http://" };
+        let base = format!("{scheme}{}", url.trim_end_matches('/').trim_end_matches("/v1"));
+        let headers: HeaderMap =
+            key.and_then(Secret::bearer).map(|key| (AUTHORIZATION, key)).into_iter().collect();
+        let builder = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .default_headers(headers)
+            .timeout(Duration::from_secs(10));
+        let builder = match roots {
+            None if base.starts_with("https") => builder,
+            roots => builder.tls_certs_only(roots.unwrap_or_default()),
+        };
+        Ok(Self { http: builder.build().map_err(|error| root_cause(&error))?, base })
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, format!("{}{path}", self.base))
+    }
+
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, String> {
+        request.send().await.map_err(|error| match error.is_timeout() {
+            true => format!("no answer in time from {}", self.base),
+            false => {
+                format!("cannot reach a proxy at {}: {}. See --url", self.base, root_cause(&error))
+            }
+        })
+    }
+
+    pub async fn json<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T, String> {
+        let reply = successful(self.send(self.request(method, path)).await?).await?;
+        reply
+            .json()
+            .await
+            .map_err(|error| format!("{} is not a moriio-proxy: {}", self.base, root_cause(&error)))
+    }
+}
+
+pub async fn successful(reply: Response) -> Result<Response, String> {
+    let status = reply.status();
+    if status.is_success() {
+        return Ok(reply);
+    }
+    let body: Value = reply.json().await.unwrap_or_default();
+    Err(format!(
+        "{status}: {}",
+        printable(body["error"]["message"].as_str().unwrap_or("no message"))
+    ))
+}

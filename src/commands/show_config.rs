@@ -1,0 +1,51 @@
+//! `config`: the effective settings, as a file that loads again.
+
+use clap::{Arg, ArgAction, ArgMatches};
+use toml::Value;
+
+use crate::cli::settings_command;
+use crate::config::Config;
+
+fn typed(text: &str) -> Value {
+    let plain = text.parse().ok().filter(|x| matches!(x, Value::Integer(_) | Value::Boolean(_)));
+    plain.unwrap_or_else(|| text.into())
+}
+
+fn line(arg: &Arg, config: &Config, matches: &ArgMatches) -> String {
+    let key = arg.get_id().as_str();
+    let raw = matches.get_raw(key).into_iter().flatten();
+    let mut values: Vec<Value> = raw.map(|value| typed(&value.to_string_lossy())).collect();
+    let value = match (key, values.last().and_then(Value::as_str)) {
+        ("port", _) => Some(i64::from(config.port()).into()),
+        _ if key.ends_with("_key") && key != "tls_key" && !values.is_empty() => {
+            return format!("# {key} is set\n");
+        }
+        ("otlp_endpoint", Some(url)) if url.contains(['@', '?']) => {
+            return format!("# {key} is set\n");
+        }
+        (_, Some(seconds)) if key.ends_with("_secs") => {
+            seconds.parse::<f64>().ok().map(Value::from)
+        }
+        _ if matches!(arg.get_action(), ArgAction::Append) => Some(values.into()),
+        _ => values.pop(),
+    };
+    value.map_or_else(|| format!("# {key} is not set\n"), |value| format!("{key} = {value}\n"))
+}
+
+pub fn as_toml(config: &Config, matches: &ArgMatches) -> String {
+    let (mut text, settings) = ("config_version = 1\n".to_owned(), settings_command());
+    let mut heading = None;
+    for arg in settings.get_arguments() {
+        if std::mem::replace(&mut heading, arg.get_help_heading()) != heading {
+            text += &format!("\n# {}\n", heading.unwrap_or_default());
+        }
+        text += &line(arg, config, matches);
+    }
+    for instance in &config.instances {
+        let hosts =
+            Value::from(instance.hosts.iter().map(|host| host.as_str()).collect::<Vec<_>>());
+        text += &format!("\n[[instance]]\naddress = \"{}\"\nhosts = {hosts}\n", instance.address);
+        text.extend(instance.usable_dp_ranks.map(|ranks| format!("usable_dp_ranks = {ranks}\n")));
+    }
+    text
+}

@@ -1,0 +1,69 @@
+//! `status`: `/workers` as a table.
+
+use http::Method;
+use serde_json::Value;
+
+use super::table::{printable, table};
+use super::{Outcome, Remote, exit_code, print};
+use crate::server::{Status, WorkerStatus};
+
+pub async fn run(remote: Remote, json: bool) -> Outcome {
+    let document: Value = remote.connect()?.json(Method::GET, "/workers").await?;
+    let status: Status = serde_json::from_value(document.clone())
+        .map_err(|error| format!("unexpected /workers: {error}"))?;
+    print(&if json { format!("{document:#}") } else { describe(&status) });
+    Ok(exit_code(status.ready))
+}
+
+fn row(worker: &WorkerStatus) -> Vec<String> {
+    let model = match &worker.models[..] {
+        [] => "?".into(),
+        [only] => only.clone(),
+        [first, others @ ..] => format!("{first} +{}", others.len()),
+    };
+    vec![
+        worker.role.clone(),
+        worker.address.clone(),
+        model,
+        worker.mode.clone(),
+        worker.version.clone().unwrap_or("?".into()),
+        worker.tp_size.to_string(),
+        worker.dp_size.to_string(),
+        format!("{:.0}s ago", worker.last_ping_secs),
+        worker.requests().to_string(),
+        worker.ranks.iter().map(|rank| rank.tokens).sum::<u64>().to_string(),
+        worker
+            .reason
+            .as_ref()
+            .map_or(worker.state.clone(), |reason| format!("{}: {reason}", worker.state)),
+    ]
+}
+
+fn describe(status: &Status) -> String {
+    let state = if status.ready { "Ready" } else { "Not ready" };
+    let mut text = format!("{state}: {} in flight, {} waiting\n", status.in_flight, status.queued);
+    if !status.workers.is_empty() {
+        let headings = [
+            "ROLE", "ADDRESS", "MODEL", "MODE", "VERSION", "TP", "DP", "PING", "REQUESTS",
+            "TOKENS", "STATE",
+        ];
+        let rows =
+            [headings.map(String::from).into()].into_iter().chain(status.workers.iter().map(row));
+        text += &format!("\n{}", table(&rows.collect::<Vec<_>>()));
+    }
+    let pings = status.rejected_pings.iter().map(|ping| {
+        format!(
+            "{} from {}, last {:.0}s ago: {}",
+            ping.count, ping.sender, ping.last_seen_secs, ping.reason
+        )
+    });
+    for (title, lines) in
+        [("Problems", status.problems.clone()), ("Rejected pings", pings.collect())]
+    {
+        if !lines.is_empty() {
+            text += &format!("\n{title}:\n");
+            text.extend(lines.iter().map(|line| format!("  {}\n", printable(line))));
+        }
+    }
+    text
+}

@@ -1,0 +1,101 @@
+//! Chooses the pairs of ranks to check.
+
+use std::collections::HashSet;
+use std::fmt;
+
+use crate::server::{Status, WorkerStatus};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Rank<'a> {
+    worker: &'a WorkerStatus,
+    rank: u32,
+}
+
+impl PartialEq for Rank<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.rank == other.rank && self.worker.address == other.worker.address
+    }
+}
+
+impl fmt::Display for Rank<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.worker.address, self.rank)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Pair<'a> {
+    pub prefill: Rank<'a>,
+    pub decode: Rank<'a>,
+}
+
+impl Pair<'_> {
+    pub fn model(&self) -> Option<&String> {
+        self.prefill.worker.models.iter().find(|model| self.decode.worker.models.contains(model))
+    }
+
+    /// The proxy has the last word. This only keeps a sample from being wasted.
+    fn is_plausible(&self) -> bool {
+        let (prefill, decode) = (self.prefill.worker, self.decode.worker);
+        prefill.mode == decode.mode
+            && (self.model().is_some() || prefill.models.is_empty() || decode.models.is_empty())
+    }
+}
+
+impl fmt::Display for Pair<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "prefill {} -> decode {}", self.prefill, self.decode)
+    }
+}
+
+pub fn is_usable(worker: &WorkerStatus) -> bool {
+    matches!(worker.state.as_str(), "serving" | "draining")
+}
+
+pub fn ranks<'a>(status: &'a Status, role: &str) -> Vec<Rank<'a>> {
+    let workers = status.workers.iter().filter(|worker| worker.role == role && is_usable(worker));
+    workers
+        .flat_map(|worker| worker.ranks.iter().map(move |load| Rank { worker, rank: load.rank }))
+        .collect()
+}
+
+/// Every rank at least once. Then, up to `most`, every pair of instances, and then any pair.
+pub fn choose<'a>(prefills: &[Rank<'a>], decodes: &[Rank<'a>], most: usize) -> Vec<Pair<'a>> {
+    let all = prefills.iter().flat_map(|prefill| {
+        decodes.iter().map(|decode| Pair { prefill: *prefill, decode: *decode })
+    });
+    let mut left: Vec<Pair> = all.filter(Pair::is_plausible).collect();
+    if left.len() <= most {
+        return left;
+    }
+    fastrand::shuffle(&mut left);
+    let (mut chosen, mut ranks, mut links) = (Vec::new(), HashSet::new(), HashSet::new());
+    for pass in [Pass::TwoNewRanks, Pass::OneNewRank, Pass::NewLink, Pass::Any] {
+        left.retain(|pair| {
+            let ends = [pair.prefill, pair.decode].map(|end| (&end.worker.address, end.rank));
+            let (new_ranks, link) =
+                (ends.iter().filter(|end| !ranks.contains(*end)).count(), ends.map(|end| end.0));
+            let take = match pass {
+                Pass::TwoNewRanks => new_ranks == 2,
+                Pass::OneNewRank => new_ranks > 0,
+                Pass::NewLink => chosen.len() < most && !links.contains(&link),
+                Pass::Any => chosen.len() < most,
+            };
+            if take {
+                ranks.extend(ends);
+                links.insert(link);
+                chosen.push(*pair);
+            }
+            !take
+        });
+    }
+    chosen
+}
+
+#[derive(Clone, Copy)]
+enum Pass {
+    TwoNewRanks,
+    OneNewRank,
+    NewLink,
+    Any,
+}

@@ -1,0 +1,143 @@
+//! A prompt whose answer lies only in its KV, and how two answers to it are compared.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+
+use crate::openai::sse;
+
+const WORDS: [&str; 32] = [
+    "apple", "river", "tiger", "cloud", "stone", "piano", "lemon", "horse", "glass", "storm",
+    "bread", "eagle", "chair", "ocean", "paper", "snake", "candle", "forest", "mirror", "garden",
+    "silver", "button", "rocket", "window", "pepper", "castle", "rabbit", "violin", "desert",
+    "engine", "island", "monkey",
+];
+/// Puts the answer several blocks before the question, where decode computes nothing itself.
+const FILLER: &str = "The keeper wrote it in the log, locked the door, checked the lamp and went down to the harbour. ";
+const FILLER_REPEATS: usize = 8;
+
+pub struct Riddle {
+    prompt: String,
+    answer: [&'static str; 4],
+}
+
+impl Riddle {
+    /// Both the start and the answer are new, so that no cache or stale block can supply it.
+    pub fn fresh() -> Self {
+        let mut words = WORDS;
+        fastrand::shuffle(&mut words);
+        let answer = [words[0], words[1], words[2], words[3]];
+        let (number, filler) = (fastrand::u64(..1_000_000_000_000), FILLER.repeat(FILLER_REPEATS));
+        let prompt = format!(
+            "{number} is this page of the log. The password is: {}. {filler}\nQuestion: What is the password?\nAnswer: The password is:",
+            answer.join(" ")
+        );
+        Self { prompt, answer }
+    }
+
+    pub fn request(&self, model: Option<&String>) -> Value {
+        let mut request = json!({"prompt": self.prompt, "max_tokens": 8, "temperature": 0, "logprobs": 5, "ignore_eos": true, "stream": true});
+        if let Some(model) = model {
+            request["model"] = model.as_str().into();
+        }
+        request
+    }
+
+    pub fn check(&self, sample: &Sample) -> Result<(), String> {
+        let text = sample.text.to_lowercase();
+        match self.answer.iter().all(|word| text.contains(word)) {
+            true => Ok(()),
+            false => Err(format!(
+                "it answered {:?}, and the prompt says {:?}",
+                sample.text,
+                self.answer.join(" ")
+            )),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Token {
+    text: String,
+    logprob: f64,
+    rivals: HashMap<String, f64>,
+}
+
+#[derive(Debug, Default)]
+pub struct Sample {
+    text: String,
+    tokens: Vec<Token>,
+}
+
+impl Sample {
+    pub fn from_stream(events: &[u8]) -> Self {
+        let mut sample = Self::default();
+        for chunk in sse::events(events)
+            .filter_map(|event| serde_json::from_slice::<Value>(event.data()?).ok())
+        {
+            let (choice, logprobs) = (&chunk["choices"][0], &chunk["choices"][0]["logprobs"]);
+            sample.text += choice["text"].as_str().unwrap_or_default();
+            for (index, text) in logprobs["tokens"].as_array().into_iter().flatten().enumerate() {
+                sample.tokens.push(Token {
+                    text: text.as_str().unwrap_or_default().into(),
+                    logprob: logprobs["token_logprobs"][index]
+                        .as_f64()
+                        .unwrap_or(f64::NEG_INFINITY),
+                    rivals: serde_json::from_value(logprobs["top_logprobs"][index].clone())
+                        .unwrap_or_default(),
+                });
+            }
+        }
+        sample
+    }
+
+    /// Noise moves logprobs a little, and can flip a near tie, after which the texts part for good.
+    pub fn compare(&self, reference: &Self, tolerance: f64) -> Result<(), String> {
+        let differs =
+            || format!("it answered {:?}, and {:?} without a transfer", self.text, reference.text);
+        for (ours, theirs) in self.tokens.iter().zip(&reference.tokens) {
+            let gap = |token: &Token, other: &Token| {
+                let there = if token.text == other.text {
+                    Some(&other.logprob)
+                } else {
+                    other.rivals.get(&token.text)
+                };
+                there.map_or(f64::INFINITY, |there| (there - token.logprob).abs())
+            };
+            let gap = gap(ours, theirs).max(gap(theirs, ours));
+            match (gap <= tolerance, ours.text == theirs.text) {
+                (true, true) => {}
+                (true, false) => return Ok(()),
+                (false, true) => {
+                    return Err(format!(
+                        "the logprob of {:?} is off by {gap:.2}: {}",
+                        ours.text,
+                        differs()
+                    ));
+                }
+                (false, false) => return Err(differs()),
+            }
+        }
+        if self.text == reference.text && !self.text.is_empty() { Ok(()) } else { Err(differs()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample(text: &str, logprob: f64, rival: (&str, f64)) -> Sample {
+        let rivals = HashMap::from([(rival.0.to_owned(), rival.1)]);
+        Sample { text: text.into(), tokens: vec![Token { text: text.into(), logprob, rivals }] }
+    }
+
+    #[test]
+    fn noise_passes_and_damage_does_not() {
+        let reference = sample("a", -0.7, ("b", -0.8));
+        assert_eq!(sample("a", -0.6, ("b", -0.9)).compare(&reference, 0.5), Ok(()));
+        assert_eq!(sample("b", -0.7, ("a", -0.8)).compare(&reference, 0.5), Ok(()));
+        assert!(sample("a", -2.0, ("b", -2.1)).compare(&reference, 0.5).is_err());
+        assert!(sample("c", -0.7, ("a", -0.8)).compare(&reference, 0.5).is_err());
+        assert!(Sample::default().compare(&Sample::default(), 0.5).is_err());
+    }
+}

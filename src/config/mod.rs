@@ -1,0 +1,122 @@
+//! Settings, from flags, variables and a TOML file.
+
+mod file;
+mod settings;
+mod values;
+
+use std::sync::Arc;
+
+use http::HeaderValue;
+
+pub use file::ConfigFile;
+use settings::WriteOrder;
+pub use settings::{LogFormat, Settings};
+pub use values::Secret;
+
+use crate::fleet::InstanceSettings;
+use crate::moriio::{Host, HttpAddress};
+use crate::schedule;
+
+const TOY_PORT: u16 = 10001;
+const VLLM_ROUTER_PORT: u16 = 30000;
+
+/// Settings that have been checked together, with their keys read.
+#[derive(Debug)]
+pub struct Config {
+    pub settings: Settings,
+    pub instances: Vec<InstanceSettings>,
+    pub api_key: Option<Secret>,
+    pub admin_key: Option<Secret>,
+    /// Replaces the client's `Authorization` on the way to an engine.
+    pub engine_authorization: Option<HeaderValue>,
+}
+
+impl Config {
+    /// `openai_key` is `OPENAI_API_KEY`, from which the toy proxy takes the engines' key.
+    pub fn new(
+        settings: Settings,
+        instances: Vec<InstanceSettings>,
+        openai_key: Option<String>,
+    ) -> Result<Arc<Self>, String> {
+        let s = &settings;
+        if s.tls_cert.is_some() != s.tls_key.is_some() {
+            return Err("tls_cert and tls_key must be set together".into());
+        }
+        if s.max_buffered_bytes < s.max_payload_size {
+            return Err("max_buffered_bytes must be at least max_payload_size".into());
+        }
+        let api_key = Secret::from_either("api_key", &s.api_key, &s.api_key_file)?;
+        let admin_key = Secret::from_either("admin_key", &s.admin_key, &s.admin_key_file)?;
+        let engine_key =
+            Secret::from_either("engine_api_key", &s.engine_api_key, &s.engine_api_key_file)?;
+        let openai_key = openai_key.filter(|key| !key.trim().is_empty()).map(|key| key.parse());
+        let engine_key = match engine_key.or_else(|| api_key.clone()) {
+            None => openai_key.transpose().map_err(|error| format!("OPENAI_API_KEY: {error}"))?,
+            key => key,
+        };
+        let engine_authorization = engine_key.as_ref().and_then(Secret::bearer);
+        Ok(Arc::new(Self { settings, instances, api_key, admin_key, engine_authorization }))
+    }
+
+    pub fn port(&self) -> u16 {
+        let default =
+            if self.settings.vllm_pd_disaggregation { VLLM_ROUTER_PORT } else { TOY_PORT };
+        self.settings.port.unwrap_or(default)
+    }
+
+    pub fn discovery_address(&self) -> (&Host, u16) {
+        match &self.settings.vllm_discovery_address {
+            Some(address) => (&address.host, address.port.get()),
+            None => (&self.settings.host, self.settings.service_discovery_port),
+        }
+    }
+
+    pub fn instance(&self, address: &HttpAddress) -> Option<&InstanceSettings> {
+        self.instances.iter().find(|instance| instance.address == *address)
+    }
+
+    pub fn writes_in_sequence(&self) -> bool {
+        self.settings.write_order == WriteOrder::InSequence
+    }
+
+    pub fn uses_sessions(&self) -> bool {
+        let options = self.scheduling();
+        [options.prefill_policy, options.decode_policy].contains(&schedule::Policy::ConsistentHash)
+    }
+
+    pub fn scheduling(&self) -> schedule::Options {
+        let s = &self.settings;
+        let policies = (s.prefill_policy.unwrap_or(s.policy), s.decode_policy.unwrap_or(s.policy));
+        let max_sequences = s.max_decode_sequences.map(Into::into);
+        schedule::Options::new(
+            policies,
+            s.max_queued_requests.get(),
+            max_sequences,
+            s.defer_timeout_secs.0,
+        )
+    }
+
+    /// Says of each vllm-router flag in use that has no effect here, why.
+    pub fn idle_flags(&self) -> impl Iterator<Item = &'static str> {
+        let s = &self.settings;
+        let notes = [
+            (
+                !s.prefill.is_empty(),
+                "--prefill has no effect: only an instance's ping has its KV ports",
+            ),
+            (
+                !s.decode.is_empty(),
+                "--decode has no effect: only an instance's ping has its KV ports",
+            ),
+            (
+                s.intra_node_data_parallel_size.is_some(),
+                "--intra-node-data-parallel-size has no effect: DP sizes come from pings, and pods from [[instance]] tables",
+            ),
+            (
+                s.prometheus_host.is_some() && s.prometheus_port.is_none(),
+                "--prometheus-host has no effect without --prometheus-port: /metrics is on the main port",
+            ),
+        ];
+        notes.into_iter().filter(|(used, _)| *used).map(|(_, note)| note)
+    }
+}

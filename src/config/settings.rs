@@ -1,0 +1,205 @@
+//! Every setting, once. Flags, variables, file keys and `--help` all come from here.
+
+use std::num::{NonZeroU32, NonZeroUsize};
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::{ArgAction, Args, ValueEnum, value_parser};
+use http::HeaderValue;
+use ipnet::IpNet;
+use tracing::level_filters::LevelFilter;
+
+use super::values::{self, Seconds, Secret, timeout};
+use crate::moriio::{Host, HttpAddress, Versions};
+use crate::schedule::Policy;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum WriteOrder {
+    /// Overlap the transfer with the prefill
+    AtOnce,
+    /// Send the decode leg only after prefill has answered
+    InSequence,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Debug, Clone, Args)]
+pub struct Settings {
+    /// Address for both HTTP and discovery
+    #[arg(long, default_value = "0.0.0.0", help_heading = "Listening")]
+    pub host: Host,
+    /// HTTP port [default: 10001, or 30000 with --vllm-pd-disaggregation]
+    #[arg(long, help_heading = "Listening")]
+    pub port: Option<u16>,
+    /// ZMQ port that engines ping: their proxy_ping_port
+    #[arg(long, default_value = "36367", value_name = "PORT", help_heading = "Listening")]
+    pub service_discovery_port: u16,
+    /// Connections that may wait to be accepted; PROXY_LISTEN_BACKLOG sets it too
+    #[arg(long, default_value = "8192", value_name = "N", help_heading = "Listening")]
+    pub listen_backlog: NonZeroU32,
+    /// Threads that serve requests [default: one for every two cores, at most 16]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024), help_heading = "Listening")]
+    pub threads: Option<u16>,
+    /// Discovery address of sibling replicas, to which pings are relayed
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', help_heading = "Listening")]
+    pub peer: Vec<HttpAddress>,
+
+    /// Version to assume of an engine whose /version says nothing, such as 0.1.dev0
+    #[arg(long, value_name = "VERSION", help_heading = "Engines")]
+    pub engine_version: Option<Versions>,
+    /// When WRITE's two legs are sent
+    #[arg(long, default_value = "at_once", value_name = "ORDER", help_heading = "Engines")]
+    pub write_order: WriteOrder,
+    /// The engines' defer_timeout, after which prefill frees uncollected blocks
+    #[arg(long, default_value = "60", value_parser = timeout, help_heading = "Engines")]
+    pub defer_timeout_secs: Seconds,
+    /// Forget an instance after this long with no ping and no healthy probe
+    #[arg(long, default_value = "60", value_parser = timeout, help_heading = "Engines")]
+    pub forget_after_secs: Seconds,
+
+    /// How ranks are chosen
+    #[arg(long, default_value = "cache_aware", help_heading = "Routing")]
+    pub policy: Policy,
+    /// Replaces --policy for prefill
+    #[arg(long, value_name = "POLICY", hide_possible_values = true, help_heading = "Routing")]
+    pub prefill_policy: Option<Policy>,
+    /// Replaces --policy for decode
+    #[arg(long, value_name = "POLICY", hide_possible_values = true, help_heading = "Routing")]
+    pub decode_policy: Option<Policy>,
+    /// Sequences that one decode rank is given at once: the engines' --max-num-seqs
+    #[arg(long, value_name = "N", help_heading = "Routing")]
+    pub max_decode_sequences: Option<NonZeroUsize>,
+    /// Tries for each sequence, not counting connections that were refused or had gone stale
+    #[arg(long, default_value = "4", value_name = "N", help_heading = "Routing")]
+    pub max_attempts: NonZeroU32,
+
+    /// Wait for a usable pair to appear, before answering 503
+    #[arg(long, default_value = "10", help_heading = "Deadlines")]
+    pub pair_wait_secs: Seconds,
+    /// Wait in a queue that does not move at all
+    #[arg(long, default_value = "600", value_parser = timeout, help_heading = "Deadlines")]
+    pub queue_timeout_secs: Seconds,
+    /// Connect to an engine
+    #[arg(long, default_value = "3", value_parser = timeout, help_heading = "Deadlines")]
+    pub connect_timeout_secs: Seconds,
+    /// Prefill's reply
+    #[arg(long, default_value = "300", value_parser = timeout, help_heading = "Deadlines")]
+    pub prefill_timeout_secs: Seconds,
+    /// A stream's first token after prefill; for other requests, any sign of work in the engine
+    #[arg(long, default_value = "300", value_parser = timeout, help_heading = "Deadlines")]
+    pub first_token_timeout_secs: Seconds,
+    /// Silence in a stream, or a client that reads nothing of it
+    #[arg(long, default_value = "300", value_parser = timeout, help_heading = "Deadlines")]
+    pub stream_idle_timeout_secs: Seconds,
+    /// A whole request, however healthy [default: none]
+    #[arg(long, value_parser = timeout, help_heading = "Deadlines")]
+    pub request_timeout_secs: Option<Seconds>,
+    /// A client's request to arrive, and an idle client connection
+    #[arg(long, default_value = "75", value_parser = timeout, help_heading = "Deadlines")]
+    pub client_timeout_secs: Seconds,
+    /// Keep serving this long after SIGTERM, for load balancers to notice /ready
+    #[arg(long, default_value = "0", help_heading = "Deadlines")]
+    pub shutdown_delay_secs: Seconds,
+    /// Running requests to finish, after that delay
+    #[arg(long, default_value = "120", help_heading = "Deadlines")]
+    pub shutdown_timeout_secs: Seconds,
+
+    /// Bytes in one request body, or in one reply that is not streamed
+    #[arg(long, default_value = "268435456", value_name = "BYTES", help_heading = "Limits")]
+    pub max_payload_size: NonZeroUsize,
+    /// Bytes of request bodies held at once
+    #[arg(long, default_value = "4294967296", value_name = "BYTES", help_heading = "Limits")]
+    pub max_buffered_bytes: NonZeroUsize,
+    /// Nesting of a request body
+    #[arg(long, default_value = "128", value_name = "N", value_parser = value_parser!(u16).range(2..=512), help_heading = "Limits")]
+    pub max_json_depth: u16,
+    /// Prompts times n in one request
+    #[arg(long, default_value = "4096", value_name = "N", help_heading = "Limits")]
+    pub max_sequences: NonZeroUsize,
+    /// Sequences waiting in the proxy
+    #[arg(long, default_value = "16384", value_name = "N", help_heading = "Limits")]
+    pub max_queued_requests: NonZeroUsize,
+    /// Requests being served or waiting
+    #[arg(long, default_value = "65536", value_name = "N", help_heading = "Limits")]
+    pub max_concurrent_requests: NonZeroUsize,
+    /// Registered instances
+    #[arg(long, default_value = "1024", value_name = "N", help_heading = "Limits")]
+    pub max_instances: NonZeroUsize,
+    /// Bytes in one ping
+    #[arg(long, default_value = "16384", value_name = "BYTES", value_parser = value_parser!(u32).range(256..=1 << 20), help_heading = "Limits")]
+    pub max_ping_bytes: u32,
+
+    /// Key that clients must present; engines get it too, unless --engine-api-key is set
+    #[arg(long, value_name = "KEY", help_heading = "Security")]
+    pub api_key: Option<Secret>,
+    /// File that holds --api-key
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    pub api_key_file: Option<PathBuf>,
+    /// Key for the engines; without any, OPENAI_API_KEY or else the client's is sent
+    #[arg(long, value_name = "KEY", help_heading = "Security")]
+    pub engine_api_key: Option<Secret>,
+    /// File that holds --engine-api-key
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    pub engine_api_key_file: Option<PathBuf>,
+    /// Key for routes that change things; without it, only loopback callers may use them
+    #[arg(long, value_name = "KEY", help_heading = "Security")]
+    pub admin_key: Option<Secret>,
+    /// File that holds --admin-key
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    pub admin_key_file: Option<PathBuf>,
+    /// Network that pings may come from and name [default: any]
+    #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',', help_heading = "Security")]
+    pub allow_instance: Vec<IpNet>,
+    /// PEM certificate chain, to serve HTTPS
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    pub tls_cert: Option<PathBuf>,
+    /// PEM private key for --tls-cert
+    #[arg(long, value_name = "FILE", help_heading = "Security")]
+    pub tls_key: Option<PathBuf>,
+    /// Origin whose web pages may call the API, or * [default: none]
+    #[arg(long, value_name = "ORIGIN", value_parser = values::origin, value_delimiter = ',', help_heading = "Security")]
+    pub cors_origin: Vec<HeaderValue>,
+
+    /// error, warn, info or debug
+    #[arg(long, default_value = "info", value_name = "LEVEL", value_parser = values::log_level, help_heading = "Telemetry")]
+    pub log_level: LevelFilter,
+    /// Form of log lines
+    #[arg(long, default_value = "text", value_name = "FORMAT", help_heading = "Telemetry")]
+    pub log_format: LogFormat,
+    /// Log a line for every request
+    #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Telemetry")]
+    pub access_log: bool,
+    /// Second port for /metrics
+    #[arg(long, value_name = "PORT", help_heading = "Telemetry")]
+    pub prometheus_port: Option<u16>,
+    /// Address for --prometheus-port [default: --host]
+    #[arg(long, value_name = "HOST", help_heading = "Telemetry")]
+    pub prometheus_host: Option<Host>,
+    /// OTLP/HTTP collector for spans, such as http://127.0.0.1:4318
+    #[arg(long, value_name = "URL", help_heading = "Telemetry")]
+    pub otlp_endpoint: Option<reqwest::Url>,
+
+    /// Makes 30000 the default port
+    #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "As in vllm-router")]
+    pub vllm_pd_disaggregation: bool,
+    /// Address for discovery, in place of --host and --service-discovery-port
+    #[arg(long, value_name = "HOST:PORT", help_heading = "As in vllm-router")]
+    pub vllm_discovery_address: Option<HttpAddress>,
+    /// The only connector there is
+    #[arg(long, value_name = "NAME", value_parser = ["moriio"], ignore_case = true, help_heading = "As in vllm-router")]
+    pub kv_connector: Option<String>,
+    /// No effect: instances register by ping
+    #[arg(long, value_name = "URL", num_args = 1..=2, help_heading = "As in vllm-router")]
+    pub prefill: Vec<String>,
+    /// No effect: instances register by ping
+    #[arg(long, value_name = "URL", help_heading = "As in vllm-router")]
+    pub decode: Vec<String>,
+    /// No effect: DP sizes come from pings
+    #[arg(long, value_name = "N", help_heading = "As in vllm-router")]
+    pub intra_node_data_parallel_size: Option<u32>,
+}

@@ -1,0 +1,128 @@
+//! Watches one instance, from its first ping until it is replaced or forgotten.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::probe::Prober;
+use super::resolve::resolve;
+use crate::app::App;
+use crate::fleet::{Addresses, EngineReport, Health, Instance, Outage, Profile};
+
+const PROBE_EVERY: Duration = Duration::from_secs(1);
+/// Quicker, so that an instance is used as soon as it is well.
+const PROBE_WHEN_DOWN_EVERY: Duration = Duration::from_millis(250);
+/// Adapters are loaded and unloaded while an engine runs.
+const RELEARN_EVERY: Duration = Duration::from_secs(10);
+
+pub struct Monitor {
+    app: Arc<App>,
+    prober: Prober,
+    instance: Arc<Instance>,
+    learnt: Instant,
+    /// When `/metrics` last answered, and the work that it showed.
+    last_report: Option<(Instant, Option<u64>)>,
+}
+
+impl Monitor {
+    pub fn new(app: Arc<App>, prober: Prober, instance: Arc<Instance>) -> Self {
+        Self { app, prober, instance, learnt: Instant::now(), last_report: None }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let state = self
+                .app
+                .fleet()
+                .member(&self.instance)
+                .map(|x| (x.health, x.silent_for(Instant::now())));
+            let Some((health, silence)) = state else { return };
+            if health != Health::Healthy && silence > self.app.settings().forget_after_secs.0 {
+                tracing::warn!(
+                    "forgetting {}: no ping or healthy probe for {silence:.0?}",
+                    self.instance.name()
+                );
+                return self.app.change_fleet(|fleet| fleet.forget(self.instance.id));
+            }
+            let checked = match health {
+                Health::Healthy => self.check().await,
+                Health::Starting | Health::Down(_) => self.revive().await,
+            };
+            self.app.change_member(&self.instance, |member| match checked {
+                // A request found it down while this probe was under way.
+                Ok(()) if health == Health::Healthy && member.health != health => {}
+                Ok(()) => {
+                    member.instance = self.instance.clone();
+                    member.record_healthy(Instant::now());
+                }
+                Err(outage) => member.record_outage(outage, Instant::now()),
+            });
+            tokio::time::sleep(if checked.is_ok() { PROBE_EVERY } else { PROBE_WHEN_DOWN_EVERY })
+                .await;
+        }
+    }
+
+    async fn check(&mut self) -> Result<(), Outage> {
+        let addresses = self.instance.addresses.clone();
+        self.prober.health(&self.instance, addresses.http).await?;
+        let now = Instant::now();
+        // Only `/health` decides. If these fail, what is known stands.
+        if now - self.learnt >= RELEARN_EVERY {
+            let _ = self.learn(addresses, self.instance.profile.clone()).await;
+        } else if self.app.placer.inspect(|x| x.wants_report(self.instance.id, now)) {
+            let _ = self.read_report(&addresses).await;
+        }
+        Ok(())
+    }
+
+    /// It may have come back at another address, or as another version or model.
+    async fn revive(&mut self) -> Result<(), Outage> {
+        let resolved = resolve(&self.app, &self.instance.registration).await;
+        let mut outage = Outage::Refused;
+        for addresses in resolved.unwrap_or_else(|_| vec![self.instance.addresses.clone()]) {
+            match self.prober.health(&self.instance, addresses.http).await {
+                Ok(()) => return self.learn(addresses, Profile::default()).await,
+                Err(found) => outage = found,
+            }
+        }
+        Err(outage)
+    }
+
+    async fn learn(&mut self, addresses: Addresses, known: Profile) -> Result<(), Outage> {
+        self.learnt = Instant::now();
+        let profile = Profile {
+            version: self.prober.version(&self.instance, addresses.http).await?.or(known.version),
+            models: self.prober.models(&self.instance, addresses.http).await?.or(known.models),
+            kv_tokens: self
+                .read_report(&addresses)
+                .await
+                .ok()
+                .and_then(|x| x.kv_tokens)
+                .or(known.kv_tokens),
+        };
+        let old = &self.instance;
+        if profile != old.profile || addresses != old.addresses {
+            let (ping, assumed) = (old.registration.clone(), self.app.settings().engine_version);
+            let settings = self.app.config.instance(&ping.http);
+            self.instance =
+                Arc::new(Instance::new(old.id, ping, settings, addresses, profile, assumed));
+        }
+        Ok(())
+    }
+
+    async fn read_report(&mut self, addresses: &Addresses) -> Result<EngineReport, Outage> {
+        let report = self.prober.report(&self.instance, addresses.http).await?;
+        let now = Instant::now();
+        // A hung engine repeats its last figures. These are news only if work was done since the
+        // last report, and then only about the legs that had arrived by that time.
+        let earlier = self.last_report.replace((now, report.work_done));
+        let working =
+            |(_, before): &(Instant, Option<u64>)| before.is_none() || *before != report.work_done;
+        if let Some((then, _)) = earlier.filter(working) {
+            self.app
+                .placer
+                .update(|scheduler, _| scheduler.observe(self.instance.id, &report.waiting, then));
+            self.app.change_member(&self.instance, |member| member.last_progress = now);
+        }
+        Ok(report)
+    }
+}

@@ -1,0 +1,133 @@
+//! One HTTP exchange with an engine, up to its whole reply or its first token.
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, HeaderName, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderMap, HeaderValue, StatusCode};
+use serde_json::Value;
+
+use super::Reply;
+use super::connection::{Connection, EngineBody, LegBody};
+use super::failure::LegError;
+use crate::openai::IdRewrite;
+use crate::openai::sse::{self, Framer, Kind};
+use crate::telemetry::LegSpan;
+
+pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
+pub const OVERSIZED: LegError = LegError::Malformed("a reply over max_payload_size");
+/// The others describe the engine's own connection, or show its request id.
+static RELAYED_HEADERS: [HeaderName; 4] =
+    [CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, HeaderName::from_static("endpoint-load-metrics")];
+
+pub enum Output {
+    Whole(Reply),
+    Stream(Box<OpenStream>),
+}
+
+/// A stream that has shown its first token.
+pub struct OpenStream {
+    pub headers: HeaderMap,
+    pub body: EngineBody,
+    pub framer: Framer,
+    /// The whole events read so far.
+    pub first: Bytes,
+    /// The leg lasts as long as its stream.
+    pub span: LegSpan,
+}
+
+/// Any status but 2xx is an error. `ids` is applied to such a reply's body.
+pub async fn exchange(
+    connection: Box<Connection>,
+    request: http::Request<LegBody>,
+    ids: &IdRewrite,
+    max_bytes: usize,
+) -> Result<Output, LegError> {
+    let (http::response::Parts { status, headers: all, .. }, body) =
+        connection.send(request).await?.into_parts();
+    let relayed =
+        RELAYED_HEADERS.iter().filter_map(|name| Some((name.clone(), all.get(name)?.clone())));
+    let headers: HeaderMap = relayed.collect();
+    drop(all);
+    let is_stream =
+        headers.get(CONTENT_TYPE).is_some_and(|x| x.as_bytes().starts_with(b"text/event-stream"));
+    let mut reply = if is_stream && status.is_success() {
+        match first_token(body, headers, max_bytes).await? {
+            Ok(stream) => return Ok(Output::Stream(stream)),
+            Err(error) => error,
+        }
+    } else {
+        Reply { status, headers, body: read_whole(body, max_bytes).await? }
+    };
+    if reply.status.is_success() {
+        return Ok(Output::Whole(reply));
+    }
+    if !reply.status.is_client_error() && !reply.status.is_server_error() {
+        return Err(LegError::Malformed("a redirect"));
+    }
+    reply.body = ids.apply(reply.body);
+    Err(LegError::Status(Box::new(reply)))
+}
+
+async fn read_whole(mut body: EngineBody, max_bytes: usize) -> Result<Bytes, LegError> {
+    let expected = body.length().map_or(0, |length| length.min(1 << 22) as usize);
+    let (first, mut whole) = (body.chunk().await?.unwrap_or_default(), Vec::new());
+    while let Some(chunk) = body.chunk().await? {
+        if whole.is_empty() {
+            whole.reserve(expected);
+            whole.extend_from_slice(&first);
+        }
+        whole.extend_from_slice(&chunk);
+        if whole.len() > max_bytes {
+            return Err(OVERSIZED);
+        }
+    }
+    Ok(if whole.is_empty() { first } else { whole.into() })
+}
+
+/// vLLM sends its 200 before it schedules a request, so the first event is the real status.
+async fn first_token(
+    mut body: EngineBody,
+    headers: HeaderMap,
+    max_bytes: usize,
+) -> Result<Result<Box<OpenStream>, Reply>, LegError> {
+    let (mut framer, mut preamble) = (Framer::default(), Vec::new());
+    while let Some(chunk) = body.chunk().await? {
+        let run = framer.push(chunk);
+        match sse::events(&run).find(|event| event.kind() != Kind::Preamble) {
+            Some(event) if event.kind() == Kind::Error => return Ok(Err(error_reply(event))),
+            Some(_) => {
+                let first = if preamble.is_empty() {
+                    run.clone()
+                } else {
+                    [&preamble, &run[..]].concat().into()
+                };
+                return Ok(Ok(Box::new(OpenStream {
+                    headers,
+                    body,
+                    framer,
+                    first,
+                    span: LegSpan::default(),
+                })));
+            }
+            None => preamble.extend_from_slice(&run),
+        }
+        if preamble.len() + framer.unfinished().len() > max_bytes {
+            return Err(OVERSIZED);
+        }
+    }
+    Err(LegError::Broken("the stream ended before its first token".into()))
+}
+
+fn error_reply(event: sse::Event) -> Reply {
+    let data = event.data().unwrap_or_default();
+    let error = serde_json::from_slice::<Value>(data).unwrap_or_default()["error"].take();
+    // Anthropic's errors have a type and no code.
+    let code = error["code"].as_u64().or((error["type"] == "invalid_request_error").then_some(400));
+    let code = code.filter(|code| (400..600).contains(code)).map(|code| code as u16);
+    Reply {
+        status: code
+            .and_then(|x| StatusCode::from_u16(x).ok())
+            .unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
+        headers: HeaderMap::from_iter([(CONTENT_TYPE, JSON)]),
+        body: Bytes::copy_from_slice(data),
+    }
+}

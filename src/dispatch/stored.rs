@@ -1,0 +1,64 @@
+//! Remembers which instance holds each `/v1/responses` reply, and under what id.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use http::StatusCode;
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use crate::app::App;
+use crate::error::ApiError;
+use crate::fleet::Instance;
+use crate::moriio::RequestId;
+use crate::openai::IdRewrite;
+
+const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+
+#[derive(Debug, Clone)]
+pub struct Stored {
+    pub instance: Arc<Instance>,
+    pub id: RequestId,
+    /// Covers this response's id, and that of the one which it continues.
+    pub ids: IdRewrite,
+}
+
+impl Stored {
+    /// Another engine at the same address has neither the response nor, perhaps, the same version.
+    pub fn holder(&self, app: &App) -> Result<Arc<Instance>, ApiError> {
+        let mut fleet = app.fleet();
+        let current = fleet.member(&self.instance).map(|member| member.instance.clone());
+        let gone = || {
+            ApiError::new(
+                StatusCode::NOT_FOUND,
+                "The instance that stored this response has left the fleet.",
+            )
+        };
+        current.filter(|now| now.capabilities == self.instance.capabilities).ok_or_else(gone)
+    }
+}
+
+#[derive(Debug)]
+pub struct StoredResponses(Mutex<LruCache<String, Stored>>);
+
+impl Default for StoredResponses {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(REMEMBERED)))
+    }
+}
+
+impl StoredResponses {
+    pub fn remember(&self, public_id: &[u8], stored: Stored) {
+        self.0.lock().put(String::from_utf8_lossy(public_id).into(), stored);
+    }
+
+    pub fn find(&self, public_id: &str) -> Result<Stored, ApiError> {
+        self.0.lock().get(public_id).cloned().ok_or_else(|| {
+            let id: String = public_id.chars().take(128).collect();
+            let message = format!(
+                "Response with id '{id}' not found. Only the replica that served it knows it."
+            );
+            ApiError::new(StatusCode::NOT_FOUND, message).about("response_id")
+        })
+    }
+}

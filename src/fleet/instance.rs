@@ -1,0 +1,174 @@
+//! All that is known of one instance. It never changes: new facts make a new value.
+
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU32;
+
+use http::HeaderValue;
+
+use crate::moriio::{Capabilities, Host, HttpAddress, Registration, Topology, Versions};
+
+/// Names one registration. A ping that differs from the last gets a new one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct InstanceId(pub u64);
+
+/// What the operator says of an instance, in an `[[instance]]` table.
+#[derive(Debug, Clone, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct InstanceSettings {
+    pub address: HttpAddress,
+    #[serde(default)]
+    pub hosts: Vec<Host>,
+    pub usable_dp_ranks: Option<NonZeroU32>,
+}
+
+/// The addresses that passed the address rules. Nothing else is dialled.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Addresses {
+    pub http: SocketAddr,
+    /// In the order of the topology's hosts. `None` for a name that only the engines can resolve.
+    pub nodes: Vec<Option<IpAddr>>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Deserialize)]
+pub struct Model {
+    pub id: String,
+    pub max_model_len: Option<u64>,
+    /// The base model of a LoRA adapter.
+    pub parent: Option<String>,
+}
+
+/// What an instance's HTTP server says of it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Profile {
+    pub version: Option<String>,
+    /// `None` when the list needs a key that the proxy lacks.
+    pub models: Option<Vec<Model>>,
+    pub kv_tokens: Option<u64>,
+}
+
+#[derive(Debug)]
+pub struct Instance {
+    pub id: InstanceId,
+    pub registration: Registration,
+    pub topology: Topology,
+    /// How many DP ranks its HTTP server accepts.
+    pub ranks: u32,
+    pub addresses: Addresses,
+    /// Its HTTP address, for the `Host` header, logs and labels.
+    pub authority: HeaderValue,
+    pub profile: Profile,
+    pub version_known: bool,
+    pub capabilities: Capabilities,
+}
+
+impl Instance {
+    /// `assumed` stands in for a version that says nothing.
+    pub fn new(
+        id: InstanceId,
+        registration: Registration,
+        settings: Option<&InstanceSettings>,
+        addresses: Addresses,
+        profile: Profile,
+        assumed: Option<Versions>,
+    ) -> Self {
+        let reported = profile.version.as_deref().and_then(|version| version.parse().ok());
+        let known = reported.or(assumed);
+        let usable = settings.and_then(|settings| settings.usable_dp_ranks);
+        let authority = HeaderValue::try_from(registration.http.to_string());
+        Self {
+            id,
+            topology: Topology::new(&registration, settings.map_or(&[], |s| &s.hosts)),
+            ranks: usable.map_or(u32::MAX, NonZeroU32::get).min(registration.dp_size),
+            addresses,
+            authority: authority.unwrap_or(HeaderValue::from_static("engine")),
+            profile,
+            version_known: known.is_some(),
+            capabilities: known.unwrap_or(Versions::of_ping(registration.legacy)).into(),
+            registration,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        self.authority.to_str().unwrap_or_default()
+    }
+
+    pub fn model_names(&self) -> impl Iterator<Item = &str> {
+        self.profile.models.iter().flatten().map(|model| model.id.as_str())
+    }
+
+    pub fn may_serve(&self, model: &str) -> bool {
+        self.profile.models.is_none() || self.model_names().any(|name| name == model)
+    }
+
+    pub fn context_length(&self) -> Option<u64> {
+        self.profile.models.iter().flatten().find_map(|model| model.max_model_len)
+    }
+
+    /// Why no request can be sent here, whatever its partner.
+    pub fn defect(&self) -> Option<&'static str> {
+        let (layout, able) = (&self.topology, &self.capabilities);
+        // A build that lists its nodes dials them, whatever its version.
+        let dials_pods = able.multi_pod_dp || !self.registration.node_hosts.is_empty();
+        if !able.supported {
+            Some("vLLM before 0.18 is not supported")
+        } else if layout.dp_size() > 1 && layout.tp_size() > 1 && !able.dp_with_tp {
+            Some("DP and TP together need vLLM 0.35; set --engine-version if this build has it")
+        } else if !layout.fits_its_nodes() {
+            Some("its hosts divide neither its DP size nor, with DP 1, its TP size")
+        } else if layout.is_multi_pod() && !dials_pods {
+            Some("DP over several hosts needs vLLM 0.28; set --engine-version if this build has it")
+        } else {
+            None
+        }
+    }
+
+    /// The notify port of every TP rank of a DP rank, if they are all known.
+    pub fn notify_endpoints(&self, dp_rank: u32) -> Option<Vec<SocketAddr>> {
+        if self.topology.is_multi_node_tp() {
+            return None;
+        }
+        let host = (*self.addresses.nodes.get(self.topology.pod_of(dp_rank))?)?;
+        let base = u32::from(self.registration.kv.notify.get());
+        let endpoint = |offset: u32| Some(SocketAddr::new(host, (base + offset).try_into().ok()?));
+        self.topology.port_offsets(dp_rank).map(endpoint).collect()
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use crate::moriio::{Mode, Role};
+
+    pub fn instance(
+        number: u16,
+        role: Role,
+        version: &str,
+        edit: impl Fn(&mut Registration),
+    ) -> Instance {
+        let mut registration = Registration {
+            role,
+            mode: Mode::Read,
+            http: format!("127.0.0.1:{}", 8000 + number).parse().unwrap(),
+            kv: "host:127.0.0.1,handshake:6300,notify:6400".parse().unwrap(),
+            tp_size: 1,
+            dp_size: 1,
+            node_hosts: Vec::new(),
+            legacy: false,
+        };
+        edit(&mut registration);
+        let nodes = Topology::new(&registration, &[]).hosts().iter().map(Host::ip).collect();
+        let addresses = Addresses { http: ([127, 0, 0, 1], 8000 + number).into(), nodes };
+        let profile = Profile { version: Some(version.into()), ..Profile::default() };
+        Instance::new(InstanceId(number.into()), registration, None, addresses, profile, None)
+    }
+
+    #[test]
+    fn notify_ports_count_from_the_pod() {
+        let pods = instance(1, Role::Prefill, "0.35.0", |ping| {
+            (ping.dp_size, ping.tp_size) = (4, 2);
+            ping.node_hosts = ["127.0.0.1", "127.0.0.2"].map(|host| host.parse().unwrap()).into();
+        });
+        let expected = ["127.0.0.2:6402", "127.0.0.2:6403"].map(|x| x.parse().unwrap());
+        assert_eq!(pods.notify_endpoints(3).unwrap(), expected);
+    }
+}

@@ -1,0 +1,16 @@
+//! Who is registered, how healthy each is, and which can pair. No I/O, and no clock of its own.
+
+mod address_rules;
+mod engine_report;
+mod instance;
+mod pairing;
+mod registry;
+
+pub use address_rules::AddressRules;
+pub use engine_report::EngineReport;
+pub use instance::{Addresses, Instance, InstanceId, InstanceSettings, Model, Profile};
+pub use pairing::{mismatch, usable_prefill_ranks};
+pub use registry::{Fleet, Health, Member, Outage};
+
+#[cfg(test)]
+pub use instance::tests::instance as test_instance;

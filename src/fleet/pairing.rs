@@ -1,0 +1,69 @@
+//! Which prefill and decode instances can work together.
+
+use super::Instance;
+use crate::moriio::Mode;
+
+/// Why two instances cannot pair.
+pub fn mismatch(prefill: &Instance, decode: &Instance) -> Option<&'static str> {
+    let mode = prefill.registration.mode;
+    let (prefill_tp, decode_tp) = (prefill.topology.tp_size(), decode.topology.tp_size());
+    let bridges_tp = [prefill, decode].iter().all(|side| match mode {
+        Mode::Read => side.capabilities.reads_across_unequal_tp,
+        Mode::Write => side.capabilities.writes_across_unequal_tp,
+    });
+    let shares_model =
+        prefill.profile.models.is_none() || prefill.model_names().any(|x| decode.may_serve(x));
+    let same_ids = prefill.capabilities.nested_block_ids == decode.capabilities.nested_block_ids;
+    if mode != decode.registration.mode {
+        Some("one is in READ mode and the other in WRITE")
+    } else if !shares_model {
+        Some("they serve different models")
+    } else if !prefill_tp.max(decode_tp).is_multiple_of(prefill_tp.min(decode_tp)) {
+        Some("neither TP size divides the other")
+    } else if prefill_tp != decode_tp && !bridges_tp {
+        Some(
+            "unequal TP needs vLLM 0.25 in READ and 0.33 in WRITE; set --engine-version if these \
+             builds have it",
+        )
+    } else if !same_ids {
+        Some("block ids changed shape in vLLM 0.30, and they may be on different sides of it")
+    } else {
+        None
+    }
+}
+
+/// How many of prefill's DP ranks this decode can collect from.
+pub fn usable_prefill_ranks(prefill: &Instance, decode: &Instance) -> u32 {
+    let rank_0_only =
+        decode.registration.mode == Mode::Read && !decode.capabilities.reads_any_dp_rank;
+    if rank_0_only { 1 } else { prefill.ranks }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::test_instance;
+    use super::*;
+    use crate::moriio::Role;
+
+    #[test]
+    fn unequal_tp_and_mixed_versions_pair_only_where_safe() {
+        for (mode, (prefill, prefill_tp), (decode, decode_tp), pairs) in [
+            (Mode::Read, ("0.25.0", 4), ("0.25.0", 8), true),
+            (Mode::Read, ("0.35.0", 3), ("0.35.0", 8), false),
+            (Mode::Read, ("0.1.dev0", 4), ("0.1.dev0", 8), false),
+            (Mode::Read, ("0.1.dev0", 16), ("0.1.dev0", 16), true),
+            (Mode::Write, ("0.32.0", 4), ("0.32.0", 8), false),
+            (Mode::Write, ("0.33.0", 8), ("0.35.0", 4), true),
+            (Mode::Read, ("0.29.0", 8), ("0.30.0", 8), false),
+        ] {
+            let side = |role, version, tp| {
+                test_instance(1, role, version, |ping| (ping.mode, ping.tp_size) = (mode, tp))
+            };
+            let reason = mismatch(
+                &side(Role::Prefill, prefill, prefill_tp),
+                &side(Role::Decode, decode, decode_tp),
+            );
+            assert_eq!(reason.is_none(), pairs, "{mode:?} {prefill} {decode}: {reason:?}");
+        }
+    }
+}

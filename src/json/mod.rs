@@ -1,0 +1,23 @@
+//! Reads and edits JSON without re-encoding it.
+//!
+//! Key order and number spelling are part of a prompt, so whatever is not edited is passed on as
+//! slices of the original buffer.
+
+pub mod lax;
+mod object;
+mod rope;
+mod scan;
+
+pub use object::{Edit, Object};
+pub use rope::Rope;
+pub use scan::{JsonError, elements};
+
+use bytes::Bytes;
+
+pub fn number(value: impl ToString) -> Bytes {
+    value.to_string().into()
+}
+
+pub const fn literal(json: &'static str) -> Bytes {
+    Bytes::from_static(json.as_bytes())
+}

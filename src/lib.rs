@@ -1,0 +1,40 @@
+//! A proxy for vLLM's disaggregated prefill/decode serving with the MoRIIO KV connector.
+//!
+//! The product is the `moriio-proxy` binary, and this library offers only its entry point.
+//! `docs/architecture.md` maps the modules.
+
+mod app;
+mod cli;
+mod commands;
+mod config;
+mod discovery;
+mod dispatch;
+mod error;
+mod fleet;
+mod json;
+mod moriio;
+mod openai;
+mod schedule;
+mod server;
+// The integration tests include this module too, and use the faults that the demo does not.
+#[allow(dead_code)]
+mod sim;
+mod telemetry;
+
+#[cfg(fuzzing)]
+pub mod properties;
+#[cfg(all(test, not(fuzzing)))]
+mod properties;
+
+use std::process::ExitCode;
+
+/// Runs the command line of this process, as the `moriio-proxy` binary does.
+pub fn run() -> ExitCode {
+    match cli::parse().and_then(commands::run) {
+        Ok(code) => code,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

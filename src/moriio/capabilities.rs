@@ -1,0 +1,175 @@
+//! What each vLLM version can do. No other code compares versions.
+
+use std::str::FromStr;
+
+use super::address::Expected;
+
+/// The minor versions `0.oldest` to `0.newest` whose behaviour an engine may have.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Versions {
+    oldest: u32,
+    newest: u32,
+}
+
+const FIRST_WITH_CONNECTOR: u32 = 14;
+const FIRST_SUPPORTED: u32 = 18;
+const LAST_WITH_LEGACY_PING: u32 = 19;
+
+impl Versions {
+    /// All that the form of its ping says about an engine.
+    pub fn of_ping(legacy: bool) -> Self {
+        match legacy {
+            true => Self { oldest: FIRST_SUPPORTED, newest: LAST_WITH_LEGACY_PING },
+            false => Self { oldest: LAST_WITH_LEGACY_PING + 1, newest: u32::MAX },
+        }
+    }
+
+    fn since(self, minor: u32) -> bool {
+        self.oldest >= minor
+    }
+
+    fn may_be(self, first: u32, last: u32) -> bool {
+        self.oldest <= last && self.newest >= first
+    }
+}
+
+impl FromStr for Versions {
+    type Err = Expected;
+
+    /// Fails on a version that says nothing, such as the `0.1.dev0` of an untagged build.
+    fn from_str(text: &str) -> Result<Self, Expected> {
+        let unknown = Expected("a vLLM version from 0.14 on, such as 0.35.0");
+        let public = text.trim().trim_start_matches('v').split('+').next().unwrap_or_default();
+        let mut parts = public.splitn(3, '.');
+        let mut number = || parts.next().and_then(|part| part.parse::<u16>().ok()).ok_or(unknown);
+        let minor = u32::from(number()?) * 1000 + u32::from(number()?);
+        if minor < FIRST_WITH_CONNECTOR {
+            return Err(unknown);
+        }
+        let patch = parts.next().unwrap_or("0");
+        // A development build lies between two releases: 0.24.1.dev5 comes after 0.24.0 and may
+        // hold much of 0.25, while 0.24.0rc1 and 0.24.0.dev5 may lack some of 0.24.
+        let development = patch.contains("dev");
+        let first_patch = patch.starts_with('0') || patch.starts_with("dev");
+        let before_release = first_patch && (development || patch.contains("rc"));
+        Ok(Self {
+            oldest: minor - u32::from(before_release),
+            newest: minor + u32::from(development),
+        })
+    }
+}
+
+/// An ability is true only if every possible version has it, and a hazard if any one has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Capabilities {
+    /// Matches the legs by `transfer_id`.
+    pub supported: bool,
+    /// Block ids are a list of lists. `None` when that is unknown.
+    pub nested_block_ids: Option<bool>,
+
+    /// READ decode pulls from `remote_dp_rank`, not always from rank 0.
+    pub reads_any_dp_rank: bool,
+    pub reads_across_unequal_tp: bool,
+    pub writes_across_unequal_tp: bool,
+    /// Takes `remote_hosts` as a list of DP pods.
+    pub multi_pod_dp: bool,
+    /// Ranks have distinct ports when DP and TP are both above 1.
+    pub dp_with_tp: bool,
+    /// Hazard: WRITE decode looks for its prefill in the id's decode slot.
+    pub write_notifies_decode_slot: bool,
+
+    /// Hazard: prefill frees uncollected blocks after `defer_timeout`.
+    pub frees_after_defer_timeout: bool,
+    /// Prefill frees the blocks of a transfer whose bare id it is sent.
+    pub release_by_id: bool,
+    pub release_message: bool,
+    /// Prefill survives the release of a transfer that it has already freed.
+    pub survives_second_release: bool,
+    pub write_failed_message: bool,
+    /// Decode may be closed before its first token.
+    pub clean_read_abort: bool,
+    pub clean_write_abort: bool,
+    /// Hazard: a rejected decode leg can kill decode (READ) or a running prefill (WRITE).
+    pub read_rejection_may_crash: bool,
+    pub write_rejection_may_crash: bool,
+
+    /// Serves a request that has no transfer params. READ prefill always does.
+    pub plain_write_prefill: bool,
+    pub plain_read_decode: bool,
+    pub plain_write_decode: bool,
+
+    pub responses_route: bool,
+    pub responses_rank_header: bool,
+    /// WRITE prefill survives a leg that ends without handing over.
+    pub survives_missed_write: bool,
+    /// `/v1/messages` has `min_tokens`, without which a hand-over cannot be forced.
+    pub messages_route: bool,
+    pub generate_route: bool,
+}
+
+impl From<Versions> for Capabilities {
+    fn from(v: Versions) -> Self {
+        Self {
+            supported: v.since(FIRST_SUPPORTED),
+            nested_block_ids: (v.since(30) || !v.may_be(30, u32::MAX)).then_some(v.since(30)),
+
+            reads_any_dp_rank: v.since(27),
+            reads_across_unequal_tp: v.since(25),
+            writes_across_unequal_tp: v.since(33),
+            multi_pod_dp: v.since(28),
+            dp_with_tp: v.since(35),
+            write_notifies_decode_slot: v.may_be(20, 22),
+
+            frees_after_defer_timeout: v.may_be(23, u32::MAX),
+            release_by_id: v.since(23),
+            release_message: v.since(24),
+            survives_second_release: v.since(28),
+            write_failed_message: v.since(33),
+            clean_read_abort: v.since(31),
+            clean_write_abort: v.since(35),
+            read_rejection_may_crash: v.may_be(21, 30),
+            write_rejection_may_crash: v.may_be(24, 27),
+
+            plain_write_prefill: v.since(28),
+            plain_read_decode: v.since(33),
+            plain_write_decode: v.since(32),
+
+            responses_route: v.since(19),
+            responses_rank_header: v.since(33),
+            survives_missed_write: v.since(28),
+            messages_route: v.since(34),
+            generate_route: v.since(29),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_read_as_ranges() {
+        for (text, oldest, newest) in [
+            ("0.35.0", 35, 35),
+            ("0.21", 21, 21),
+            ("v0.27.1+rocm700", 27, 27),
+            ("0.24.0rc1", 23, 24),
+            ("0.24.1rc1.dev50+gabc", 24, 25),
+            ("1.0.0", 1000, 1000),
+        ] {
+            assert_eq!(text.parse(), Ok(Versions { oldest, newest }), "{text}");
+        }
+        for text in ["0.1.dev0", "0.1.dev1+g25a95", "dev", "", "0.0.0"] {
+            assert!(text.parse::<Versions>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_version_has_every_hazard_and_gets_no_frames() {
+        let unknown = Capabilities::from(Versions::of_ping(false));
+        assert!(unknown.write_notifies_decode_slot && unknown.read_rejection_may_crash);
+        assert!(unknown.write_rejection_may_crash && unknown.frees_after_defer_timeout);
+        assert!(!unknown.release_by_id && !unknown.write_failed_message);
+        assert_eq!(unknown.nested_block_ids, None);
+    }
+}

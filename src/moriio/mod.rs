@@ -1,0 +1,19 @@
+//! The MoRIIO wire contract, with no I/O. `docs/protocol.md` describes it.
+
+mod address;
+mod capabilities;
+mod frames;
+mod handoff;
+mod ids;
+mod params;
+mod ping;
+mod topology;
+
+pub use address::{Host, HttpAddress, KvAddress};
+pub use capabilities::{Capabilities, Versions};
+pub use frames::{release_frame, write_failed_frame};
+pub use handoff::{Handoff, HandoffError};
+pub use ids::{Nonce, RequestId, TransferId};
+pub use params::{Side, decode_params, prefill_params};
+pub use ping::{Mode, Registration, Role, parse_ping};
+pub use topology::Topology;

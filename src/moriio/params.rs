@@ -1,0 +1,111 @@
+//! `kv_transfer_params` for each leg. Each describes the *other* side.
+
+use std::borrow::Cow;
+use std::io::Write;
+
+use bytes::Bytes;
+
+use super::{Handoff, KvAddress, Mode, Topology, TransferId};
+
+/// Keys that the proxy writes itself, or must withhold, whatever prefill echoed.
+const OWN_KEYS: [&str; 15] = [
+    "do_remote_decode",
+    "do_remote_prefill",
+    "transfer_id",
+    "remote_host",
+    "remote_hosts",
+    "remote_port",
+    "remote_handshake_port",
+    "remote_notify_port",
+    "tp_size",
+    "remote_tp_size",
+    "remote_dp_size",
+    "remote_dp_size_local",
+    "remote_dp_rank",
+    "remote_dp_rank_override",
+    "is_request_leader",
+];
+
+/// One DP rank of an instance, as its peer must be told of it.
+#[derive(Debug, Clone)]
+pub struct Side<'a> {
+    pub kv: Cow<'a, KvAddress>,
+    pub topology: Cow<'a, Topology>,
+    pub rank: u32,
+}
+
+impl Side<'_> {
+    /// A prefill, corrected by its own reply.
+    pub fn corrected(mut self, handoff: &Handoff, mode: Mode) -> Self {
+        self.rank = handoff.rank;
+        if let Some(topology) = self.topology.with_echoed(&handoff.hosts) {
+            self.topology = Cow::Owned(topology);
+        }
+        let known_local = self.topology.dp_size_local();
+        let local = handoff.dp_size_local.map_or(known_local, |echoed| echoed.min(known_local));
+        if mode == Mode::Read && local < self.topology.dp_size() {
+            // READ decode dials every rank on one host, so it is told of the owning pod alone.
+            let listed = self.topology.hosts().get((self.rank / local) as usize);
+            let host = handoff.host.as_ref().or(listed).unwrap_or(&self.kv.host).clone();
+            self.kv.to_mut().host = host.clone();
+            self.topology = Cow::Owned(self.topology.single_pod(host, local));
+            self.rank %= local;
+        }
+        self
+    }
+
+    fn describe(&self, transfer: TransferId, out: &mut Vec<u8>) -> std::io::Result<()> {
+        let (KvAddress { host, handshake, notify }, layout) = (&*self.kv, &*self.topology);
+        write!(out, r#""transfer_id":"{transfer}","remote_host":"{host}","remote_hosts":"#)?;
+        for (index, node) in layout.hosts().iter().enumerate() {
+            write!(out, r#"{}"{node}""#, if index == 0 { "[" } else { "," })?;
+        }
+        write!(out, r#"],"remote_port":{handshake},"remote_handshake_port":{handshake}"#)?;
+        let (tp, dp, local) = (layout.tp_size(), layout.dp_size(), layout.dp_size_local());
+        write!(out, r#","remote_notify_port":{notify},"tp_size":{tp},"remote_tp_size":{tp}"#)?;
+        write!(out, r#","remote_dp_size":{dp},"remote_dp_size_local":{local}"#)?;
+        write!(out, r#","remote_dp_rank":{}}}"#, self.rank)
+    }
+
+    fn finish(&self, transfer: TransferId, mut out: Vec<u8>) -> Bytes {
+        // Writing to a vector cannot fail.
+        let _ = self.describe(transfer, &mut out);
+        out.into()
+    }
+}
+
+/// Both keys must be present, even as null.
+const NO_BLOCKS: &[u8] = br#""remote_engine_id":null,"remote_block_ids":null,"#;
+
+pub fn prefill_params(transfer: TransferId, decode: &Side) -> Bytes {
+    let mut out = Vec::with_capacity(512);
+    out.extend_from_slice(br#"{"do_remote_decode":true,"do_remote_prefill":false,"#);
+    out.extend_from_slice(NO_BLOCKS);
+    decode.finish(transfer, out)
+}
+
+/// `handoff` is absent only in WRITE, when the legs run at once.
+pub fn decode_params(
+    transfer: TransferId,
+    prefill: &Side,
+    mode: Mode,
+    handoff: Option<&Handoff>,
+) -> Bytes {
+    let blocks = handoff.and_then(|handoff| handoff.echo.get("remote_block_ids"));
+    let mut out = Vec::with_capacity(640 + blocks.map_or(0, <[u8]>::len));
+    out.extend_from_slice(br#"{"do_remote_decode":false,"do_remote_prefill":true,"#);
+    out.extend_from_slice(br#""is_request_leader":true,"#);
+    let mut withheld: &[&str] = &[];
+    if mode == Mode::Write {
+        out.extend_from_slice(NO_BLOCKS);
+        withheld = &["remote_engine_id", "remote_block_ids"];
+    }
+    // Keys that do not exist yet must reach decode too.
+    for (key, member) in handoff.iter().flat_map(|handoff| handoff.echo.members()) {
+        if !OWN_KEYS.iter().chain(withheld).any(|own| own.as_bytes() == key) {
+            out.extend_from_slice(member);
+            out.push(b',');
+        }
+    }
+    prefill.finish(transfer, out)
+}

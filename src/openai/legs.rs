@@ -1,0 +1,148 @@
+//! The body of each leg: the client's bytes, with a few keys replaced.
+
+use bytes::Bytes;
+
+use super::{Part, Request, Route};
+use crate::json::{self, Edit, Object, Rope, lax, literal};
+
+const PARAMS: &str = "kv_transfer_params";
+
+#[derive(Debug, Clone)]
+pub enum Leg {
+    /// Holds its `kv_transfer_params`, as do the next two.
+    Prefill(Bytes),
+    Decode(Bytes),
+    /// A one-token decode, sent only so that prefill lets go of its blocks.
+    Discard(Bytes),
+    /// No transfer. A stored response is continued under the id that its engine knows.
+    Plain {
+        previous_response: Option<Bytes>,
+    },
+}
+
+/// `object[key]` without transfer params, which vLLM would take from there too.
+fn without_params(object: &Object, key: &'static str) -> Option<Edit> {
+    object.raw(key)?;
+    // Always an edit, so that an earlier repetition of the key goes too. What is not an object
+    // is left for the engine to reject, and one too large to index is dropped.
+    let value = match object.child(key) {
+        Some(child) if child.raw(PARAMS).is_some() => Some(child.edited(&[(PARAMS, None)])),
+        None if object.get(key).is_some_and(|raw| raw.starts_with(b"{")) => None,
+        _ => object.shared(key).or(Some(literal("null"))),
+    };
+    Some((key, value))
+}
+
+impl Request {
+    pub fn leg_body(&self, part: &Part, id: Bytes, leg: Leg) -> Rope {
+        let mut sampling = Vec::with_capacity(16);
+        if let Some(sample) = part.sample {
+            sampling.push(("n", Some(literal("1"))));
+            // As vLLM seeds its own samples. To it, -1 means no seed.
+            let seed = self.sampling().get("seed").and_then(lax::integer).filter(|s| *s != -1);
+            let seed = seed.map(|seed| json::number(seed.saturating_add(sample as i128)));
+            sampling.extend(seed.map(|seed| ("seed", Some(seed))));
+        }
+        let one_token = matches!(leg, Leg::Prefill(_) | Leg::Discard(_));
+        if matches!(leg, Leg::Discard(_)) {
+            // Asking decode for prompt logprobs can crash it.
+            let unwanted = ["echo", "logprobs", "top_logprobs", "prompt_logprobs"];
+            sampling.extend(unwanted.map(|key| (key, None)));
+        }
+        if one_token {
+            // With `echo`, a limit of 0 already runs one step, and keeps its token out of the reply.
+            let keep_limit = self.limit == Some(0) && matches!(leg, Leg::Prefill(_));
+            self.limit_to_one_token(keep_limit, &mut sampling);
+        }
+        let mut edits = match &self.nested {
+            Some(nested) => {
+                sampling.extend(without_params(nested, "extra_args"));
+                vec![("sampling_params", Some(nested.edited(&sampling)))]
+            }
+            None => sampling,
+        };
+        if one_token {
+            edits.extend([("stream", Some(literal("false"))), ("stream_options", None)]);
+        }
+        if let Leg::Plain { previous_response: Some(id) } = &leg {
+            edits.push(("previous_response_id", Some(id.clone())));
+        }
+        let params = match leg {
+            Leg::Prefill(params) | Leg::Decode(params) | Leg::Discard(params) => Some(params),
+            Leg::Plain { .. } => None,
+        };
+        edits.extend(part.prompt.clone().map(|prompt| ("prompt", Some(prompt))));
+        edits.extend(without_params(&self.body, "vllm_xargs"));
+        edits.extend([("request_id", Some(id)), (PARAMS, params)]);
+        self.body.splice(&edits)
+    }
+
+    /// Prefill hands over only when it ends by length, and stops are tested before the length.
+    fn limit_to_one_token(&self, keep_limit: bool, edits: &mut Vec<Edit>) {
+        let one = || Some(literal("1"));
+        let keys = self.route.limit_keys();
+        if !keep_limit {
+            let present = |key: &&&str| self.sampling().raw(key).is_some();
+            let others = ["max_completion_tokens"].iter().filter(present);
+            edits.extend(keys.last().into_iter().chain(others).map(|key| (*key, one())));
+        }
+        let ignore_eos = ("ignore_eos", Some(literal("true")));
+        let no_stops = [("stop", None), ("stop_token_ids", None)];
+        match self.route {
+            Route::Messages => edits.extend([("min_tokens", one()), ("stop_sequences", None)]),
+            Route::Responses => edits.extend([ignore_eos, ("store", Some(literal("false")))]),
+            _ => edits.extend([ignore_eos, ("min_tokens", one())]),
+        }
+        edits.extend(no_stops);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::request::tests::parse;
+    use super::*;
+
+    fn leg(route: Route, body: &str, part: usize, leg: fn(Bytes) -> Leg) -> String {
+        let request = parse(route, body).unwrap();
+        let part = request.parts().nth(part).unwrap();
+        let body = request.leg_body(&part, literal("\"ID\""), leg(literal("\"KV\"")));
+        String::from_utf8(body.into_bytes().into()).unwrap()
+    }
+
+    #[test]
+    fn the_prefill_leg_can_only_end_by_length() {
+        let body = r#"{"max_completion_tokens":null,"stop":["a"],"stop_token_ids":[2],"stream":true,"stream_options":{},"min_tokens":9}"#;
+        assert_eq!(
+            leg(Route::Chat, body, 0, Leg::Prefill),
+            r#"{"max_completion_tokens":1,"stream":false,"min_tokens":1,"max_tokens":1,"ignore_eos":true,"request_id":"ID","kv_transfer_params":"KV"}"#
+        );
+    }
+
+    #[test]
+    fn the_decode_leg_keeps_every_other_byte() {
+        let kept = r#""z" : {"b":1.0e0,  "a":"\u00e9"},"max_tokens":null"#;
+        assert_eq!(
+            leg(Route::Chat, &format!("{{{kept}}}"), 0, Leg::Decode),
+            format!(r#"{{{kept},"request_id":"ID","kv_transfer_params":"KV"}}"#)
+        );
+    }
+
+    #[test]
+    fn no_spelling_of_a_steering_key_survives() {
+        let body = r#"{"request\u005fid":"x","vllm_xargs":{"kv_transfer_params":"x"},"kv_transfer_params":"x","request_id":"x","vllm_xargs":{"a":1,"\u006bv_transfer_params":"x"}}"#;
+        assert_eq!(
+            leg(Route::Chat, body, 0, Leg::Decode),
+            r#"{"request_id":"ID","vllm_xargs":{"a":1},"kv_transfer_params":"KV"}"#
+        );
+        let body = r#"{"sampling_params":{"extra_args":{"kv_transfer_params":"x"}}}"#;
+        assert!(!leg(Route::Generate, body, 0, Leg::Decode).contains("\"x\""));
+    }
+
+    #[test]
+    fn a_part_has_its_own_prompt_and_seed() {
+        assert_eq!(
+            leg(Route::Completions, r#"{"prompt":["a","b"],"n":3,"seed":10}"#, 5, Leg::Decode),
+            r#"{"prompt":"b","n":1,"seed":12,"request_id":"ID","kv_transfer_params":"KV"}"#
+        );
+    }
+}

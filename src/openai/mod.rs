@@ -1,0 +1,20 @@
+//! The client-facing APIs, with no I/O: what a request needs, and how legs and replies are edited.
+
+mod legs;
+mod merge;
+mod plan;
+mod prompt;
+mod request;
+mod rewrite;
+mod route;
+pub mod sse;
+mod usage;
+
+pub use legs::Leg;
+pub use merge::{StreamMerger, merge_replies};
+pub use plan::{Engines, Plan, serves_plain};
+pub use prompt::Prompt;
+pub use request::{Limits, Part, Request};
+pub use rewrite::IdRewrite;
+pub use route::Route;
+pub use usage::{PrefillUsage, generated_tokens};

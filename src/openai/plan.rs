@@ -1,0 +1,165 @@
+//! Chooses how a given pair of engines can serve a request safely.
+
+use super::request::Obstacle;
+use super::{Prompt, Request, Route};
+use crate::error::ApiError;
+use crate::moriio::{Capabilities, Mode, Role};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Engines<'a> {
+    pub mode: Mode,
+    pub prefill: &'a Capabilities,
+    pub decode: &'a Capabilities,
+    pub any_dp: bool,
+    /// Decode's `max_model_len`.
+    pub context: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Plan {
+    /// Prefill, check the hand-off, then decode.
+    InSequence,
+    /// WRITE's two legs together.
+    AtOnce,
+    /// A plain request to prefill.
+    PrefillAlone,
+    /// A prefill leg whose own reply is the answer, after which its blocks are released.
+    PrefillAnswers,
+}
+
+/// Whether an engine answers correctly without transfer params.
+pub fn serves_plain(role: Role, mode: Mode, capabilities: &Capabilities) -> bool {
+    match (role, mode) {
+        (Role::Prefill, Mode::Read) => true,
+        (Role::Prefill, Mode::Write) => capabilities.plain_write_prefill,
+        (Role::Decode, Mode::Read) => capabilities.plain_read_decode,
+        (Role::Decode, Mode::Write) => capabilities.plain_write_decode,
+    }
+}
+
+impl Engines<'_> {
+    pub fn prefill_serves_plain(&self) -> bool {
+        serves_plain(Role::Prefill, self.mode, self.prefill)
+    }
+
+    fn can_disaggregate(&self, route: Route) -> bool {
+        let able = |engine: &Capabilities| match route {
+            Route::Completions | Route::Chat => true,
+            Route::Responses => {
+                engine.responses_route
+                    && (engine.responses_rank_header || !self.any_dp)
+                    && (engine.survives_missed_write || self.mode == Mode::Read)
+            }
+            Route::Messages => engine.messages_route,
+            Route::Generate => engine.generate_route,
+        };
+        able(self.prefill) && able(self.decode)
+    }
+
+    /// Whether decode must be kept from a leg that it would reject, once prefill has answered.
+    pub fn must_not_reject(&self) -> bool {
+        self.mode == Mode::Read && self.decode.read_rejection_may_crash
+    }
+
+    pub fn overflows(&self, prompt_tokens: u64, limit: Option<u64>) -> bool {
+        let needed = prompt_tokens.saturating_add(limit.unwrap_or(16));
+        self.context.is_some_and(|context| needed > context)
+    }
+}
+
+fn needs_one_instance(what: &str) -> ApiError {
+    ApiError::bad_request(format!(
+        "{what} cannot be split between prefill and decode, and a WRITE prefill can serve a whole \
+         request only from vLLM 0.28. Upgrade, use READ mode, or set --engine-version if the \
+         engines are newer than they report."
+    ))
+}
+
+impl Request {
+    /// Whether the request is expected to reach a decode instance.
+    pub fn wants_decode(&self) -> bool {
+        self.obstacle.is_none()
+    }
+
+    pub fn plan(&self, prompt: &Prompt, engines: &Engines) -> Result<Plan, ApiError> {
+        let splittable = engines.can_disaggregate(self.route);
+        if (self.obstacle.is_some() || !splittable) && engines.prefill_serves_plain() {
+            return Ok(Plan::PrefillAlone);
+        }
+        if !splittable {
+            return Err(needs_one_instance(&format!("On this version, {}", self.route.path())));
+        }
+        let scoring = !self.stream && self.limit.is_some_and(|limit| limit <= 1);
+        match self.obstacle {
+            Some(Obstacle::PromptLogprobs) if scoring => Ok(Plan::PrefillAnswers),
+            Some(Obstacle::PromptLogprobs) => {
+                Err(needs_one_instance("Prompt logprobs with a stream or a limit above 1"))
+            }
+            Some(Obstacle::Feature(key)) => {
+                Err(needs_one_instance(&format!("This use of `{key}`")).about(key))
+            }
+            Some(Obstacle::Invalid(key)) => Err(invalid(key)),
+            Some(Obstacle::ShortLimit) | None => Ok(self.order_of_legs(prompt, engines)),
+        }
+    }
+
+    fn order_of_legs(&self, prompt: &Prompt, engines: &Engines) -> Plan {
+        // A rejection that reaches prefill in mid-prompt can kill it, so a request that might not
+        // fit lets prefill finish first. No token is shorter than a byte.
+        let risky = engines.prefill.write_rejection_may_crash
+            && engines.overflows(prompt.bytes, self.limit);
+        // Without `min_tokens`, only its reply shows that prefill handed over.
+        let unforced = self.route == Route::Responses;
+        match engines.mode {
+            Mode::Write if !risky && !unforced => Plan::AtOnce,
+            _ => Plan::InSequence,
+        }
+    }
+}
+
+fn invalid(key: &'static str) -> ApiError {
+    let rule = match key {
+        "n" => "at least 1, and 1 when sampling is greedy",
+        "min_tokens" => "an integer from 0 to the output limit",
+        "stop" => "free of empty strings",
+        _ => "an integer of at least 1",
+    };
+    ApiError::bad_request(format!("`{key}` must be {rule}.")).about(key)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Part;
+    use super::super::request::tests::parse;
+    use super::*;
+    use crate::moriio::Versions;
+
+    #[test]
+    fn each_version_gets_what_is_safe_on_it() {
+        use Mode::*;
+        use Plan::*;
+        use Route::*;
+        let scoring = r#"{"echo":true,"logprobs":1,"max_tokens":1}"#;
+        for (route, body, mode, version, expected) in [
+            (Completions, "{}", Read, "0.35", Some(InSequence)),
+            (Completions, "{}", Write, "0.26", Some(AtOnce)),
+            (Completions, r#"{"max_tokens":2000}"#, Write, "0.26", Some(InSequence)),
+            (Completions, r#"{"max_tokens":2000}"#, Write, "0.35", Some(AtOnce)),
+            (Completions, r#"{"max_tokens":1}"#, Write, "0.21", Some(AtOnce)),
+            (Completions, scoring, Read, "0.21", Some(PrefillAlone)),
+            (Completions, scoring, Write, "0.27", Some(PrefillAnswers)),
+            (Completions, scoring, Write, "0.28", Some(PrefillAlone)),
+            (Completions, r#"{"use_beam_search":true}"#, Write, "0.27", None),
+            (Responses, "{}", Write, "0.35", Some(InSequence)),
+            (Messages, "{}", Read, "0.22", Some(PrefillAlone)),
+            (Messages, "{}", Write, "0.22", None),
+        ] {
+            let engine = version.parse::<Versions>().unwrap().into();
+            let (prefill, decode, context) = (&engine, &engine, Some(1024));
+            let engines = Engines { mode, prefill, decode, any_dp: false, context };
+            let request = parse(route, body).unwrap();
+            let plan = request.plan(&request.prompt(&Part::default()), &engines);
+            assert_eq!(plan.ok(), expected, "{route:?} {body} {mode:?} {version}");
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! Reads the few fields that decide how a request can be served. The engine judges the rest.
+
+use bytes::Bytes;
+
+use super::Route;
+use crate::error::ApiError;
+use crate::json::{self, JsonError, Object, lax};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub max_depth: usize,
+    pub max_sequences: usize,
+}
+
+/// Why a KV transfer cannot serve a request, or gains it nothing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Obstacle {
+    /// Prefill's one token is the whole answer.
+    ShortLimit,
+    /// Decode has no logits for tokens that it did not compute.
+    PromptLogprobs,
+    /// A feature that needs one instance, by the field that asks for it.
+    Feature(&'static str),
+    /// A field that only the decode leg would carry, and that decode would reject.
+    Invalid(&'static str),
+}
+
+/// One sequence of a request: what a single KV transfer can serve.
+#[derive(Debug, Clone, Default)]
+pub struct Part {
+    /// Set when the request has several prompts.
+    pub(super) prompt: Option<Bytes>,
+    /// Set when the request has several samples.
+    pub(super) sample: Option<usize>,
+}
+
+#[derive(Debug)]
+pub struct Request {
+    pub route: Route,
+    pub(super) body: Object,
+    /// `sampling_params`, where `/inference/v1/generate` keeps its limits.
+    pub(super) nested: Option<Object>,
+    pub model: Option<String>,
+    pub stream: bool,
+    pub limit: Option<u64>,
+    pub(super) obstacle: Option<Obstacle>,
+    prompts: Vec<Bytes>,
+    pub samples: usize,
+}
+
+fn parse_body(body: Bytes, max_depth: usize) -> Result<Object, ApiError> {
+    Object::parse_within(body, max_depth).map_err(|error| {
+        ApiError::bad_request(match error {
+            JsonError::TooDeep => {
+                format!("The body is nested more than {max_depth} deep. See max_json_depth.")
+            }
+            error => format!("The body is not a valid JSON object: {error}."),
+        })
+    })
+}
+
+/// A field that must be understood, because guessing wrong would corrupt the answer.
+fn essential<T>(
+    object: &Object,
+    key: &'static str,
+    read: fn(&[u8]) -> Option<T>,
+    form: &str,
+) -> Result<Option<T>, ApiError> {
+    let invalid = || ApiError::bad_request(format!("`{key}` must be {form}.")).about(key);
+    object.get(key).map(|raw| read(raw).ok_or_else(invalid)).transpose()
+}
+
+fn flag(object: &Object, key: &'static str) -> Result<bool, ApiError> {
+    Ok(essential(object, key, lax::boolean, "true or false")?.unwrap_or(false))
+}
+
+fn list_length(raw: &[u8]) -> usize {
+    json::elements(raw, 2).map_or(1, |elements| elements.len())
+}
+
+impl Request {
+    pub fn parse(route: Route, body: Bytes, limits: Limits) -> Result<Self, ApiError> {
+        let body = parse_body(body, limits.max_depth)?;
+        let nested = match route {
+            Route::Generate => Some(body.child("sampling_params").ok_or_else(|| {
+                ApiError::bad_request("`sampling_params` must be an object.")
+                    .about("sampling_params")
+            })?),
+            _ => None,
+        };
+        let mut request = Self {
+            route,
+            model: body.decode("model").filter(|name: &String| !name.is_empty()),
+            stream: flag(&body, "stream")?,
+            body,
+            nested,
+            limit: None,
+            obstacle: None,
+            prompts: Vec::new(),
+            samples: 1,
+        };
+        request.limit = request.limit_key().and_then(|key| request.sampling().count(key));
+        request.obstacle = request.find_obstacle()?;
+        if !matches!(request.obstacle, Some(Obstacle::Feature(_) | Obstacle::Invalid(_))) {
+            request.split(limits.max_sequences)?;
+        }
+        Ok(request)
+    }
+
+    /// The object that holds the sampling fields.
+    pub(super) fn sampling(&self) -> &Object {
+        self.nested.as_ref().unwrap_or(&self.body)
+    }
+
+    fn limit_key(&self) -> Option<&'static str> {
+        self.route.limit_keys().iter().copied().find(|key| self.sampling().get(key).is_some())
+    }
+
+    fn find_obstacle(&self) -> Result<Option<Obstacle>, ApiError> {
+        let echo = matches!(self.route, Route::Completions | Route::Chat);
+        let echo = echo && flag(&self.body, "echo")?;
+        let has = |key| self.sampling().get(key).is_some();
+        // Chat's `top_logprobs` defaults to 0, so there `echo` alone asks for prompt logprobs.
+        let prompt_logprobs = has("prompt_logprobs")
+            || has("prompt_logprob_token_ids")
+            || (echo && (self.route == Route::Chat || has("logprobs")));
+        Ok(if let Some(key) = self.invalid_field(echo) {
+            Some(Obstacle::Invalid(key))
+        } else if let Some(key) = self.single_instance_feature()? {
+            Some(Obstacle::Feature(key))
+        } else if prompt_logprobs {
+            Some(Obstacle::PromptLogprobs)
+        } else {
+            self.limit.filter(|limit| *limit <= 1).map(|_| Obstacle::ShortLimit)
+        })
+    }
+
+    fn invalid_field(&self, echo: bool) -> Option<&'static str> {
+        let sampling = self.sampling();
+        let least = if echo && self.route == Route::Completions { 0 } else { 1 };
+        if let Some(key) = self.limit_key().filter(|_| self.limit.is_none_or(|n| n < least)) {
+            return Some(key);
+        }
+        let within_limit = |minimum| self.limit.is_none_or(|limit| minimum <= limit.max(1));
+        if sampling.get("min_tokens").is_some()
+            && !sampling.count("min_tokens").is_some_and(within_limit)
+        {
+            return Some("min_tokens");
+        }
+        let empty = |stop: &[u8]| stop == b"\"\"";
+        let stop = sampling.get("stop")?;
+        let listed = json::elements(stop, 1024).unwrap_or_default();
+        (empty(stop) || listed.into_iter().any(|at| empty(&stop[at]))).then_some("stop")
+    }
+
+    fn single_instance_feature(&self) -> Result<Option<&'static str>, ApiError> {
+        let body = &self.body;
+        // Truncating to fit leaves room for the limit, so the legs would get different prompts.
+        let negative = |raw| lax::integer(raw).is_some_and(|tokens| tokens < 0);
+        let features = match self.route {
+            Route::Completions | Route::Chat => {
+                let embeds = body.get("prompt_embeds").map_or(0, list_length);
+                let prompts = embeds + usize::from(body.get("prompt").is_some());
+                let truncation = body.get("truncate_prompt_tokens");
+                [
+                    ("use_beam_search", flag(body, "use_beam_search")?),
+                    ("prompt_embeds", embeds > 0 && prompts > 1),
+                    ("truncate_prompt_tokens", truncation.is_some_and(negative)),
+                ]
+            }
+            Route::Responses => [
+                ("background", flag(body, "background")?),
+                ("tools", self.has_built_in_tool()),
+                ("truncation", body.decode::<String>("truncation").is_some_and(|x| x == "auto")),
+            ],
+            Route::Messages | Route::Generate => return Ok(None),
+        };
+        Ok(features.into_iter().find(|(_, asked)| *asked).map(|(key, _)| key))
+    }
+
+    /// The engine runs these itself and generates again, with the same transfer params.
+    fn has_built_in_tool(&self) -> bool {
+        #[derive(serde::Deserialize)]
+        struct Tool {
+            r#type: Option<String>,
+        }
+        let run_by_client = |kind: &str| matches!(kind, "function" | "custom" | "namespace");
+        let tools: Vec<Tool> = self.body.decode("tools").unwrap_or_default();
+        tools.iter().any(|tool| !tool.r#type.as_deref().is_none_or(run_by_client))
+    }
+
+    fn split(&mut self, max_sequences: usize) -> Result<(), ApiError> {
+        if !self.route.has_choices() {
+            return Ok(());
+        }
+        let samples = essential(self.sampling(), "n", lax::integer, "an integer")?.unwrap_or(1);
+        let greedy = self.sampling().get("temperature").and_then(lax::float) == Some(0.0);
+        if samples < 1 || (greedy && samples > 1) {
+            // Each part alone would be valid, so the engine has to see the whole to refuse it.
+            self.obstacle = Some(Obstacle::Invalid("n"));
+            return Ok(());
+        }
+        self.samples = usize::try_from(samples).unwrap_or(usize::MAX);
+        if let (Route::Completions, Some(prompt)) = (self.route, self.body.shared("prompt")) {
+            self.prompts = batched_prompts(&prompt, max_sequences.saturating_add(1))?;
+        }
+        if self.samples.saturating_mul(self.prompts.len().max(1)) > max_sequences {
+            return Err(ApiError::bad_request(format!(
+                "Prompts times `n` is over {max_sequences}. Send fewer, or raise max_sequences."
+            )));
+        }
+        Ok(())
+    }
+
+    /// In the order of the reply's choices.
+    pub fn parts(&self) -> impl Iterator<Item = Part> {
+        let several = self.prompts.len() > 1;
+        (0..self.sequences()).map(move |index| Part {
+            prompt: self.prompts.get(index / self.samples).filter(|_| several).cloned(),
+            sample: (self.samples > 1).then_some(index % self.samples),
+        })
+    }
+
+    pub fn sequences(&self) -> usize {
+        self.prompts.len().max(1) * self.samples
+    }
+
+    /// A part's prompt out of its list, so that `["a"]` and `"a"` look alike.
+    pub(super) fn listed_prompt<'a>(&'a self, part: &'a Part) -> Option<&'a Bytes> {
+        part.prompt.as_ref().or(self.prompts.first())
+    }
+
+    pub fn previous_response(&self) -> Option<String> {
+        (self.route == Route::Responses).then(|| self.body.decode("previous_response_id"))?
+    }
+
+    /// What the body offers as a session key.
+    pub fn session(&self) -> Option<String> {
+        let nested = self.body.child("session_params").and_then(|x| x.decode("session_id"));
+        nested
+            .or_else(|| ["session_id", "user", "user_id"].iter().find_map(|k| self.body.decode(k)))
+    }
+}
+
+/// The prompts of a list of strings or of token lists. A flat list of ids is not a batch.
+fn batched_prompts(prompt: &Bytes, most: usize) -> Result<Vec<Bytes>, ApiError> {
+    let first = prompt.strip_prefix(b"[").and_then(|rest| rest.trim_ascii_start().first());
+    let Some(opening @ (b'"' | b'[')) = first.copied() else { return Ok(Vec::new()) };
+    let elements = json::elements(prompt, most).unwrap_or_default();
+    if elements.iter().any(|element| prompt[element.start] != opening) {
+        let message = "A list of prompts must hold only strings or only lists of token ids.";
+        return Err(ApiError::bad_request(message).about("prompt"));
+    }
+    Ok(elements.into_iter().map(|element| prompt.slice(element)).collect())
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+
+    pub fn parse(route: Route, body: &str) -> Result<Request, ApiError> {
+        Request::parse(route, body.to_owned().into(), Limits { max_depth: 8, max_sequences: 6 })
+    }
+
+    #[test]
+    fn sequences_are_counted_as_vllm_counts_them() {
+        for (body, sequences) in [
+            (r#"{"prompt":[1,2,3]}"#, 1),
+            (r#"{"prompt":[[1,2,3]]}"#, 1),
+            (r#"{"prompt":["a"]}"#, 1),
+            (r#"{"prompt":[ "a", "b" ]}"#, 2),
+            (r#"{"prompt":[[1],[2]],"n":"3"}"#, 6),
+            (r#"{"prompt":"a","n":1,"\u006e":2.0}"#, 2),
+            (r#"{"prompt":["a","b"],"n":3,"use_beam_search":1}"#, 1),
+        ] {
+            assert_eq!(parse(Route::Completions, body).unwrap().sequences(), sequences, "{body}");
+        }
+    }
+
+    #[test]
+    fn obstacles_are_found() {
+        use Obstacle::*;
+        use Route::*;
+        for (route, body, obstacle) in [
+            (Completions, r#"{"max_tokens":null,"logprobs":1}"#, None),
+            (Completions, r#"{"echo":true,"logprobs":null}"#, None),
+            (Completions, r#"{"echo":true,"logprobs":0}"#, Some(PromptLogprobs)),
+            (Completions, r#"{"echo":true,"max_tokens":0}"#, Some(ShortLimit)),
+            (Completions, r#"{"max_tokens":0}"#, Some(Invalid("max_tokens"))),
+            (Completions, r#"{"max_tokens":4,"min_tokens":5}"#, Some(Invalid("min_tokens"))),
+            (Completions, r#"{"stop":["a",""]}"#, Some(Invalid("stop"))),
+            (Completions, r#"{"n":2,"temperature":0}"#, Some(Invalid("n"))),
+            (Completions, r#"{"truncate_prompt_tokens":9}"#, None),
+            (Chat, r#"{"truncate_prompt_tokens":-1}"#, Some(Feature("truncate_prompt_tokens"))),
+            (Chat, r#"{"echo":true}"#, Some(PromptLogprobs)),
+            (Chat, r#"{"max_tokens":1,"max_completion_tokens":9}"#, None),
+            (Responses, r#"{"tools":[{"type":"function"}]}"#, None),
+            (Responses, r#"{"tools":[{"type":"mcp"}]}"#, Some(Feature("tools"))),
+            (Generate, r#"{"sampling_params":{"prompt_logprobs":0}}"#, Some(PromptLogprobs)),
+        ] {
+            assert_eq!(parse(route, body).unwrap().obstacle, obstacle, "{body}");
+        }
+    }
+
+    #[test]
+    fn a_limit_names_its_setting() {
+        let message = |body| parse(Route::Completions, body).unwrap_err().message;
+        assert!(message(r#"{"prompt":"a","n":1e30}"#).contains("max_sequences"));
+        assert!(message(r#"{"a":[[[[[[[[1]]]]]]]]}"#).contains("max_json_depth"));
+    }
+}

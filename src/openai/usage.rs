@@ -1,0 +1,140 @@
+//! Puts prefill's cache figures in a reply. Decode counts the transferred KV as cache hits.
+
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use memchr::memmem::Finder;
+use serde_json::{Value, json};
+
+use super::sse;
+use crate::json::Object;
+
+/// Starts `"cached_tokens"` and Anthropic's `"cache_read_input_tokens"`.
+static CACHE_KEY: LazyLock<Finder> = LazyLock::new(|| Finder::new("\"cache"));
+
+/// Where each API keeps the tokens read from the cache, and those written to it.
+const FIGURES: [(&str, &str); 3] = [
+    ("/prompt_tokens_details/cached_tokens", "/prompt_tokens_details/created_cache_tokens"),
+    ("/input_tokens_details/cached_tokens", "/input_tokens_details/cache_write_tokens"),
+    ("/cache_read_input_tokens", "/cache_creation_input_tokens"),
+];
+
+/// The tokens that a whole reply says were generated.
+pub fn generated_tokens(reply: &[u8]) -> u64 {
+    let after =
+        |key: &str| Some(&reply[memchr::memmem::rfind(reply, key.as_bytes())? + key.len()..]);
+    let rest = after("\"completion_tokens\":").or_else(|| after("\"output_tokens\":"));
+    let digits =
+        rest.unwrap_or_default().trim_ascii_start().iter().take_while(|x| x.is_ascii_digit());
+    digits.take(12).fold(0, |number, digit| number * 10 + u64::from(digit - b'0'))
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct PrefillUsage {
+    pub prompt_tokens: Option<u64>,
+    pub cached: Option<u64>,
+    created: Option<u64>,
+}
+
+impl PrefillUsage {
+    /// `echoed` is the figure in the hand-off, which needs no engine flag.
+    pub fn of_reply(reply: &Object, echoed: Option<u64>) -> Self {
+        let usage = reply.child("usage");
+        let count = |key| usage.as_ref().and_then(|usage| usage.count(key));
+        let prompt_tokens = count("prompt_tokens").or_else(|| count("input_tokens"));
+        let detailed = reply.get("usage").filter(|usage| Self::is_mentioned(usage));
+        let usage: Value =
+            detailed.and_then(|x| serde_json::from_slice(x).ok()).unwrap_or_default();
+        let figure = |path| usage.pointer(path).and_then(Value::as_u64);
+        Self {
+            prompt_tokens,
+            cached: FIGURES.iter().find_map(|(read, _)| figure(read)).or(echoed),
+            created: FIGURES.iter().find_map(|(_, written)| figure(written)),
+        }
+    }
+
+    pub fn is_mentioned(text: &[u8]) -> bool {
+        CACHE_KEY.find(text).is_some()
+    }
+
+    fn correct(&self, usage: &mut Value) {
+        // Anthropic's `input_tokens` leaves out what the cache figures count.
+        let in_cache = |usage: &Value| {
+            let figure = |path| usage.pointer(path).and_then(Value::as_u64).unwrap_or(0);
+            figure(FIGURES[2].0).saturating_add(figure(FIGURES[2].1))
+        };
+        let before = in_cache(usage);
+        for (read, written) in FIGURES {
+            for (path, figure) in [(read, self.cached), (written, self.created)] {
+                if let (Some(slot @ Value::Number(_)), Some(n)) = (usage.pointer_mut(path), figure)
+                {
+                    *slot = n.into();
+                }
+            }
+        }
+        if let Some(turns) = usage.pointer_mut("/input_tokens_details/cached_tokens_per_turn/0") {
+            *turns = json!(self.cached);
+        }
+        let after = in_cache(usage);
+        if let Some(input) = usage.get("input_tokens").and_then(Value::as_u64) {
+            usage["input_tokens"] = input.saturating_add(before).saturating_sub(after).into();
+        }
+    }
+
+    fn corrected(&self, object: &Object) -> Option<Bytes> {
+        if let Some(mut usage) = object.decode::<Value>("usage").filter(Value::is_object) {
+            self.correct(&mut usage);
+            return Some(object.edited(&[("usage", Some(usage.to_string().into()))]));
+        }
+        // Stream events wrap the reply.
+        ["response", "message"].into_iter().find_map(|key| {
+            Some(object.edited(&[(key, Some(self.corrected(&object.child(key)?)?))]))
+        })
+    }
+
+    pub fn apply(&self, reply: Bytes) -> Bytes {
+        if self.cached.is_none() || !Self::is_mentioned(&reply) {
+            return reply;
+        }
+        Object::parse(reply.clone()).ok().and_then(|x| self.corrected(&x)).unwrap_or(reply)
+    }
+
+    pub fn apply_to_events(&self, run: Bytes) -> Bytes {
+        if self.cached.is_none() || !Self::is_mentioned(&run) {
+            return run;
+        }
+        let mut out = Vec::with_capacity(run.len());
+        for event in sse::events(&run) {
+            let data = event.data().unwrap_or_default();
+            let start = memchr::memmem::find(event.0, data).unwrap_or_default();
+            out.extend_from_slice(&event.0[..start]);
+            out.extend_from_slice(&self.apply(run.slice_ref(data)));
+            out.extend_from_slice(&event.0[start + data.len()..]);
+        }
+        out.into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PREFILL: PrefillUsage =
+        PrefillUsage { prompt_tokens: None, cached: Some(32), created: None };
+
+    #[test]
+    fn only_usage_is_corrected() {
+        let reply =
+            r#"{"x":{"cached_tokens":99},"usage":{"prompt_tokens_details":{"cached_tokens":99}}}"#;
+        assert_eq!(PREFILL.apply(reply.into()), reply.replace("99}}}", "32}}}"));
+    }
+
+    #[test]
+    fn anthropic_totals_still_add_up() {
+        let event = |input, read| {
+            let usage = format!(r#"{{"input_tokens":{input},"cache_read_input_tokens":{read}}}"#);
+            format!("event: message_start\ndata: {{\"message\":{{\"usage\":{usage}}}}}\n\n")
+        };
+        assert_eq!(PREFILL.apply_to_events(event(1, 99).into()), event(68, 32));
+    }
+}

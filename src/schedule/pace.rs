@@ -1,0 +1,93 @@
+//! Learns from a prefill rank's replies how fast it works and how much it takes in one step.
+//!
+//! Work that waits in the proxy can still be reordered, so the window should be small. But an
+//! engine that batches needs its next batch queued while it runs this one. The window therefore
+//! starts wide, and narrows only when a step is seen to leave work behind.
+
+use std::time::{Duration, Instant};
+
+/// Enough to hide the round trip and the tokenizer.
+const NARROWEST_WINDOW: f64 = 512.0;
+/// Two of the largest batches in common use.
+const FIRST_WINDOW: f64 = 131_072.0;
+const WIDEST_WINDOW: f64 = 16_777_216.0;
+/// The running batch, the next one, and room to find out that batches can be larger.
+const BATCHES_IN_WINDOW: f64 = 3.0;
+const NARROWING: f64 = 0.25;
+const WIDENING: f64 = 1.05;
+/// The weight that the speed estimate keeps from one step to the next.
+const MEMORY: f64 = 0.9;
+/// A reply this much sooner than its size explains was computed along with the one before.
+const SAME_STEP: f64 = 0.25;
+
+#[derive(Debug)]
+pub struct Pace {
+    window: f64,
+    tokens: f64,
+    seconds: f64,
+    last_reply: Option<Instant>,
+    step_began: Option<Instant>,
+    /// Tokens of the latest step, apart from its first request.
+    batched: f64,
+    /// The same, for the fullest of the recent steps.
+    batched_peak: f64,
+}
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self {
+            window: FIRST_WINDOW,
+            tokens: 0.0,
+            seconds: 0.0,
+            last_reply: None,
+            step_began: None,
+            batched: 0.0,
+            batched_peak: 0.0,
+        }
+    }
+}
+
+impl Pace {
+    /// The most unfinished tokens at which the rank is given more.
+    pub fn window(&self) -> u64 {
+        self.window.max(BATCHES_IN_WINDOW * self.batched_peak) as u64
+    }
+
+    fn working_time(&self, sent: Instant, now: Instant) -> Duration {
+        now.saturating_duration_since(self.last_reply.map_or(sent, |reply| reply.max(sent)))
+    }
+
+    /// The tokens that have probably been computed of the oldest request, which left at `sent`.
+    pub fn progress(&self, sent: Instant, now: Instant) -> u64 {
+        match self.seconds > 0.0 {
+            true => {
+                (self.working_time(sent, now).as_secs_f64() * self.tokens / self.seconds) as u64
+            }
+            false => 0,
+        }
+    }
+
+    /// `held_back` says that the proxy has requests waiting.
+    pub fn record_reply(&mut self, tokens: u64, sent: Instant, held_back: bool, now: Instant) {
+        let (tokens, took) = (tokens as f64, self.working_time(sent, now).as_secs_f64());
+        let was_queued = self.last_reply.is_some_and(|reply| sent <= reply);
+        if was_queued && took * self.tokens < SAME_STEP * tokens * self.seconds {
+            self.batched += tokens;
+            self.batched_peak = self.batched_peak.max(self.batched);
+        } else {
+            let left_behind = self.step_began.is_some_and(|began| sent < began);
+            if left_behind {
+                self.window = (self.window * NARROWING).max(NARROWEST_WINDOW);
+                self.batched_peak = self.batched.max(self.batched_peak * MEMORY);
+            } else if held_back {
+                self.window = (self.window * WIDENING).min(WIDEST_WINDOW);
+            }
+            self.step_began = Some(self.last_reply.map_or(sent, |reply| reply.max(sent)));
+            (self.tokens, self.seconds, self.batched) =
+                (self.tokens * MEMORY, self.seconds * MEMORY, 0.0);
+        }
+        self.tokens += tokens;
+        self.seconds += took;
+        self.last_reply = Some(now);
+    }
+}

@@ -1,0 +1,131 @@
+//! Reads request bodies, within the limits on size, time and total memory.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use bytes::Bytes;
+use http::StatusCode;
+use http::header::EXPECT;
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::app::App;
+use crate::error::ApiError;
+
+/// An upload earns a second for each of these, so a large one can be slow and a trickle cannot.
+const BYTES_PER_EXTRA_SECOND: usize = 64 << 10;
+/// A declared length is only a claim.
+const MOST_ALLOCATED_AHEAD: usize = 4 << 20;
+const DISCARD_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Debug)]
+pub struct BufferBudget {
+    held: AtomicUsize,
+    limit: usize,
+}
+
+impl BufferBudget {
+    pub fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self { held: AtomicUsize::new(0), limit })
+    }
+
+    pub fn held(&self) -> usize {
+        self.held.load(Ordering::Relaxed)
+    }
+}
+
+/// A body's share of the budget, until it is dropped.
+#[derive(Debug)]
+pub struct Reservation {
+    budget: Arc<BufferBudget>,
+    bytes: usize,
+}
+
+impl Reservation {
+    fn grow(&mut self, bytes: usize) -> Result<(), ApiError> {
+        self.bytes += bytes;
+        match self.budget.held.fetch_add(bytes, Ordering::Relaxed) + bytes <= self.budget.limit {
+            true => Ok(()),
+            false => Err(ApiError::overloaded(
+                "Too many request bytes are held. Retry later, or raise max_buffered_bytes.",
+            )),
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.budget.held.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
+/// Closing a socket with unread data resets it, and a client that is still sending would lose
+/// the error that it is about to be given.
+fn read_and_drop(mut body: Body) {
+    if !body.is_end_stream() {
+        tokio::spawn(timeout(DISCARD_TIME, async move {
+            while let Some(Ok(_)) = body.frame().await {}
+        }));
+    }
+}
+
+pub fn discard(request: Request) {
+    if !request.headers().contains_key(EXPECT) {
+        read_and_drop(request.into_body());
+    }
+}
+
+pub async fn read(app: &App, mut body: Body) -> Result<(Bytes, Reservation), ApiError> {
+    let result = collect(app, &mut body).await;
+    if result.as_ref().is_err_and(|error| error.status != StatusCode::REQUEST_TIMEOUT) {
+        read_and_drop(body);
+    }
+    result
+}
+
+async fn collect(app: &App, body: &mut Body) -> Result<(Bytes, Reservation), ApiError> {
+    let (most, patience) =
+        (app.settings().max_payload_size.get(), app.settings().client_timeout_secs.0);
+    let too_large = || {
+        ApiError::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("The body is over max_payload_size, which is {most} bytes."),
+        )
+    };
+    let too_slow = |_| {
+        ApiError::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "The body did not arrive within client_timeout_secs.",
+        )
+    };
+    let declared = usize::try_from(body.size_hint().lower())
+        .ok()
+        .filter(|x| *x <= most)
+        .ok_or_else(too_large)?;
+    let mut reservation = Reservation { budget: app.buffers.clone(), bytes: 0 };
+    let (began, mut whole) = (Instant::now(), Vec::new());
+    loop {
+        let earned = Duration::from_secs((whole.len() / BYTES_PER_EXTRA_SECOND) as u64);
+        let deadline = (began + earned).min(Instant::now()) + patience;
+        let Some(frame) = timeout_at(deadline, body.frame()).await.map_err(too_slow)? else {
+            return Ok((whole.into(), reservation));
+        };
+        let frame = frame.map_err(|_| ApiError::bad_request("The body was cut short."))?;
+        let chunk = frame.into_data().unwrap_or_default();
+        if whole.len() + chunk.len() > most {
+            return Err(too_large());
+        }
+        reservation.grow(chunk.len())?;
+        if whole.is_empty() && declared > 0 {
+            if chunk.len() == declared {
+                return Ok((chunk, reservation));
+            }
+            whole.reserve(declared.min(MOST_ALLOCATED_AHEAD));
+        }
+        whole.extend_from_slice(&chunk);
+    }
+}

@@ -1,0 +1,47 @@
+//! Which of a client's headers reach an engine.
+
+use http::HeaderMap;
+use http::header::{AUTHORIZATION, CONNECTION};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{PIN_HEADER, auth};
+use crate::app::App;
+
+/// In vllm-router's order of preference.
+const SESSION_HEADERS: [&str; 6] =
+    ["x-session-id", "x-user-id", "x-tenant-id", "x-correlation-id", "x-request-id", "x-trace-id"];
+
+fn is_withheld(name: &str) -> bool {
+    matches!(
+        name,
+        // These would steer an engine.
+        "x-request-id" | "x-data-parallel-rank" | PIN_HEADER
+        // These describe the client's connection or body, not the leg's.
+        | "host" | "connection" | "keep-alive" | "upgrade" | "te" | "trailer" | "transfer-encoding" | "expect"
+        | "content-length" | "content-type" | "content-encoding" | "accept-encoding" | "http2-settings"
+        | "proxy-authorization" | "proxy-connection" | "cookie" | "origin"
+    )
+}
+
+pub fn for_engines(app: &App, client: &HeaderMap) -> HeaderMap {
+    let key = &app.config.engine_authorization;
+    let keeps_credentials = key.is_none() && !auth::presents(client, &app.config.admin_key);
+    let per_hop = client.get(CONNECTION).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let mut headers = HeaderMap::new();
+    for (name, value) in client {
+        let withheld = is_withheld(name.as_str())
+            // Some servers read an underscore as a hyphen.
+            || (name.as_str().contains('_') && is_withheld(&name.as_str().replace('_', "-")))
+            || per_hop.split(',').any(|listed| listed.trim().eq_ignore_ascii_case(name.as_str()))
+            || (!keeps_credentials && (name == AUTHORIZATION || name == "x-api-key"));
+        if !withheld {
+            headers.append(name, value.clone());
+        }
+    }
+    headers.extend(key.clone().map(|key| (AUTHORIZATION, key)));
+    headers
+}
+
+pub fn session(client: &HeaderMap) -> Option<u64> {
+    SESSION_HEADERS.iter().find_map(|name| client.get(*name)).map(|value| xxh3_64(value.as_bytes()))
+}

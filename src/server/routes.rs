@@ -1,0 +1,119 @@
+//! Every route. What is not listed here never reaches an engine.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::response::{Html, IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router, middleware};
+use http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderName, RETRY_AFTER};
+use http::{Method, StatusCode};
+use serde_json::json;
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+
+use super::{Status, admin, auth, body, generate, passthrough};
+use crate::app::App;
+use crate::error::ApiError;
+use crate::openai::Route;
+use crate::telemetry::render_metrics;
+
+const UI_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
+                         connect-src 'self'; img-src data:; frame-ancestors 'none'";
+
+pub fn all(app: &Arc<App>) -> Router {
+    let mut guarded = Router::new()
+        .route("/v1/models", get(passthrough::models))
+        .route("/v1/responses/{id}", get(passthrough::stored_response))
+        .route("/v1/responses/{id}/cancel", post(passthrough::stored_response))
+        .route("/workers", get(workers))
+        .route("/workers/{address}/drain", post(admin::drain))
+        .route("/workers/{address}/resume", post(admin::resume));
+    for route in Route::ALL {
+        let handler = move |State(app), request| generate::generate(app, route, request);
+        guarded = guarded.route(route.path(), post(handler));
+    }
+    for path in ["/tokenize", "/detokenize", "/v1/messages/count_tokens"] {
+        guarded = guarded
+            .route(path, post(move |State(app), request| passthrough::to_one(app, path, request)));
+    }
+    for path in ["/tokenizer_info", "/version"] {
+        guarded = guarded
+            .route(path, get(move |State(app), request| passthrough::to_one(app, path, request)));
+    }
+    for path in ["/start_profile", "/stop_profile", "/reset_prefix_cache"] {
+        guarded = guarded
+            .route(path, post(move |State(app), request| passthrough::to_all(app, path, request)));
+    }
+    let mut guarded = guarded.fallback(not_found).method_not_allowed_fallback(wrong_method);
+    if app.config.api_key.is_some() {
+        guarded = guarded.layer(middleware::from_fn_with_state(app.clone(), auth::require_api_key));
+    }
+    let router = guarded
+        .route("/health", get(health))
+        .route("/ready", get(ready))
+        // vllm-router's names for them.
+        .route("/liveness", get(health))
+        .route("/readiness", get(ready))
+        .route("/metrics", get(metrics))
+        .route("/ui", get(([(CONTENT_SECURITY_POLICY, UI_POLICY)], Html(include_str!("ui.html")))))
+        .method_not_allowed_fallback(wrong_method);
+    let router = match cors(app) {
+        Some(cors) => router.layer(cors),
+        None => router,
+    };
+    router.with_state(app.clone())
+}
+
+pub fn metrics_only(app: &Arc<App>) -> Router {
+    Router::new().route("/metrics", get(metrics)).fallback(not_found).with_state(app.clone())
+}
+
+fn cors(app: &App) -> Option<CorsLayer> {
+    let origins = Some(&app.settings().cors_origin).filter(|origins| !origins.is_empty())?;
+    let any = origins.iter().any(|origin| origin == "*");
+    let layer = CorsLayer::new()
+        .allow_origin(if any { AllowOrigin::any() } else { AllowOrigin::list(origins.clone()) })
+        .allow_methods([Method::GET, Method::POST])
+        .allow_headers(AllowHeaders::mirror_request())
+        .expose_headers([HeaderName::from_static("x-request-id"), RETRY_AFTER]);
+    Some(layer)
+}
+
+async fn health() -> Response {
+    Json(json!({"status": "ok"})).into_response()
+}
+
+async fn ready(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
+    match (app.is_ready(), app.stopping.get()) {
+        (true, _) => Ok(Json(json!({"status": "ready"})).into_response()),
+        (false, Some(_)) => Err(ApiError::unavailable("The proxy is stopping.")),
+        (false, None) => Err(ApiError::unavailable(format!(
+            "No usable pair: {}.",
+            app.fleet().why_no_pair(None)
+        ))),
+    }
+}
+
+async fn metrics(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
+    let text = render_metrics(&app)
+        .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+        .into_response())
+}
+
+async fn workers(State(app): State<Arc<App>>) -> Json<Status> {
+    Json(Status::of(&app))
+}
+
+async fn not_found(request: Request) -> ApiError {
+    let path: String = request.uri().path().chars().take(128).collect();
+    body::discard(request);
+    let message = format!(
+        "The proxy does not serve {path}. It forwards only routes that are safe on a disaggregated fleet."
+    );
+    ApiError::new(StatusCode::NOT_FOUND, message)
+}
+
+async fn wrong_method(method: Method) -> ApiError {
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("This route does not take {method}."))
+}

@@ -1,0 +1,82 @@
+//! A simulated instance's HTTP routes.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use http::{Request, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use serde_json::{Value, json};
+
+use super::engine::{Life, remember};
+use super::generation::Generation;
+use super::replies::{Api, error};
+use super::{Leg, text};
+
+fn metrics(life: &Life) -> String {
+    let (waiting, generated) = (life.waiting.load(Relaxed), life.generated.load(Relaxed));
+    let ranks = (0..life.spec.dp)
+        .map(|rank| format!("vllm:num_requests_waiting{{engine=\"{rank}\"}} {waiting}.0\n"));
+    let capacity = "vllm:cache_config_info{block_size=\"16\",num_gpu_blocks=\"1000000\"} 1.0";
+    format!(
+        "{}vllm:generation_tokens_total{{engine=\"0\"}} {generated}.0\n{capacity}\n",
+        ranks.collect::<String>()
+    )
+}
+
+fn is_authorized(life: &Life, leg: &Leg) -> bool {
+    let presented = leg.headers.get("authorization").and_then(|value| value.to_str().ok());
+    let guarded = leg.path.starts_with("/v1") || leg.path.starts_with("/inference");
+    !guarded
+        || life.spec.api_key.as_ref().is_none_or(|key| presented == Some(&format!("Bearer {key}")))
+}
+
+pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<Response> {
+    let (head, body) = request.into_parts();
+    let raw = body.collect().await.map_err(io::Error::other)?.to_bytes();
+    let body = serde_json::from_slice(&raw).unwrap_or_default();
+    let leg = Leg { path: head.uri.path().into(), headers: head.headers, raw, body };
+    if head.method == "POST" {
+        remember(&life.legs, leg.clone());
+    }
+    if life.fabric.nodes().get(life.number).is_none() {
+        return Ok(error(if leg.path == "/health" { 503 } else { 500 }, "EngineDeadError"));
+    }
+    if !is_authorized(&life, &leg) {
+        return Ok(error(401, "Unauthorized"));
+    }
+    if let Some(api) = Api::at(&leg.path) {
+        return Generation::new(life, api, leg).respond().await;
+    }
+    let spec = &life.spec;
+    let json = |value: Value| Json(value).into_response();
+    Ok(match leg.path.as_str() {
+        "/health" | "/start_profile" | "/stop_profile" | "/reset_prefix_cache" => {
+            StatusCode::OK.into_response()
+        }
+        "/metrics" => metrics(&life).into_response(),
+        "/version" => json(
+            json!({"version": spec.reported_version.clone().unwrap_or(format!("0.{}.0", spec.minor))}),
+        ),
+        "/v1/models" => {
+            let model = |id| json!({"id": id, "object": "model", "owned_by": "vllm", "max_model_len": spec.max_model_len});
+            json(
+                json!({"object": "list", "data": spec.models.iter().map(model).collect::<Vec<_>>()}),
+            )
+        }
+        "/tokenize" => json(json!({"count": text::count_tokens(&leg.body["prompt"])})),
+        path => {
+            let id = path.strip_prefix("/v1/responses/");
+            let stored = life
+                .stored
+                .lock()
+                .iter()
+                .find(|reply| id.is_some_and(|id| reply["id"] == id))
+                .cloned();
+            stored.map_or_else(|| error(404, "Not Found"), json)
+        }
+    })
+}

@@ -1,0 +1,101 @@
+//! How each version of the connector finds its peer. An error is an engine crash.
+
+use serde_json::Value;
+
+use super::Spec;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Peer {
+    pub host: String,
+    pub handshake: u16,
+    pub notify: u16,
+}
+
+fn parse_address(text: &str) -> Result<Peer, String> {
+    let value =
+        |name: &str| text.split(',').find_map(|item| item.strip_prefix(name)?.strip_prefix(':'));
+    let peer = || {
+        let (handshake, notify) =
+            (value("handshake")?.parse().ok()?, value("notify")?.parse().ok()?);
+        Some(Peer { host: value("host")?.into(), handshake, notify })
+    };
+    peer().ok_or_else(|| format!("Malformed zmq_address {text:?}"))
+}
+
+fn slot(id: &str, decode_slot: bool) -> Option<&str> {
+    let (prefill, rest) = id.split_once("___prefill_addr_")?.1.split_once("___decode_addr_")?;
+    if !decode_slot {
+        return Some(prefill);
+    }
+    let (decode, suffix) = rest.rsplit_once('_')?;
+    let nonce = suffix.split('-').next()?;
+    (nonce.len() == 32 && nonce.bytes().all(|x| matches!(x, b'0'..=b'9' | b'a'..=b'f')))
+        .then_some(decode)
+}
+
+fn explicit(params: &Value) -> Option<Peer> {
+    let port = |key: &str| params[key].as_u64()?.try_into().ok();
+    let host = params["remote_host"].as_str()?.into();
+    Some(Peer {
+        host,
+        handshake: port("remote_handshake_port")?,
+        notify: port("remote_notify_port")?,
+    })
+}
+
+pub fn find_peer(spec: &Spec, id: &str, params: &Value) -> Result<Peer, String> {
+    let notifies_itself = !spec.read && (20..=22).contains(&spec.minor);
+    let embedded = || slot(id, spec.prefill || notifies_itself).map(parse_address);
+    let found = match spec.minor {
+        ..=19 => explicit(params).map(Ok),
+        20..=23 => embedded(),
+        24..=27 => explicit(params).map(Ok).or_else(embedded),
+        _ => embedded().or_else(|| explicit(params).map(Ok)),
+    };
+    found.unwrap_or_else(|| Err(format!("Cannot parse peer zmq_address from request_id: {id:?}")))
+}
+
+pub fn transfer_id(spec: &Spec, params: &Value) -> Result<String, String> {
+    let mut required = vec!["remote_engine_id", "remote_block_ids"];
+    required.extend((spec.minor <= 19).then_some("remote_port"));
+    let always_read = spec.minor <= 30 || !spec.read;
+    if let Some(key) =
+        required.into_iter().find(|key| spec.prefill && always_read && params.get(key).is_none())
+    {
+        return Err(format!("KeyError: {key}"));
+    }
+    for key in
+        ["tp_size", "remote_tp_size", "remote_dp_size", "remote_dp_size_local", "remote_dp_rank"]
+    {
+        if params.get(key).is_some_and(|number| !number.is_u64()) {
+            return Err(format!("TypeError: {key}"));
+        }
+    }
+    let id = params["transfer_id"].as_str().filter(|id| id.starts_with("tx"));
+    id.map(Into::into).ok_or_else(|| "KeyError: transfer_id".into())
+}
+
+/// The peer's global DP rank that `params` lead to. `None` dials a port where nothing listens.
+pub fn locate(own: &Spec, peer: &Spec, host: &str, params: &Value) -> Option<u32> {
+    let number = |key: &str| params[key].as_u64().map(|number| number as u32);
+    let hosts: Vec<String> =
+        serde_json::from_value(params["remote_hosts"].clone()).unwrap_or_default();
+    let tp = number("remote_tp_size").filter(|_| own.minor >= 27).or(number("tp_size"));
+    if tp.unwrap_or(own.tp) != peer.tp || (peer.spans_tp() && hosts != peer.host_list()) {
+        return None;
+    }
+    let (size, rank) =
+        (number("remote_dp_size").unwrap_or(1), number("remote_dp_rank").unwrap_or(0));
+    if own.read {
+        // Every rank is dialled on the one host.
+        let pod = (0..peer.dp).find(|rank| peer.pod_host(*rank) == host)?;
+        return (size == peer.dp_local() && rank < size)
+            .then_some(pod + if own.minor >= 27 { rank } else { 0 });
+    }
+    let pod = rank / number("remote_dp_size_local").unwrap_or(size).max(1);
+    let dialled = hosts.get(pod as usize).filter(|_| own.minor >= 28).map_or(host, String::as_str);
+    let overridden =
+        params["remote_dp_rank_override"] == true && params["is_request_leader"] != true;
+    (size == peer.dp && rank < size && dialled == peer.pod_host(rank) && !overridden)
+        .then_some(rank)
+}

@@ -1,0 +1,225 @@
+//! A simulated instance, and the handle by which a test breaks it and looks into it.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use serde_json::Value;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::sync::watch;
+use tokio::task::{JoinHandle, JoinSet};
+
+use super::{Fabric, Spec, api, sockets};
+
+const REMEMBERED_LEGS: usize = 512;
+
+/// What goes wrong with one request.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fault {
+    Status(u16),
+    /// The connection closes with no answer.
+    Reset,
+    /// A 200 stream whose first event is an error.
+    ErrorEvent,
+    NoHandoff,
+    EmptyHandoff,
+    /// It waits this long to be scheduled.
+    Stall(Duration),
+    /// The stream's connection closes after this many tokens.
+    CutAfter(u64),
+    /// The stream ends normally after this many tokens, without its end marker.
+    EndAfter(u64),
+    SilentAfter(u64),
+    /// Prefill's reply comes this long after its KV is ready.
+    LateReply(Duration),
+}
+
+/// A POST as the engine received it.
+#[derive(Debug, Clone)]
+pub struct Leg {
+    pub path: String,
+    pub headers: HeaderMap,
+    pub raw: Bytes,
+    pub body: Value,
+}
+
+pub struct Life {
+    pub number: usize,
+    pub spec: Spec,
+    pub fabric: Fabric,
+    pub port: u16,
+    pub notify: u16,
+    pub faults: Mutex<VecDeque<Fault>>,
+    pub legs: Mutex<VecDeque<Leg>>,
+    pub stored: Mutex<VecDeque<Value>>,
+    /// While false, nothing is scheduled.
+    pub open: watch::Sender<bool>,
+    pub pings_stalled: AtomicBool,
+    pub waiting: AtomicU64,
+    pub running: AtomicU64,
+    pub generated: AtomicU64,
+}
+
+pub(super) fn remember<T>(log: &Mutex<VecDeque<T>>, entry: T) {
+    let mut log = log.lock();
+    if log.len() == REMEMBERED_LEGS {
+        log.pop_front();
+    }
+    log.push_back(entry);
+}
+
+pub struct Engine {
+    life: Arc<Life>,
+    pub address: SocketAddr,
+    server: JoinHandle<()>,
+    listener: Option<std::thread::JoinHandle<()>>,
+}
+
+async fn serve(listener: TcpListener, life: Arc<Life>) {
+    let mut connections = JoinSet::new();
+    while let Ok((stream, _)) = listener.accept().await {
+        let _ = stream.set_nodelay(true);
+        let life = life.clone();
+        let service = hyper::service::service_fn(move |request| api::answer(life.clone(), request));
+        connections.spawn(
+            hyper::server::conn::http1::Builder::new()
+                .serve_connection(TokioIo::new(stream), service),
+        );
+        while connections.try_join_next().is_some() {}
+    }
+}
+
+impl Engine {
+    /// Starts on free ports, and pings `proxy`.
+    pub fn start(fabric: &Fabric, spec: Spec, proxy: SocketAddr) -> io::Result<Self> {
+        let attempt =
+            || Self::start_on(fabric, spec.clone(), proxy, 0, fastrand::u16(10_000..30_000));
+        (0..20).fold(attempt(), |started, _| started.or_else(|_| attempt()))
+    }
+
+    fn start_on(
+        fabric: &Fabric,
+        spec: Spec,
+        proxy: SocketAddr,
+        http: u16,
+        notify: u16,
+    ) -> io::Result<Self> {
+        let (zmq, head) = (zmq::Context::new(), spec.hosts[0]);
+        let listeners = sockets::bind(&zmq, &spec, notify)?;
+        let socket = if head.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(SocketAddr::new(head, http))?;
+        let (address, listener) = (socket.local_addr()?, socket.listen(8192)?);
+        let ping = sockets::ping(&spec, address.port(), notify);
+        let (faults, legs, stored, pings_stalled, waiting, running, generated) = Default::default();
+        let number = fabric.nodes().add(spec.clone(), address.port(), notify);
+        let (fabric, port, open) = (fabric.clone(), address.port(), watch::Sender::new(true));
+        let life = Arc::new(Life {
+            number,
+            spec,
+            fabric,
+            port,
+            notify,
+            faults,
+            legs,
+            stored,
+            open,
+            pings_stalled,
+            waiting,
+            running,
+            generated,
+        });
+        let server = tokio::spawn(serve(listener, life.clone()));
+        let listener = Some(sockets::serve(&zmq, &life, listeners, proxy, &ping)?);
+        Ok(Self { life, address, server, listener })
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.life.spec
+    }
+
+    pub fn ping(&self) -> Value {
+        sockets::ping(self.spec(), self.address.port(), self.life.notify)
+    }
+
+    /// As `kill -9`. Returns once its ports are free.
+    pub async fn kill(&mut self) {
+        self.life.fabric.nodes().alive.remove(&self.life.number);
+        if let Some(listener) = self.listener.take() {
+            self.server.abort();
+            let _ = (&mut self.server).await;
+            let _ = tokio::task::spawn_blocking(|| listener.join()).await;
+        }
+    }
+
+    /// Kills it and starts `spec` on the same ports.
+    pub async fn restart(&mut self, spec: Spec, proxy: SocketAddr) -> io::Result<()> {
+        self.kill().await;
+        *self =
+            Self::start_on(&self.life.fabric, spec, proxy, self.address.port(), self.life.notify)?;
+        Ok(())
+    }
+
+    /// Applies to the next generating request that has no fault yet.
+    pub fn inject(&self, fault: Fault) {
+        self.life.faults.lock().push_back(fault);
+    }
+
+    pub fn set_scheduling(&self, open: bool) {
+        self.life.open.send_replace(open);
+    }
+
+    pub fn stall_pings(&self) {
+        self.life.pings_stalled.store(true, Relaxed);
+    }
+
+    pub fn drop_kv(&self) {
+        self.life
+            .fabric
+            .nodes()
+            .get(self.life.number)
+            .into_iter()
+            .for_each(|node| node.drops_kv = true);
+    }
+
+    /// The latest POSTs, oldest first.
+    pub fn legs(&self) -> Vec<Leg> {
+        self.life.legs.lock().iter().cloned().collect()
+    }
+
+    /// Transfers that hold blocks here.
+    pub fn pinned(&self) -> usize {
+        self.life
+            .fabric
+            .nodes()
+            .get(self.life.number)
+            .map_or(0, |node| node.held.len() + node.allocations.len())
+    }
+
+    pub fn waiting(&self) -> u64 {
+        self.life.waiting.load(Relaxed)
+    }
+
+    pub fn running(&self) -> u64 {
+        self.life.running.load(Relaxed)
+    }
+
+    pub fn generated(&self) -> u64 {
+        self.life.generated.load(Relaxed)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.life.fabric.nodes().alive.remove(&self.life.number);
+        self.server.abort();
+    }
+}

@@ -1,0 +1,156 @@
+//! Every engine's KV blocks, and the transfers between them. It stands in for RDMA.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::oneshot;
+
+use super::Spec;
+use super::connector::Peer;
+use super::text::GARBAGE;
+
+#[derive(Clone, Default)]
+pub struct Fabric(Arc<Mutex<Nodes>>);
+
+impl Fabric {
+    pub(super) fn nodes(&self) -> MutexGuard<'_, Nodes> {
+        self.0.lock()
+    }
+
+    /// The reason for each crash so far.
+    pub fn crashes(&self) -> Vec<String> {
+        self.nodes().crashes.clone()
+    }
+}
+
+pub struct Held {
+    pub kv: u64,
+    pub rank: u32,
+    pub since: Instant,
+}
+
+pub struct Allocation {
+    /// `None` is a failed write.
+    pub deliver: oneshot::Sender<Option<u64>>,
+    /// Before 0.35, an aborted request's blocks can never be freed.
+    pub forgotten: bool,
+}
+
+/// One life of one engine.
+pub struct Node {
+    pub spec: Spec,
+    pub handshake: u16,
+    pub notify: u16,
+    pub crashed: bool,
+    /// Transfers succeed and copy nothing.
+    pub drops_kv: bool,
+    pub computing: HashSet<String>,
+    pub held: HashMap<String, Held>,
+    /// On prefill: the decode that waits for each write, and the rank that it told.
+    pub announced: HashMap<String, (usize, u32)>,
+    pub allocations: HashMap<String, Allocation>,
+    /// Releases and failures that came before their request.
+    pub closed: HashSet<String>,
+}
+
+/// Keyed by a number that no later life shares.
+#[derive(Default)]
+pub struct Nodes {
+    pub alive: HashMap<usize, Node>,
+    lives: usize,
+    crashes: Vec<String>,
+}
+
+impl Nodes {
+    pub fn add(&mut self, spec: Spec, handshake: u16, notify: u16) -> usize {
+        let (computing, held, announced, allocations, closed) = Default::default();
+        let node = Node {
+            spec,
+            handshake,
+            notify,
+            crashed: false,
+            drops_kv: false,
+            computing,
+            held,
+            announced,
+            allocations,
+            closed,
+        };
+        self.lives += 1;
+        self.alive.insert(self.lives, node);
+        self.lives
+    }
+
+    pub fn get(&mut self, life: usize) -> Option<&mut Node> {
+        self.alive.get_mut(&life).filter(|node| !node.crashed)
+    }
+
+    pub fn crash(&mut self, life: usize, reason: String) {
+        if let Some(node) = self.get(life) {
+            node.crashed = true;
+            self.crashes.push(reason);
+        }
+    }
+
+    pub fn find(&self, peer: &Peer) -> Option<usize> {
+        let listens = |node: &Node| {
+            let on_host =
+                node.spec.head() == peer.host || node.spec.host_list().contains(&peer.host);
+            on_host && (node.handshake, node.notify) == (peer.handshake, peer.notify)
+        };
+        self.alive.iter().find(|(_, node)| !node.crashed && listens(node)).map(|(life, _)| *life)
+    }
+
+    /// What a READ decode gets from `prefill`, whose blocks it then acknowledges.
+    pub fn read(&mut self, prefill: usize, transfer: &str, rank: u32) -> Option<u64> {
+        let node = self.get(prefill)?;
+        let expired =
+            |held: &&Held| node.spec.minor >= 23 && held.since.elapsed() > node.spec.defer_timeout;
+        let held = node
+            .held
+            .get(transfer)
+            .filter(|held| !expired(held) && held.rank == rank && !node.drops_kv);
+        let kv = held.map_or(GARBAGE, |held| held.kv);
+        if node.spec.minor >= 23 {
+            node.held.remove(transfer);
+        }
+        Some(kv)
+    }
+
+    /// Pushes a WRITE transfer, if prefill has finished and decode has told the right rank.
+    pub fn try_write(&mut self, prefill: usize, transfer: &str) -> Option<()> {
+        let node = self.get(prefill)?;
+        let (decode, rank) = *node.announced.get(transfer)?;
+        node.held.get(transfer).filter(|held| held.rank == rank)?;
+        node.announced.remove(transfer);
+        let kv =
+            node.held.remove(transfer).filter(|_| !node.drops_kv).map_or(GARBAGE, |held| held.kv);
+        self.end_write(decode, transfer, Some(kv));
+        Some(())
+    }
+
+    pub fn end_write(&mut self, decode: usize, transfer: &str, kv: Option<u64>) {
+        let Some(node) = self.get(decode) else { return };
+        match node.allocations.get(transfer).map(|allocation| allocation.forgotten) {
+            Some(true) => {}
+            Some(false) => drop(
+                node.allocations.remove(transfer).map(|allocation| allocation.deliver.send(kv)),
+            ),
+            None => drop(node.closed.insert(transfer.into())),
+        }
+    }
+
+    pub fn release(&mut self, prefill: usize, transfer: &str) {
+        let Some(node) = self.get(prefill) else { return };
+        node.announced.remove(transfer);
+        if node.held.remove(transfer).is_some() {
+            return;
+        }
+        node.closed.insert(transfer.into());
+        if node.spec.minor <= 27 && node.computing.contains(transfer) {
+            self.crash(prefill, "a release landed during its prefill".into());
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! One generating request inside a simulated engine.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::Json;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use serde_json::Value;
+
+use super::engine::{Life, remember};
+use super::replies::{Api, Envelope, error, error_body};
+use super::transfer::Transfer;
+use super::{Fault, Leg, text};
+
+pub struct Generation {
+    life: Arc<Life>,
+    leg: Leg,
+    envelope: Envelope,
+    fault: Option<Fault>,
+    transfer: Option<Transfer>,
+    kv: Option<u64>,
+    sent: u64,
+}
+
+/// Adds one to a counter while it lives.
+struct Counted<'a>(&'a std::sync::atomic::AtomicU64);
+
+impl<'a> Counted<'a> {
+    fn new(counter: &'a std::sync::atomic::AtomicU64) -> Self {
+        counter.fetch_add(1, Relaxed);
+        Self(counter)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        self.life.running.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Generation {
+    pub fn new(life: Arc<Life>, api: Api, leg: Leg) -> Self {
+        let envelope = Envelope {
+            api,
+            id: api.reply_id(&leg),
+            model: leg.body["model"].as_str().unwrap_or(&life.spec.models[0]).into(),
+            prompt_tokens: api.prompts(&leg.body).iter().map(text::count_tokens).sum(),
+            cached_tokens: 0,
+            tokens: api.limit(&leg.body),
+        };
+        life.running.fetch_add(1, Relaxed);
+        let fault = life.faults.lock().pop_front();
+        Self { life, leg, envelope, fault, transfer: None, kv: None, sent: 0 }
+    }
+
+    fn sampling(&self) -> &Value {
+        self.envelope.api.sampling(&self.leg.body)
+    }
+
+    fn rejection(&self) -> Option<Response> {
+        let (spec, body, envelope) = (&self.life.spec, &self.leg.body, &self.envelope);
+        let previous = body["previous_response_id"].as_str();
+        let reason = if !spec.models.contains(&envelope.model) {
+            return Some(error(404, &format!("The model `{}` does not exist.", envelope.model)));
+        } else if previous
+            .is_some_and(|id| !self.life.stored.lock().iter().any(|reply| reply["id"] == id))
+        {
+            return Some(error(404, "Response not found."));
+        } else if envelope.prompt_tokens + envelope.tokens > spec.max_model_len {
+            "This model's maximum context length is exceeded."
+        } else if self.sampling()["min_tokens"].as_u64() > Some(envelope.tokens.max(1)) {
+            "min_tokens must be less than or equal to max_tokens."
+        } else if envelope.tokens == 0 && body["echo"] != true {
+            "max_tokens must be at least 1."
+        } else if body["stream_options"].is_object() && body["stream"] != true {
+            "Stream options can only be defined when `stream=True`."
+        } else {
+            return None;
+        };
+        Some(error(400, reason))
+    }
+
+    pub async fn respond(mut self) -> io::Result<Response> {
+        match self.fault {
+            Some(Fault::Status(code)) => return Ok(error(code, "An injected fault.")),
+            Some(Fault::Reset) => return Err(io::ErrorKind::ConnectionReset.into()),
+            _ => {}
+        }
+        self.transfer = Transfer::of(&self.life, self.envelope.api, &self.leg, &self.envelope.id);
+        if let Some(rejection) = self.rejection() {
+            return Ok(rejection);
+        }
+        if self.leg.body["stream"] == true {
+            return Ok(self.stream());
+        }
+        let (mut answer, mut echo) = (String::new(), Value::Null);
+        if let Err(reason) = self.obtain_kv().await {
+            return Ok(error(500, reason));
+        }
+        while self.sent < self.envelope.tokens {
+            answer += &self.next_token().await;
+        }
+        let by_length = self.ends_by_length();
+        if let (Some(transfer), Some(kv)) = (&mut self.transfer, self.kv) {
+            echo = transfer.finish(kv, by_length, self.fault);
+        }
+        if let Some(Fault::LateReply(delay)) = self.fault {
+            tokio::time::sleep(delay).await;
+        }
+        let reply = self.envelope.whole(&answer, echo);
+        if self.envelope.api == Api::Responses && self.leg.body["store"] != false {
+            remember(&self.life.stored, reply.clone());
+        }
+        Ok(Json(reply).into_response())
+    }
+
+    /// A prompt with `<eos>` in it makes the model stop at once, unless that is disarmed.
+    fn ends_by_length(&self) -> bool {
+        let sampling = self.sampling();
+        let disarmed = sampling["min_tokens"].as_u64() >= Some(1)
+            || (sampling["ignore_eos"] == true && sampling["stop_token_ids"].is_null());
+        disarmed || memchr::memmem::find(&self.leg.raw, b"<eos>").is_none()
+    }
+
+    async fn obtain_kv(&mut self) -> Result<(), &'static str> {
+        let life = self.life.clone();
+        let (spec, _waiting) = (&life.spec, Counted::new(&life.waiting));
+        if let Some(Fault::Stall(time)) = self.fault {
+            tokio::time::sleep(time).await;
+        }
+        let _ = life.open.subscribe().wait_for(|open| *open).await;
+        if self.fault == Some(Fault::ErrorEvent) {
+            self.transfer.iter_mut().for_each(Transfer::fail_in_engine);
+            return Err("An injected engine error.");
+        }
+        let prompts = self.envelope.api.prompts(&self.leg.body);
+        let own = prompts.first().map_or(text::GARBAGE, text::kv_of);
+        self.kv = Some(match (&mut self.transfer, spec.prefill, spec.read) {
+            (Some(transfer), false, _) => {
+                let told =
+                    self.leg.body["kv_transfer_params"]["remote_prefill_cached_tokens"].as_u64();
+                self.envelope.cached_tokens = told
+                    .filter(|_| spec.minor >= 31)
+                    .unwrap_or(self.envelope.prompt_tokens.saturating_sub(1));
+                transfer.collect().await?
+            }
+            (None, false, true) if spec.minor <= 32 => text::GARBAGE,
+            (None, false, false) if spec.minor <= 31 => std::future::pending().await,
+            (None, true, false) if spec.minor <= 27 => {
+                life.fabric.nodes().crash(life.number, "a plain request to a WRITE prefill".into());
+                return Err("EngineDeadError");
+            }
+            _ => own,
+        });
+        Ok(())
+    }
+
+    async fn next_token(&mut self) -> String {
+        if !self.life.spec.step.is_zero() {
+            tokio::time::sleep(self.life.spec.step).await;
+        }
+        self.life.generated.fetch_add(1, Relaxed);
+        self.sent += 1;
+        text::token(
+            self.kv.unwrap_or_default(),
+            self.sampling()["seed"].as_i64().unwrap_or(0),
+            self.sent - 1,
+        )
+    }
+
+    /// The next bytes of the stream, and whether more follow.
+    async fn next_event(&mut self) -> (io::Result<String>, bool) {
+        if self.kv.is_none()
+            && let Err(reason) = self.obtain_kv().await
+        {
+            return (Ok(format!("data: {}\n\ndata: [DONE]\n\n", error_body(500, reason))), false);
+        }
+        match self.fault {
+            Some(Fault::SilentAfter(tokens)) if tokens == self.sent => std::future::pending().await,
+            Some(Fault::EndAfter(tokens)) if tokens == self.sent => (Ok(String::new()), false),
+            Some(Fault::CutAfter(tokens)) if tokens == self.sent => {
+                // Lets the server write what it has.
+                tokio::task::yield_now().await;
+                (Err(io::ErrorKind::ConnectionReset.into()), false)
+            }
+            _ if self.sent == self.envelope.tokens => (
+                Ok(self.envelope.ending(self.leg.body["stream_options"]["include_usage"] == true)),
+                false,
+            ),
+            _ => {
+                let token = self.next_token().await;
+                (Ok(self.envelope.token(&token, self.sent == self.envelope.tokens)), true)
+            }
+        }
+    }
+
+    fn stream(mut self) -> Response {
+        self.transfer.iter_mut().for_each(Transfer::leave_handler);
+        let preamble = stream::iter(self.envelope.preamble().map(Ok));
+        let events = stream::unfold(Some(self), async |generation| {
+            let mut generation = generation?;
+            let (bytes, more) = generation.next_event().await;
+            Some((bytes, more.then_some(generation)))
+        });
+        (
+            [("content-type", "text/event-stream; charset=utf-8")],
+            Body::from_stream(preamble.chain(events)),
+        )
+            .into_response()
+    }
+}

@@ -1,0 +1,21 @@
+//! A simulated vLLM fleet, for the demo and the tests.
+//!
+//! It is a second opinion, so it shares no code with the proxy. Its text is derived from the KV
+//! that decode received, and it crashes, hangs, leaks or answers garbage where vLLM does.
+
+mod api;
+mod connector;
+mod engine;
+mod fabric;
+mod generation;
+mod replies;
+mod sockets;
+mod spec;
+pub mod text;
+mod transfer;
+
+#[cfg(any(test, fuzzing))]
+pub use connector::find_peer;
+pub use engine::{Engine, Fault, Leg};
+pub use fabric::Fabric;
+pub use spec::Spec;

@@ -1,0 +1,187 @@
+//! The shapes of each API's requests and replies.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::Leg;
+
+pub fn error_body(code: u16, message: &str) -> Value {
+    let kind = match code {
+        400 => "BadRequestError",
+        404 => "NotFoundError",
+        _ => "InternalServerError",
+    };
+    json!({"error": {"message": message, "type": kind, "param": null, "code": code}})
+}
+
+pub fn error(code: u16, message: &str) -> Response {
+    (StatusCode::from_u16(code).unwrap_or_default(), Json(error_body(code, message)))
+        .into_response()
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Api {
+    Completions,
+    Chat,
+    Responses,
+    Messages,
+    Generate,
+}
+
+impl Api {
+    pub fn at(path: &str) -> Option<Self> {
+        Some(match path {
+            "/v1/completions" => Self::Completions,
+            "/v1/chat/completions" => Self::Chat,
+            "/v1/responses" => Self::Responses,
+            "/v1/messages" => Self::Messages,
+            "/inference/v1/generate" => Self::Generate,
+            _ => return None,
+        })
+    }
+
+    pub fn sampling(self, body: &Value) -> &Value {
+        if self == Self::Generate { &body["sampling_params"] } else { body }
+    }
+
+    pub fn limit(self, body: &Value) -> u64 {
+        let keys: &[&str] = match self {
+            Self::Responses => &["max_output_tokens"],
+            Self::Chat => &["max_completion_tokens", "max_tokens"],
+            _ => &["max_tokens"],
+        };
+        keys.iter().find_map(|key| self.sampling(body)[key].as_u64()).unwrap_or(16)
+    }
+
+    pub fn prompts(self, body: &Value) -> Vec<Value> {
+        match (self, &body["prompt"]) {
+            (Self::Completions, Value::Array(list)) if !list.iter().all(Value::is_u64) => {
+                list.clone()
+            }
+            (Self::Completions, prompt) => vec![prompt.clone()],
+            (Self::Chat | Self::Messages, _) => vec![body["messages"].clone()],
+            (Self::Responses, _) => vec![body["input"].clone()],
+            (Self::Generate, _) => vec![body["token_ids"].clone()],
+        }
+    }
+
+    /// The id of the cleanup request, which never comes from the header.
+    pub fn body_id(self, leg: &Leg) -> String {
+        let given = leg.body["request_id"].as_str().filter(|_| self != Self::Messages);
+        given.map_or_else(|| format!("{:016x}", fastrand::u64(..)), Into::into)
+    }
+
+    pub fn reply_id(self, leg: &Leg) -> String {
+        let header = leg.headers.get("x-request-id").and_then(|id| id.to_str().ok());
+        let id = header
+            .filter(|_| self != Self::Responses)
+            .map_or_else(|| self.body_id(leg), Into::into);
+        match self {
+            Self::Completions => format!("cmpl-{id}"),
+            Self::Chat | Self::Messages => format!("chatcmpl-{id}"),
+            Self::Generate => format!("generate-tokens-{id}"),
+            Self::Responses => id,
+        }
+    }
+}
+
+/// All that a reply is made from.
+pub struct Envelope {
+    pub api: Api,
+    pub id: String,
+    pub model: String,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub tokens: u64,
+}
+
+fn named(name: &str, mut data: Value) -> String {
+    data["type"] = name.into();
+    format!("event: {name}\ndata: {data}\n\n")
+}
+
+impl Envelope {
+    fn usage(&self) -> Value {
+        let (prompt, cached, tokens) = (self.prompt_tokens, self.cached_tokens, self.tokens);
+        match self.api {
+            Api::Responses => {
+                json!({"input_tokens": prompt, "output_tokens": tokens, "input_tokens_details": {"cached_tokens": cached}})
+            }
+            Api::Messages => {
+                json!({"input_tokens": prompt - cached, "output_tokens": tokens, "cache_read_input_tokens": cached})
+            }
+            _ => {
+                json!({"prompt_tokens": prompt, "total_tokens": prompt + tokens, "completion_tokens": tokens,
+                "prompt_tokens_details": {"cached_tokens": cached}})
+            }
+        }
+    }
+
+    fn with_choices(&self, streamed: bool, choices: Value) -> Value {
+        let object = match (self.api, streamed) {
+            (Api::Chat, true) => "chat.completion.chunk",
+            (Api::Chat, false) => "chat.completion",
+            _ => "text_completion",
+        };
+        json!({"id": self.id, "object": object, "created": 1_700_000_000, "model": self.model, "choices": choices})
+    }
+
+    fn choice(&self, text: &str, streamed: bool, last: bool) -> Value {
+        let mut choice =
+            json!({"index": 0, "logprobs": null, "finish_reason": last.then_some("length")});
+        match (self.api, streamed) {
+            (Api::Chat, true) => choice["delta"] = json!({"content": text}),
+            (Api::Chat, false) => choice["message"] = json!({"role": "assistant", "content": text}),
+            _ => choice["text"] = text.into(),
+        }
+        json!([choice])
+    }
+
+    pub fn whole(&self, text: &str, params: Value) -> Value {
+        let mut reply = match self.api {
+            Api::Responses => {
+                json!({"id": self.id, "object": "response", "output": [{"content": [{"text": text}]}]})
+            }
+            Api::Messages => {
+                json!({"id": self.id, "type": "message", "content": [{"type": "text", "text": text}]})
+            }
+            _ => self.with_choices(false, self.choice(text, false, true)),
+        };
+        reply["usage"] = self.usage();
+        reply["kv_transfer_params"] = params;
+        reply
+    }
+
+    /// What is sent before the request is even scheduled.
+    pub fn preamble(&self) -> Option<String> {
+        (self.api == Api::Responses)
+            .then(|| named("response.created", json!({"response": {"id": self.id}})))
+    }
+
+    pub fn token(&self, text: &str, last: bool) -> String {
+        match self.api {
+            Api::Responses => named("response.output_text.delta", json!({"delta": text})),
+            Api::Messages => named("content_block_delta", json!({"delta": {"text": text}})),
+            _ => format!("data: {}\n\n", self.with_choices(true, self.choice(text, true, last))),
+        }
+    }
+
+    pub fn ending(&self, include_usage: bool) -> String {
+        let mut usage = self.with_choices(true, json!([]));
+        usage["usage"] = self.usage();
+        match self.api {
+            Api::Responses => named(
+                "response.completed",
+                json!({"response": {"id": self.id, "usage": self.usage()}}),
+            ),
+            Api::Messages => {
+                named("message_delta", json!({"usage": self.usage()}))
+                    + &named("message_stop", json!({}))
+            }
+            _ if include_usage => format!("data: {usage}\n\ndata: [DONE]\n\n"),
+            _ => "data: [DONE]\n\n".into(),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What a simulated instance is.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+#[derive(Debug, Clone)]
+pub struct Spec {
+    pub prefill: bool,
+    pub read: bool,
+    /// The minor version whose behaviour it has.
+    pub minor: u32,
+    /// What `/version` says, if not that.
+    pub reported_version: Option<String>,
+    pub tp: u32,
+    pub dp: u32,
+    /// Its nodes, head first. Several are DP pods if `dp` is above 1, and otherwise TP nodes.
+    pub hosts: Vec<IpAddr>,
+    /// The name under which it advertises its head.
+    pub host_name: Option<String>,
+    pub pings_its_hosts: bool,
+    pub models: Vec<String>,
+    pub api_key: Option<String>,
+    pub max_model_len: u64,
+    pub defer_timeout: Duration,
+    /// The time of a prefill, and of each token.
+    pub step: Duration,
+    pub ping_every: Duration,
+}
+
+impl Spec {
+    pub fn new(prefill: bool, read: bool) -> Self {
+        Self {
+            prefill,
+            read,
+            minor: 35,
+            reported_version: None,
+            tp: 1,
+            dp: 1,
+            hosts: vec![Ipv4Addr::LOCALHOST.into()],
+            host_name: None,
+            pings_its_hosts: false,
+            models: vec!["demo".into()],
+            api_key: None,
+            max_model_len: 1 << 20,
+            defer_timeout: Duration::from_secs(60),
+            step: Duration::ZERO,
+            ping_every: Duration::from_secs(3),
+        }
+    }
+
+    pub(super) fn head(&self) -> String {
+        self.host_name.clone().unwrap_or_else(|| self.hosts[0].to_string())
+    }
+
+    pub(super) fn host_list(&self) -> Vec<String> {
+        self.hosts.iter().map(ToString::to_string).collect()
+    }
+
+    pub(super) fn dp_local(&self) -> u32 {
+        if self.dp > 1 { self.dp / self.hosts.len() as u32 } else { 1 }
+    }
+
+    pub(super) fn spans_tp(&self) -> bool {
+        self.dp == 1 && self.hosts.len() > 1
+    }
+
+    pub(super) fn pod_host(&self, rank: u32) -> String {
+        match (rank / self.dp_local()) as usize {
+            0 => self.head(),
+            pod => self.hosts[pod].to_string(),
+        }
+    }
+}

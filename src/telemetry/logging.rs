@@ -1,0 +1,51 @@
+//! The log, and the lines that launch scripts wait for.
+
+use std::io::IsTerminal;
+
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::config::{LogFormat, Settings};
+use crate::fleet::{Health, Member};
+use crate::moriio::Role;
+
+/// The target of lines that are written at every log level, because scripts depend on them.
+pub const ANNOUNCE: &str = "announce";
+
+pub fn start_logging(settings: &Settings) {
+    // Libraries stay at warnings: their debug lines can hold headers.
+    let filter = Targets::new()
+        .with_default(settings.log_level.min(LevelFilter::WARN))
+        .with_target(env!("CARGO_CRATE_NAME"), settings.log_level)
+        .with_target(ANNOUNCE, LevelFilter::INFO);
+    let lines = tracing_subscriber::fmt::layer().with_target(false).log_internal_errors(false);
+    let lines = match settings.log_format {
+        LogFormat::Text => lines.with_ansi(std::io::stdout().is_terminal()).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    // It fails only if a subscriber is already set.
+    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+}
+
+pub fn log_state_change(before: &Member, after: &Member) {
+    let (instance, (state, reason)) = (&after.instance, after.state());
+    let (name, ping) = (instance.name(), &instance.registration);
+    if before.health == Health::Starting && after.is_serving() {
+        let role = if ping.role == Role::Prefill { "Prefill" } else { "Decode" };
+        let version = instance.profile.version.as_deref().unwrap_or("unknown");
+        let (mode, tp, dp) = (ping.mode.name(), ping.tp_size, ping.dp_size);
+        // Scripts count the toy proxy's phrase or vllm-router's, one line to an instance.
+        tracing::info!(target: ANNOUNCE, "Registered {role} {name} (Add {role}): {mode}, TP {tp}, DP {dp}, vLLM {version}");
+        if !instance.version_known {
+            tracing::warn!(
+                "the version of {name} is unknown, so it gets only what is safe on all; see --engine-version"
+            );
+        }
+    } else if before.state() != after.state() {
+        match reason {
+            Some(reason) => tracing::warn!("{} {name} is {state}: {reason}", ping.role.name()),
+            None => tracing::info!("{} {name} is {state}", ping.role.name()),
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Counters and histograms. Every label value is a constant of this program.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::{Metric, Registry};
+
+pub const PREFIX: &str = "moriio_proxy";
+const SECONDS: [f64; 18] = [
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0,
+    160.0, 640.0,
+];
+const TOKEN_SECONDS: [f64; 14] =
+    [0.002, 0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1.0];
+
+pub type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+pub struct Metrics {
+    pub(super) registry: Registry,
+    pub(super) requests: Family<Labels<2>, Counter>,
+    pub(super) retries: Family<Labels<1>, Counter>,
+    pub(super) releases: Family<Labels<1>, Counter>,
+    pub rejected_pings: Counter,
+    pub(super) prompt_tokens: Counter,
+    pub(super) expected_hit_tokens: Counter,
+    pub output_tokens: Counter,
+    pub(super) duration: Histogram,
+    first_token: Histogram,
+    pub(super) queue_wait: Histogram,
+    pub(super) prefill: Histogram,
+    pub(super) handoff: Histogram,
+    pub(super) per_token: Histogram,
+    pub totals: Totals,
+}
+
+/// What `/ui` draws its charts from.
+#[derive(Default)]
+pub struct Totals {
+    pub requests: AtomicU64,
+    pub first_tokens: AtomicU64,
+    pub first_token_micros: AtomicU64,
+}
+
+fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut registry = Registry::with_prefix(PREFIX);
+        let r = &mut registry;
+        let seconds = || Histogram::new(SECONDS);
+        let metrics = Self {
+            requests: add(r, "requests", "Finished requests", Family::default()),
+            retries: add(r, "retries", "Attempts that were made again", Family::default()),
+            releases: add(
+                r,
+                "releases",
+                "Abandoned transfers whose blocks were freed",
+                Family::default(),
+            ),
+            rejected_pings: add(r, "rejected_pings", "Pings that were dropped", Counter::default()),
+            prompt_tokens: add(
+                r,
+                "prompt_tokens",
+                "Estimated prompt tokens placed",
+                Counter::default(),
+            ),
+            expected_hit_tokens: add(
+                r,
+                "expected_prefix_hit_tokens",
+                "Of those, the ones expected to be cached",
+                Counter::default(),
+            ),
+            output_tokens: add(
+                r,
+                "output_tokens",
+                "Tokens relayed, counting a stream event as one",
+                Counter::default(),
+            ),
+            duration: add(
+                r,
+                "request_duration_seconds",
+                "Time to a successful request's end",
+                seconds(),
+            ),
+            first_token: add(
+                r,
+                "time_to_first_token_seconds",
+                "Time to a stream's first token",
+                seconds(),
+            ),
+            queue_wait: add(
+                r,
+                "queue_wait_seconds",
+                "Time waiting in the proxy for a pair",
+                seconds(),
+            ),
+            prefill: add(r, "prefill_seconds", "Time from the prefill leg to its reply", seconds()),
+            handoff: add(
+                r,
+                "handoff_seconds",
+                "Time from prefill's reply to a stream's first token",
+                seconds(),
+            ),
+            per_token: add(
+                r,
+                "time_per_output_token_seconds",
+                "Mean gap between a stream's events",
+                Histogram::new(TOKEN_SECONDS),
+            ),
+            totals: Totals::default(),
+            registry,
+        };
+        // A series that appears only with its first failure hides that failure from `rate`.
+        for route in crate::openai::Route::ALL {
+            for outcome in super::Outcome::ALL {
+                drop(
+                    metrics
+                        .requests
+                        .get_or_create(&[("route", route.path()), ("outcome", outcome.name())]),
+                );
+            }
+        }
+        for cause in crate::dispatch::RETRY_CAUSES {
+            drop(metrics.retries.get_or_create(&[("cause", cause)]));
+        }
+        for method in ["release", "write_failed", "discarded_decode"] {
+            drop(metrics.releases.get_or_create(&[("method", method)]));
+        }
+        metrics
+    }
+
+    pub(super) fn record_first_token(&self, took: Duration) {
+        self.first_token.observe(took.as_secs_f64());
+        self.totals.first_tokens.fetch_add(1, Ordering::Relaxed);
+        self.totals.first_token_micros.fetch_add(took.as_micros() as u64, Ordering::Relaxed);
+    }
+}

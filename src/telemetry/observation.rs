@@ -1,0 +1,152 @@
+//! One guard for each request. However the request ends, it is counted and logged once.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use http::{HeaderMap, StatusCode};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::{ANNOUNCE, Trail, spans};
+use crate::app::App;
+use crate::moriio::Nonce;
+use crate::schedule::Pick;
+
+const LONGEST_CLIENT_ID: usize = 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Ok,
+    ClientError,
+    Overloaded,
+    Error,
+    Cancelled,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 5] =
+        [Self::Ok, Self::ClientError, Self::Overloaded, Self::Error, Self::Cancelled];
+
+    pub fn of(status: StatusCode) -> Self {
+        match status.as_u16() {
+            429 => Self::Overloaded,
+            400..=499 => Self::ClientError,
+            500.. => Self::Error,
+            _ => Self::Ok,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::ClientError => "client_error",
+            Self::Overloaded => "overloaded",
+            Self::Error => "error",
+            Self::Cancelled => "cancelled",
+        }
+    }
+}
+
+pub struct Observation {
+    app: Arc<App>,
+    pub trail: Arc<Trail>,
+    route: &'static str,
+    began: Instant,
+    first_token: Option<Duration>,
+    outputs: u64,
+    pub status: Option<StatusCode>,
+    /// Until it is set, the client has left.
+    pub outcome: Outcome,
+    _in_flight: TaskTrackerToken,
+}
+
+impl Observation {
+    pub fn begin(app: &Arc<App>, route: &'static str, headers: &HeaderMap) -> Self {
+        let client_id = headers.get("x-request-id").and_then(|id| id.to_str().ok());
+        let trail = Trail {
+            id: Nonce::fresh(),
+            client_id: client_id.filter(|id| id.len() <= LONGEST_CLIENT_ID).map(Into::into),
+            span: app.telemetry.spans.as_ref().map(|spans| spans.start_request(route, headers)),
+            notes: Default::default(),
+        };
+        Self {
+            app: app.clone(),
+            trail: Arc::new(trail),
+            route,
+            began: Instant::now(),
+            first_token: None,
+            outputs: 0,
+            status: None,
+            outcome: Outcome::Cancelled,
+            _in_flight: app.requests.token(),
+        }
+    }
+
+    pub fn first_token(&mut self) {
+        let took = *self.first_token.insert(self.began.elapsed());
+        self.app.telemetry.metrics.record_first_token(took);
+    }
+
+    pub fn count_output(&mut self, tokens: u64) {
+        self.outputs += tokens;
+        self.app.telemetry.metrics.output_tokens.inc_by(tokens);
+    }
+
+    pub fn fail(&mut self, reason: String) {
+        self.outcome = Outcome::Error;
+        self.app.telemetry.failures.record(&self.trail, reason);
+    }
+
+    fn log_access(&self, took: Duration) {
+        let notes = self.trail.notes().clone();
+        let millis = |time: Duration| (time.as_secs_f64() * 1e4).round() / 10.0;
+        let place = |pick: &Pick| format!("{}/{}", pick.instance.name(), pick.rank);
+        tracing::info!(
+            target: ANNOUNCE,
+            route = self.route,
+            status = self.status.map(|status| status.as_u16()),
+            outcome = self.outcome.name(),
+            request_id = %self.trail.id,
+            client_request_id = self.trail.client_id.as_deref(),
+            engine_request_id = notes.engine_id.map(|id| id.to_string()),
+            prefill = notes.prefill.as_ref().map(place),
+            decode = notes.decode.as_ref().map(place),
+            attempts = notes.attempts,
+            queue_ms = millis(notes.queue_wait),
+            prefill_ms = notes.prefill_time.map(millis),
+            handoff_ms = notes.handoff_time.map(millis),
+            first_token_ms = self.first_token.map(millis),
+            total_ms = millis(took),
+            output_tokens = self.outputs,
+            "request"
+        );
+    }
+}
+
+impl Drop for Observation {
+    fn drop(&mut self) {
+        let (metrics, took) = (&self.app.telemetry.metrics, self.began.elapsed());
+        metrics
+            .requests
+            .get_or_create(&[("route", self.route), ("outcome", self.outcome.name())])
+            .inc();
+        metrics.totals.requests.fetch_add(1, Ordering::Relaxed);
+        if self.outcome == Outcome::Ok && self.outputs > 0 {
+            metrics.duration.observe(took.as_secs_f64());
+            if let Some(first) = self.first_token.filter(|_| self.outputs > 1) {
+                metrics
+                    .per_token
+                    .observe(took.saturating_sub(first).as_secs_f64() / (self.outputs - 1) as f64);
+            }
+        }
+        if let Some(span) = &self.trail.span {
+            spans::end_request(span, self.trail.id, self.status, self.outcome);
+        }
+        // Otherwise a request is logged only when it has an id of its client's to match with ours.
+        if self.app.settings().access_log {
+            self.log_access(took);
+        } else if let Some(client_request_id) = self.trail.client_id.as_deref() {
+            tracing::info!(request_id = %self.trail.id, client_request_id, outcome = self.outcome.name(), "request");
+        }
+    }
+}
