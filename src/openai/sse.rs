@@ -76,12 +76,11 @@ impl<'a> Event<'a> {
     }
 
     pub fn kind(self) -> Kind {
-        let name = if self.0.starts_with(b"data:") { None } else { self.field(b"event:") };
         let opens_with_error = |data: &[u8]| {
             let members = data.strip_prefix(b"{").unwrap_or_default();
             members.trim_ascii_start().starts_with(b"\"error\"")
         };
-        match (name, self.data()) {
+        match (self.field(b"event:"), self.data()) {
             (Some(b"error" | b"response.failed"), _) => Kind::Error,
             (Some(b"response.completed" | b"response.incomplete" | b"message_stop"), _) => {
                 Kind::End

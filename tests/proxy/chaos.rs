@@ -1,0 +1,159 @@
+//! Seeded chaos: faults, kills, restarts and disconnects at every stage, all at once.
+//!
+//! One pair is spared, so every request has a healthy pair to end up on.
+
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+
+use crate::sim::{Fault, text};
+use crate::support::*;
+
+const CLIENTS: usize = 32;
+const REQUESTS_PER_KILL: usize = 150;
+
+#[derive(Debug, Default)]
+struct Tally {
+    answered: Cell<usize>,
+    broken: Cell<usize>,
+    rejected: Cell<usize>,
+    left: Cell<usize>,
+}
+
+fn random_fault(rng: &mut Rng, on_prefill: bool) -> Fault {
+    let stall = Fault::Stall(Duration::from_millis(rng.u64(..200)));
+    let own = match on_prefill {
+        true => {
+            [Fault::NoHandoff, Fault::EmptyHandoff, Fault::LateReply(Duration::from_millis(30))]
+        }
+        false => [Fault::CutAfter(2), Fault::EndAfter(1), Fault::CutAfter(0)],
+    };
+    let common = [Fault::Status(500), Fault::Status(503), Fault::Reset, Fault::ErrorEvent, stall];
+    rng.choice([&own[..], &common].concat()).unwrap()
+}
+
+async fn client(proxy: &Proxy, mut rng: Rng, tally: &Tally) {
+    let (stream, too_long, samples) =
+        (rng.bool(), rng.u8(..30) == 0, if rng.u8(..10) == 0 { 2 } else { 1 });
+    let tokens = if too_long { 5000 } else { rng.u64(2..9) };
+    let prompt = format!("{} {}", "shared ".repeat(rng.usize(..100)), rng.u64(..));
+    let request =
+        json!({"prompt": prompt, "max_tokens": tokens, "stream": stream, "n": samples, "seed": 0});
+    let patience =
+        if rng.u8(..8) == 0 { Duration::from_micros(rng.u64(..60_000)) } else { 2 * PATIENCE };
+    let Ok(answer) = tokio::time::timeout(patience, proxy.complete(&request)).await else {
+        return tally.left.update(|n| n + 1);
+    };
+    assert_eq!(answer.status, if too_long { 400 } else { 200 }, "{answer:?}");
+    if too_long {
+        return tally.rejected.update(|n| n + 1);
+    }
+    for sample in 0..samples {
+        let (got, right) =
+            (answer.text_of(sample), text::expected(&request["prompt"], sample as i64, tokens));
+        assert!(
+            got == right || (answer.aborted && right.starts_with(&got)),
+            "wrong text: {answer:?}"
+        );
+    }
+    assert_eq!(
+        answer.aborted,
+        answer.chunks().iter().any(|chunk| chunk.get("error").is_some()),
+        "{answer:?}"
+    );
+    if answer.aborted { &tally.broken } else { &tally.answered }.update(|n| n + 1);
+}
+
+fn footprint(pid: u32) -> String {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let resident =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap_or("?").trim();
+    format!(
+        "{resident} resident, {} descriptors",
+        std::fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, Iterator::count)
+    )
+}
+
+async fn chaos(read: bool, minor: u32, requests: usize, seed: u64) {
+    let mut fleet =
+        Fleet::of(3, read, &["--max-attempts=6", "--first-token-timeout-secs=15"], |spec| {
+            (spec.minor, spec.max_model_len, spec.step) = (minor, 4096, Duration::from_millis(1));
+        })
+        .await;
+    let victims = RefCell::new(
+        [fleet.prefills.split_off(1), fleet.decodes.split_off(1)]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>(),
+    );
+    let (mut rng, tally) = (Rng::with_seed(seed), Tally::default());
+    let (kills, mut killed) = tokio::sync::mpsc::unbounded_channel();
+    let turns = stream::iter(0..requests).for_each_concurrent(CLIENTS, |number| {
+        if let Some(victim) = rng.choice(victims.borrow().iter()).filter(|_| rng.u8(..8) == 0) {
+            victim.inject(random_fault(&mut rng, victim.spec().prefill));
+        }
+        if number % REQUESTS_PER_KILL == 50 {
+            kills.send(rng.usize(..4)).unwrap();
+        }
+        if number > 0 && number % 10_000 == 0 {
+            println!("{number} requests: {}", footprint(fleet.pid()));
+        }
+        client(&fleet, rng.fork(), &tally)
+    });
+    let restarts = async {
+        while let Some(index) = killed.recv().await {
+            let mut victim = victims.borrow_mut().remove(index);
+            victim.kill().await;
+            // A real engine is away for minutes, so the proxy always sees it go.
+            fleet.reaches(&victim, "down").await;
+            victim.restart(victim.spec().clone(), fleet.discovery).await.unwrap();
+            fleet.reaches(&victim, "serving").await;
+            victims.borrow_mut().push(victim);
+            while killed.try_recv().is_ok() {}
+        }
+    };
+    tokio::select! {
+        () = turns => {}
+        () = restarts => unreachable!("the sender lives on"),
+    }
+    for engine in victims.take() {
+        if engine.spec().prefill { &mut fleet.prefills } else { &mut fleet.decodes }.push(engine);
+    }
+    // Earlier versions cannot free every failed transfer: see docs/failures.md.
+    if minor >= if read { 28 } else { 33 } {
+        fleet.assert_clean().await
+    } else {
+        fleet.assert_idle().await
+    }
+    println!(
+        "read {read}, 0.{minor}: {tally:?}, {} retries; {}",
+        fleet.total("retries_total").await,
+        footprint(fleet.pid())
+    );
+    assert!(tally.answered.get() > requests / 2 && fleet.total("retries_total").await > 0.0);
+}
+
+#[tokio::test]
+async fn read_fleets_keep_the_invariants() {
+    for minor in [19, 21, 23, 25, 28, 31, 35] {
+        chaos(READ, minor, 400, minor.into()).await;
+    }
+}
+
+#[tokio::test]
+async fn write_fleets_keep_the_invariants() {
+    for minor in [19, 21, 23, 25, 28, 33, 35] {
+        chaos(WRITE, minor, 400, minor.into()).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "takes minutes; run it with --release and --nocapture"]
+async fn soak() {
+    for read in MODES {
+        chaos(read, 35, 100_000, 1).await;
+    }
+}

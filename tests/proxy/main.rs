@@ -1,0 +1,26 @@
+//! Runs the real binary against the simulator, on loopback. One module for each behaviour.
+
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/sim/mod.rs"]
+mod sim;
+mod support;
+
+mod access;
+mod blocks;
+mod captures;
+mod chaos;
+mod command_line;
+mod deadlines;
+mod fan_out;
+mod legs;
+mod limits;
+mod operator;
+mod registration;
+mod replicas;
+mod retries;
+mod routes;
+mod routing;
+mod shutdown;
+mod streams;
+mod telemetry;
+mod topologies;

@@ -1,0 +1,95 @@
+//! The policies, as the engines see them.
+
+use futures_util::future::join_all;
+use serde_json::json;
+
+use crate::support::*;
+
+fn legs_per_prefill(fleet: &Fleet) -> Vec<usize> {
+    let mut counts: Vec<_> = fleet.prefills.iter().map(|engine| engine.legs().len()).collect();
+    counts.sort_unstable();
+    counts
+}
+
+#[tokio::test]
+async fn a_conversation_stays_where_its_prefix_is() {
+    let fleet = Fleet::of(3, READ, &[], |_| ()).await;
+    let mut messages = Vec::new();
+    for _ in 0..12 {
+        messages.push(json!({"role": "user", "content": fresh_prompt().repeat(20)}));
+        assert_eq!(
+            fleet.post("/v1/chat/completions", &json!({"messages": messages})).await.status,
+            200
+        );
+    }
+    assert_eq!(legs_per_prefill(&fleet), [0, 0, 12]);
+    assert!(
+        fleet.total("expected_prefix_hit_tokens").await > 0.7 * fleet.total("prompt_tokens").await
+    );
+}
+
+#[tokio::test]
+async fn a_prefix_that_everyone_shares_makes_no_hot_spot() {
+    let fleet = Fleet::of(3, READ, &[], |_| ()).await;
+    fleet.prefills.iter().for_each(|engine| engine.set_scheduling(false));
+    let request =
+        || completion(json!({"prompt": "shared ".repeat(2000) + &fresh_prompt().repeat(8)}));
+    let answers: Vec<_> = (0..200).map(|_| fleet.begin(&request())).collect();
+    eventually("all are placed", async || legs_per_prefill(&fleet).iter().sum::<usize>() == 200)
+        .await;
+    assert!(legs_per_prefill(&fleet)[0] > 50, "{:?}", legs_per_prefill(&fleet));
+    fleet.prefills.iter().for_each(|engine| engine.set_scheduling(true));
+    assert!(join_all(answers).await.into_iter().all(|answer| answer.unwrap().status == 200));
+}
+
+#[tokio::test]
+async fn every_policy_uses_every_instance() {
+    for policy in ["cache_aware", "round_robin", "random", "power_of_two", "consistent_hash"] {
+        let fleet = Fleet::of(2, READ, &["--policy", policy], |_| ()).await;
+        for _ in 0..40 {
+            fleet.assert_completes(json!({})).await;
+        }
+        assert!(fleet.engines().all(|engine| !engine.legs().is_empty()), "{policy}");
+    }
+}
+
+#[tokio::test]
+async fn a_session_sticks_on_the_role_that_hashes() {
+    let fleet = Fleet::of(
+        3,
+        READ,
+        &["--prefill-policy=consistent_hash", "--decode-policy=round_robin"],
+        |_| (),
+    )
+    .await;
+    for _ in 0..6 {
+        Answer::to(
+            fleet.request("/v1/completions", &completion(json!({}))).header("x-session-id", "s1"),
+        )
+        .await;
+        fleet.assert_completes(json!({"user": "s1"})).await;
+    }
+    assert_eq!(legs_per_prefill(&fleet), [0, 0, 12]);
+    assert!(fleet.decodes.iter().all(|engine| engine.legs().len() == 4));
+}
+
+#[tokio::test]
+async fn requests_wait_before_prefill_and_a_full_queue_is_a_429() {
+    let fleet =
+        Fleet::of(1, READ, &["--max-decode-sequences=1", "--max-queued-requests=2"], |_| ()).await;
+    fleet.decodes[0].set_scheduling(false);
+    let answers: Vec<_> = (0..3).map(|_| fleet.begin(&completion(json!({})))).collect();
+    eventually("two wait", async || {
+        fleet.metric("queued_requests").await == Some(2.0) && fleet.decodes[0].waiting() == 1
+    })
+    .await;
+    let refused = fleet.complete(&completion(json!({}))).await;
+    assert!(refused.status == 429 && refused.message().contains("max_queued_requests"));
+    assert_eq!(
+        (refused.headers["retry-after"].as_bytes(), fleet.prefills[0].legs().len()),
+        (&b"1"[..], 1)
+    );
+    fleet.decodes[0].set_scheduling(true);
+    assert!(join_all(answers).await.into_iter().all(|answer| answer.unwrap().status == 200));
+    fleet.assert_clean().await;
+}

@@ -1,0 +1,134 @@
+//! The binary under test.
+
+use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::{PATIENCE, eventually};
+
+pub fn command(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_moriio-proxy"));
+    command.args(args).env_clear().stdin(Stdio::null());
+    command
+}
+
+/// Whether it succeeded, and all that it printed.
+pub async fn run(mut command: Command) -> (bool, String) {
+    let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+pub struct Proxy {
+    child: Child,
+    log: Arc<Mutex<Vec<String>>>,
+    pub http: SocketAddr,
+    pub discovery: SocketAddr,
+    pub client: reqwest::Client,
+}
+
+impl Proxy {
+    /// Later flags beat these.
+    pub fn command(args: &[&str]) -> Command {
+        let listen = [
+            "--host=127.0.0.1",
+            "--port=0",
+            "--service-discovery-port=0",
+            "--log-format=json",
+            "--threads=2",
+        ];
+        command(&[&listen, args].concat())
+    }
+
+    pub async fn start(args: &[&str]) -> Self {
+        Self::spawn(Self::command(args)).await
+    }
+
+    pub async fn spawn(mut command: Command) -> Self {
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let (lines, log) =
+            (BufReader::new(child.stdout.take().unwrap()).lines(), Arc::<Mutex<Vec<_>>>::default());
+        let writer = log.clone();
+        std::thread::spawn(move || {
+            lines.map_while(Result::ok).for_each(|line| writer.lock().push(line))
+        });
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .timeout(PATIENCE)
+            .build()
+            .unwrap();
+        let unbound = ([127, 0, 0, 1], 0).into();
+        let mut proxy = Self { child, log, http: unbound, discovery: unbound, client };
+        let listening = proxy.logged("\"listening\"").await;
+        [proxy.http, proxy.discovery] =
+            ["http", "discovery"].map(|key| listening[key].as_str().unwrap().parse().unwrap());
+        proxy
+    }
+
+    pub fn lines_with(&self, text: &str) -> Vec<String> {
+        self.log.lock().iter().filter(|line| line.contains(text)).cloned().collect()
+    }
+
+    /// Waits for a log line.
+    pub async fn logged(&self, text: &str) -> Value {
+        eventually(&format!("the log has {text}"), async || !self.lines_with(text).is_empty())
+            .await;
+        serde_json::from_str(&self.lines_with(text)[0]).unwrap()
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("http://{}{path}", self.http)
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn terminate(&self) {
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -TERM {}", self.pid())])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub async fn exit_status(&mut self) -> ExitStatus {
+        eventually("the proxy exits", async || self.child.try_wait().unwrap().is_some()).await;
+        self.child.wait().unwrap()
+    }
+
+    /// Runs a subcommand against this proxy.
+    pub async fn cli(&self, args: &[&str]) -> (bool, String) {
+        run(command(&[args, &["--url", &self.url("")]].concat())).await
+    }
+
+    /// Sends one frame to the discovery port. It is delivered while the socket lives.
+    pub fn send_frame(&self, frame: &[u8]) -> zmq::Socket {
+        let dealer = zmq::Context::new().socket(zmq::DEALER).unwrap();
+        dealer.set_linger(0).unwrap();
+        dealer.connect(&format!("tcp://{}", self.discovery)).unwrap();
+        dealer.send(frame, 0).unwrap();
+        dealer
+    }
+
+    pub fn send_ping(&self, ping: &Value) -> zmq::Socket {
+        self.send_frame(&rmp_serde::to_vec(ping).unwrap())
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            let log = self.log.lock();
+            eprintln!("The proxy's log ends:\n{}", log[log.len().saturating_sub(30)..].join("\n"));
+        }
+    }
+}
