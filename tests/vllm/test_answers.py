@@ -1,0 +1,126 @@
+"""The proxy answers as one plain vLLM does."""
+
+import pytest
+from harness import chunks, outcome, story
+
+USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+BOTH_WAYS = pytest.mark.parametrize("how", [{}, USAGE], ids=["whole", "stream"])
+
+
+def chat(server, **body):
+    return server.post("/v1/chat/completions", **{"temperature": 0, "max_tokens": 6} | body)
+
+
+@pytest.mark.quick
+@BOTH_WAYS
+def test_greedy_text_matches_and_kv_moves(fleet, plain, how):
+    before, prompt = fleet.moved(), story()
+    reply = fleet.complete(prompt=prompt, **how)
+    assert outcome(reply) == outcome(plain.complete(prompt=prompt, **how))
+    assert "127.0.0.1" not in reply.text
+    assert fleet.moved() > before
+
+    before, messages = fleet.moved(), [{"role": "user", "content": story()}]
+    assert outcome(chat(fleet, messages=messages, **how)) == outcome(
+        chat(plain, messages=messages, **how)
+    )
+    assert fleet.moved() > before
+
+
+@pytest.mark.quick
+@BOTH_WAYS
+def test_batches_and_seeded_samples_match(fleet, plain, how):
+    body = {"prompt": [story(), story()], "n": 2, "seed": 7, "temperature": 1.5} | how
+    choices, usage = outcome(fleet.complete(**body))
+    assert (choices, usage) == outcome(plain.complete(**body))
+    assert len(set(choices.values())) > 2
+
+
+@pytest.mark.quick
+def test_prompt_logprobs_match(fleet, plain):
+    body = {"prompt": [story(), story()], "echo": True, "logprobs": 1, "max_tokens": 1}
+    ours, theirs = (chunks(server.complete(**body))[0]["choices"] for server in (fleet, plain))
+    for got, wanted in zip(ours, theirs, strict=True):
+        got, wanted = (choice["logprobs"]["token_logprobs"][1:] for choice in (got, wanted))
+        assert got == pytest.approx(wanted, abs=1e-3)
+
+
+def test_a_first_token_that_stops_still_hands_over(fleet, plain):
+    prompt = story()
+    first = plain.complete(prompt=prompt, max_tokens=1, return_token_ids=True).json()["choices"][0]
+    for stop in ({"stop_token_ids": first["token_ids"]}, {"stop": [first["text"]]}):
+        body = {"prompt": prompt} | stop
+        assert outcome(fleet.complete(**body)) == outcome(plain.complete(**body))
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"max_tokens": 1},
+        {"max_tokens": 0, "echo": True},
+        {"min_tokens": 5, "stop": ["."]},
+        {"use_beam_search": True, "n": 2, "max_tokens": 3},
+        {"truncate_prompt_tokens": -1, "max_tokens": 1000, "stop": [" "]},
+        {"truncate_prompt_tokens": 20},
+        {"structured_outputs": {"choice": [" Gizmo", " Mango"]}},
+        {"a_field_of_the_future": {"z": 1, "a": 2}},
+    ],
+    ids="+".join,
+)
+def test_unusual_requests_match(fleet, plain, more):
+    body = {"prompt": story()} | more
+    assert outcome(fleet.complete(**body)) == outcome(plain.complete(**body))
+
+
+@pytest.mark.quick
+@BOTH_WAYS
+def test_rejections_match_and_leak_nothing(fleet, plain, how):
+    for wrong in (
+        {"max_tokens": 5000},
+        {"max_tokens": 0},
+        {"model": "no-such-model"},
+        {"n": 2},
+        {"temperature": -1},
+    ):
+        body = {"prompt": story()} | wrong | how
+        ours, theirs = fleet.complete(**body), plain.complete(**body)
+        assert (ours.status_code, ours.json()) == (theirs.status_code, theirs.json())
+    fleet.assert_no_blocks_held()
+
+
+@BOTH_WAYS
+def test_token_generation_matches(fleet, plain, how):
+    tokens = fleet.post("/tokenize", prompt=story()).json()["tokens"]
+    assert "parrot" in fleet.post("/detokenize", tokens=tokens).json()["prompt"]
+    sampling = {"max_tokens": 5, "n": 2, "seed": 3, "temperature": 1.5}
+    body, before = {"token_ids": tokens, "sampling_params": sampling} | how, fleet.moved()
+    ours, theirs = (server.post("/inference/v1/generate", **body) for server in (fleet, plain))
+    assert outcome(ours) == outcome(theirs)
+    assert fleet.moved() > before and "127.0.0.1" not in ours.text
+
+
+@BOTH_WAYS
+def test_cached_tokens_are_prefills_figure(fleet, how):
+    def cached(prompt):
+        usage = chunks(fleet.complete(prompt=prompt, max_tokens=2, **how))[-1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    prompt = story(filler=4)
+    assert cached(prompt) == 0
+    assert cached(prompt) >= 64
+    assert fleet.post("/reset_prefix_cache").status_code == 200
+    assert cached(prompt) == 0
+
+
+@pytest.mark.quick
+def test_verify_passes_and_then_sees_lost_kv(fleet):
+    sound = fleet.cli("verify")
+    assert sound.returncode == 0, sound.stdout + sound.stderr
+    (fleet.state / "drop").touch()
+    try:
+        broken = fleet.cli("verify")
+    finally:
+        (fleet.state / "drop").unlink()
+    print(sound.stdout, broken.stdout)
+    assert broken.returncode == 1 and " 0 sound" in broken.stdout
+    assert f"BROKEN prefill 127.0.0.1:{fleet.prefills[0].port}/0" in broken.stdout
