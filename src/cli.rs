@@ -56,6 +56,9 @@ enum Action {
         /// Print the JSON of /workers
         #[arg(long)]
         json: bool,
+        /// Check only that the process answers, for a container's health check
+        #[arg(long, conflicts_with = "json")]
+        alive: bool,
     },
     /// Check that KV gets from every prefill to every decode; exits 1 if not
     Verify(VerifyOptions),
@@ -84,6 +87,7 @@ pub enum Invocation {
     Demo(Arc<Config>, DemoOptions),
     Config(Arc<Config>, ArgMatches),
     Status { remote: Remote, json: bool },
+    Alive(Remote),
     Verify(VerifyOptions),
     Drain(DrainOptions),
     Resume { remote: Remote, address: String },
@@ -142,6 +146,14 @@ fn parse_with(file: &ConfigFile) -> (Cli, ArgMatches) {
 }
 
 pub fn parse() -> Result<Invocation, String> {
+    // An empty secret must not quietly turn a check off.
+    for key in
+        ["API_KEY", "API_KEY_FILE", "ADMIN_KEY", "ADMIN_KEY_FILE", "ALLOW_INSTANCE", "TLS_CERT"]
+    {
+        if std::env::var_os(format!("MORIIO_PROXY_{key}")).is_some_and(|value| value.is_empty()) {
+            return Err(format!("MORIIO_PROXY_{key} is empty; give it a value, or unset it"));
+        }
+    }
     // Twice: first to find the file, then with its values as the defaults.
     let (first, _) = parse_with(&ConfigFile::default());
     let path = match first.action {
@@ -165,7 +177,8 @@ pub fn parse() -> Result<Invocation, String> {
             config(serving)?,
             matches.subcommand_matches("config").cloned().unwrap_or_default(),
         ),
-        Some(Action::Status { remote, json }) => Invocation::Status { remote, json },
+        Some(Action::Status { remote, alive: true, .. }) => Invocation::Alive(remote),
+        Some(Action::Status { remote, json, .. }) => Invocation::Status { remote, json },
         Some(Action::Verify(options)) => Invocation::Verify(options),
         Some(Action::Drain(options)) => Invocation::Drain(options),
         Some(Action::Resume { remote, address }) => Invocation::Resume { remote, address },

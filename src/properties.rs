@@ -61,7 +61,7 @@ pub fn splice(body: &[u8]) {
         return;
     };
     assert!(Object::parse(bytes.clone()).is_ok());
-    let limits = Limits { max_depth: 128, max_sequences: 8 };
+    let limits = Limits { max_depth: 128, max_sequences: 8, split_remote_media: false };
     for request in
         Route::ALL.into_iter().filter_map(|route| Request::parse(route, bytes.clone(), limits).ok())
     {

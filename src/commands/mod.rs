@@ -38,6 +38,7 @@ pub fn run(invocation: Invocation) -> Outcome {
             Ok(ExitCode::SUCCESS)
         }
         Invocation::Status { remote, json } => block_on(status::run(remote, json)),
+        Invocation::Alive(remote) => block_on(status::alive(remote)),
         Invocation::Verify(options) => block_on(verify::run(options)),
         Invocation::Drain(options) => block_on(drain::drain(options)),
         Invocation::Resume { remote, address } => block_on(drain::resume(remote, address)),

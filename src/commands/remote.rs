@@ -11,13 +11,13 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::table::printable;
-use crate::config::Secret;
+use crate::config::{DEFAULT_PORT, Secret};
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Remote {
-    /// The running proxy
-    #[arg(long, env = "MORIIO_PROXY_URL", default_value = "http://127.0.0.1:10001")]
-    url: String,
+    /// The running proxy [default: this host, on MORIIO_PROXY_PORT or 10001]
+    #[arg(long, env = "MORIIO_PROXY_URL")]
+    url: Option<String>,
     /// Its API key
     #[arg(long, value_name = "KEY", env = "MORIIO_PROXY_API_KEY", hide_env_values = true)]
     api_key: Option<Secret>,
@@ -50,7 +50,12 @@ impl Remote {
             Certificate::from_pem_bundle(&pem)
                 .map_err(|error| format!("{}: {error}", path.display()))
         });
-        Client::new(&self.url, admin_key.or(api_key).as_ref(), roots.transpose()?)
+        let port = std::env::var("MORIIO_PROXY_PORT").ok().and_then(|port| port.parse().ok());
+        let url = self
+            .url
+            .clone()
+            .unwrap_or(format!("http://127.0.0.1:{}", port.unwrap_or(DEFAULT_PORT)));
+        Client::new(&url, admin_key.or(api_key).as_ref(), roots.transpose()?)
     }
 }
 

@@ -15,6 +15,11 @@ pub async fn run(remote: Remote, json: bool) -> Outcome {
     Ok(exit_code(status.ready))
 }
 
+pub async fn alive(remote: Remote) -> Outcome {
+    let health: Value = remote.connect()?.json(Method::GET, "/health").await?;
+    Ok(exit_code(health["status"] == "ok"))
+}
+
 fn row(worker: &WorkerStatus) -> Vec<String> {
     let model = match &worker.models[..] {
         [] => "?".into(),

@@ -17,7 +17,7 @@ use crate::fleet::InstanceSettings;
 use crate::moriio::{Host, HttpAddress};
 use crate::schedule;
 
-const TOY_PORT: u16 = 10001;
+pub const DEFAULT_PORT: u16 = 10001;
 const VLLM_ROUTER_PORT: u16 = 30000;
 
 /// Settings that have been checked together, with their keys read.
@@ -60,7 +60,7 @@ impl Config {
 
     pub fn port(&self) -> u16 {
         let default =
-            if self.settings.vllm_pd_disaggregation { VLLM_ROUTER_PORT } else { TOY_PORT };
+            if self.settings.vllm_pd_disaggregation { VLLM_ROUTER_PORT } else { DEFAULT_PORT };
         self.settings.port.unwrap_or(default)
     }
 

@@ -55,6 +55,9 @@ pub struct Settings {
     /// When WRITE's two legs are sent
     #[arg(long, default_value = "at_once", value_name = "ORDER", help_heading = "Engines")]
     pub write_order: WriteOrder,
+    /// Split requests whose media are URLs; one that differs between two fetches can kill decode
+    #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Engines")]
+    pub split_remote_media: bool,
     /// The engines' defer_timeout, after which prefill frees uncollected blocks
     #[arg(long, default_value = "60", value_parser = timeout, help_heading = "Engines")]
     pub defer_timeout_secs: Seconds,

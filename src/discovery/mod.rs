@@ -1,5 +1,6 @@
 //! Hears pings, probes the instances that they name, and keeps the fleet up to date.
 
+mod gate;
 mod intake;
 mod monitor;
 mod probe;
@@ -20,7 +21,7 @@ use crate::app::App;
 
 /// Binds the discovery port and returns its address. The tasks run on the current runtime.
 pub fn start(app: &Arc<App>, zmq: &zmq::Context, address: SocketAddr) -> io::Result<SocketAddr> {
-    let (bound, messages) = socket::listen(zmq, address)?;
+    let (bound, messages) = socket::listen(zmq, address, &app.rules)?;
     let intake = intake::Intake::new(
         app.clone(),
         probe::Prober::new(&app.config)?,

@@ -68,10 +68,18 @@ impl Monitor {
         // Only `/health` decides. If these fail, what is known stands.
         if now - self.learnt >= RELEARN_EVERY {
             let _ = self.learn(addresses, self.instance.profile.clone()).await;
-        } else if self.app.placer.inspect(|x| x.wants_report(self.instance.id, now)) {
+        } else if self.progress_is_old(now)
+            || self.app.placer.inspect(|x| x.wants_report(self.instance.id, now))
+        {
             let _ = self.read_report(&addresses).await;
         }
         Ok(())
+    }
+
+    /// Reports are the only sign of life of an unstreamed request, so they must outpace its deadline.
+    fn progress_is_old(&self, now: Instant) -> bool {
+        let deadline = self.app.settings().first_token_timeout_secs.0;
+        self.last_report.is_none_or(|(then, _)| now - then > deadline / 4)
     }
 
     /// It may have come back at another address, or as another version or model.
@@ -120,7 +128,7 @@ impl Monitor {
         if let Some((then, _)) = earlier.filter(working) {
             self.app
                 .placer
-                .update(|scheduler, _| scheduler.observe(self.instance.id, &report.waiting, then));
+                .update(|scheduler, _| scheduler.observe(self.instance.id, &report.queues, then));
             self.app.change_member(&self.instance, |member| member.last_progress = now);
         }
         Ok(report)

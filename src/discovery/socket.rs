@@ -5,6 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use tokio::sync::mpsc;
 
+use super::gate;
+use crate::fleet::AddressRules;
+
 /// libzmq drops the connection of a larger message without a word. Smaller ones that are over
 /// `max_ping_bytes` get a warning.
 const LARGEST_FRAME: i64 = 1 << 20;
@@ -36,6 +39,7 @@ fn receive(router: &zmq::Socket) -> zmq::Result<Message> {
 pub fn listen(
     zmq: &zmq::Context,
     address: SocketAddr,
+    rules: &AddressRules,
 ) -> io::Result<(SocketAddr, mpsc::Receiver<Message>)> {
     let router = zmq.socket(zmq::ROUTER)?;
     router.set_ipv6(address.is_ipv6())?;
@@ -44,11 +48,14 @@ pub fn listen(
     router.set_linger(0)?;
     // Or a node that lost power would hold its connection for good.
     router.set_tcp_keepalive(1)?;
+    let (sender, receiver) = mpsc::channel(BACKLOG);
+    if !rules.is_open() {
+        gate::guard(zmq, &router, rules.clone(), sender.clone())?;
+    }
     router.bind(&format!("tcp://{address}"))?;
     let endpoint = router.get_last_endpoint()?.unwrap_or_default();
     let port = endpoint.rsplit(':').next().and_then(|port| port.parse().ok());
 
-    let (sender, receiver) = mpsc::channel(BACKLOG);
     std::thread::Builder::new().name("discovery".into()).spawn(move || {
         loop {
             match receive(&router).map(|message| sender.blocking_send(message)) {

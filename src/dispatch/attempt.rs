@@ -26,7 +26,7 @@ use crate::moriio::{
     Handoff, HandoffError, Mode, RequestId, Side, TransferId, decode_params, prefill_params,
 };
 use crate::openai::{Leg, Part, Plan, PrefillUsage};
-use crate::schedule::Pick;
+use crate::schedule::{Pending, Pick};
 
 /// Prefill's timer starts before its reply arrives, and an abort takes time to land.
 const USABLE_DEFER_TIME: f64 = 0.9;
@@ -127,12 +127,16 @@ impl Attempt {
             () = client.closed() => None,
             outcome = self.advance(plan) => Some(outcome),
         };
+        let overdue = matches!(
+            &outcome,
+            Some(Err(LegFailure { error: LegError::Late | LegError::TimedOut(_), .. }))
+        ) && self.prefilled().is_some();
         drop(outcome.map(|outcome| client.send(outcome)));
         if !matches!(
             (&self.prefill, &self.decode),
             (PrefillLeg::HandedOver(_), DecodeLeg::Collected)
         ) {
-            Box::pin(self.settle()).await;
+            Box::pin(self.settle(overdue)).await;
         }
     }
 
@@ -155,6 +159,7 @@ impl Attempt {
             // Both are connected before either is sent, so that neither waits for a dead peer.
             let to_decode = job.connect(&self.decode_at).await.map_err(|x| self.at_decode(x))?;
             self.send_decode(to_decode);
+            self.decode_lease.iter_mut().for_each(DecodeLease::sent_early);
         }
         let leg = Leg::Prefill(prefill_params(self.transfer, &side(&self.decode_at)));
         self.prefill = PrefillLeg::Running(
@@ -190,7 +195,13 @@ impl Attempt {
                     }
                     let now = self.stage_began.into_std();
                     if let Some(lease) = &mut self.decode_lease {
-                        lease.hand_off(job.request.stream, now);
+                        let overtakable = job.request.has_priority()
+                            || job.headers.contains_key("x-vllm-priority");
+                        lease.hand_off(Pending {
+                            since: now,
+                            streamed: job.request.shows_first_token(),
+                            overtakable,
+                        });
                     }
                 }
             }
@@ -223,7 +234,7 @@ impl Attempt {
             return until(deadline, LegError::TimedOut("prefill_timeout_secs"))
                 .map_err(|x| self.at_prefill(x));
         }
-        let streamed = self.job.request.stream;
+        let streamed = self.job.request.shows_first_token();
         let mut deadline = self.stage_began + settings.first_token_timeout_secs.0;
         if !streamed && now >= deadline {
             deadline = frozen_at(&self.job.app, &self.decode_at.instance, self.stage_began);
@@ -315,6 +326,17 @@ impl Attempt {
             *rank,
             instance.topology.dp_size(),
         )?;
+        // Decode will dial these, so they are held to the rules for a ping.
+        let (rules, vetted) = (&self.job.app.rules, |host| {
+            instance.topology.hosts().contains(host) || *host == instance.registration.kv.host
+        });
+        if !handoff.named_hosts().all(|host| {
+            vetted(host) || host.ip().map_or(rules.is_open(), |ip| rules.check(ip).is_ok())
+        }) {
+            return Err(LegError::Malformed(
+                "a hand-off that names a host outside --allow-instance",
+            ));
+        }
         let known = instance.topology.dp_size_local();
         if let Some(echoed) =
             handoff.dp_size_local.filter(|size| *size != known && self.mode() == Mode::Write)

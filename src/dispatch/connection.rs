@@ -25,6 +25,8 @@ use crate::json::Rope;
 
 /// vLLM closes an idle connection after 5 s.
 const IDLE_LIMIT: Duration = Duration::from_secs(3);
+/// A connection that closes later than this after a request was not closed for being idle.
+const CLOSE_RACE: Duration = Duration::from_secs(1);
 const MOST_IDLE: usize = 1024;
 /// Notices a host that has vanished, in a leg that is silent for a good reason.
 const KEEPALIVE: TcpKeepalive =
@@ -134,15 +136,19 @@ impl Connection {
         mut self: Box<Self>,
         request: http::Request<LegBody>,
     ) -> Result<http::Response<EngineBody>, LegError> {
+        let sent = Instant::now();
         let mut reply = pin!(self.sender.send_request(request));
         let reply = std::future::poll_fn(|cx| {
             self.drive(cx);
-            // Only the driver can make the reply ready, and it has this task's waker.
-            reply.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+            reply.as_mut().poll(cx)
         });
         match reply.await {
             Ok(reply) => Ok(reply.map(|body| EngineBody { connection: Some(self), body })),
-            Err(error) if self.reused && !error.is_parse() => Err(LegError::Stale),
+            Err(error) if self.reused && !error.is_parse() && sent.elapsed() < CLOSE_RACE => {
+                // The others have been idle for longer still.
+                IDLE.with_borrow_mut(|idle| idle.remove(&self.address));
+                Err(LegError::Stale)
+            }
             Err(error) => Err(LegError::Broken(error.to_string())),
         }
     }
@@ -170,6 +176,7 @@ impl EngineBody {
     }
 
     pub fn poll_chunk(&mut self, cx: &mut Context) -> Poll<Result<Option<Bytes>, LegError>> {
+        // Only the driver fills the body, and it has this task's waker.
         let mut poll_body =
             || Pin::new(&mut self.body).poll_frame(&mut Context::from_waker(Waker::noop()));
         loop {

@@ -78,7 +78,7 @@ pub async fn generate<L: Send + Unpin + 'static>(
             break output;
         }
         deadline = frozen_at(&job.app, &pick.instance, began);
-        if job.request.stream || deadline <= Instant::now() {
+        if job.request.shows_first_token() || deadline <= Instant::now() {
             break Err(LegError::TimedOut("first_token_timeout_secs"));
         }
     };

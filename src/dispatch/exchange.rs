@@ -90,7 +90,9 @@ async fn first_token(
     max_bytes: usize,
 ) -> Result<Result<Box<OpenStream>, Reply>, LegError> {
     let (mut framer, mut preamble) = (Framer::default(), Vec::new());
-    while let Some(chunk) = body.chunk().await? {
+    let withdrawn =
+        |error, preamble: &[u8]| if preamble.is_empty() { error } else { LegError::Withdrawn };
+    while let Some(chunk) = body.chunk().await.map_err(|error| withdrawn(error, &preamble))? {
         let run = framer.push(chunk);
         match sse::events(&run).find(|event| event.kind() != Kind::Preamble) {
             Some(event) if event.kind() == Kind::Error => return Ok(Err(error_reply(event))),
@@ -114,7 +116,7 @@ async fn first_token(
             return Err(OVERSIZED);
         }
     }
-    Err(LegError::Broken("the stream ended before its first token".into()))
+    Err(withdrawn(LegError::Broken("the stream ended before its first token".into()), &preamble))
 }
 
 fn error_reply(event: sse::Event) -> Reply {

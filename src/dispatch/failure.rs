@@ -19,6 +19,9 @@ pub enum LegError {
     Stale,
     #[error("broke off its reply: {0}")]
     Broken(String),
+    /// vLLM does this to a `/v1/responses` stream that it finds invalid.
+    #[error("ended the stream before its first token, perhaps because the request is invalid")]
+    Withdrawn,
     #[error("answered {}", .0.status)]
     Status(Box<Reply>),
     #[error("did not hand over its KV: {0}")]
@@ -75,7 +78,7 @@ impl LegError {
             _ if self.is_rejection() => Retry::Never,
             _ if self.is_refusal() => Retry::Free,
             Self::Stale | Self::WouldReject => Retry::Free,
-            Self::Broken(_) | Self::Late => Retry::Counted,
+            Self::Broken(_) | Self::Withdrawn | Self::Late => Retry::Counted,
             _ => Retry::Budgeted,
         }
     }
@@ -83,7 +86,9 @@ impl LegError {
     /// Whether it counts towards ejecting the rank. An engine that says it is busy is not broken.
     pub fn is_engine_fault(&self) -> bool {
         let busy = self.status() == Some(StatusCode::SERVICE_UNAVAILABLE);
-        !(self.is_rejection() || busy || matches!(self, Self::Stale | Self::WouldReject))
+        !(self.is_rejection()
+            || busy
+            || matches!(self, Self::Stale | Self::Withdrawn | Self::WouldReject))
     }
 
     /// A metric label.
@@ -91,7 +96,7 @@ impl LegError {
         match self {
             Self::Unreachable(_) => "unreachable",
             Self::Stale => "stale_connection",
-            Self::Broken(_) => "broken_connection",
+            Self::Broken(_) | Self::Withdrawn => "broken_connection",
             Self::Status(_) => "error_status",
             Self::Handoff(_) => "no_handoff",
             Self::Malformed(_) => "malformed_reply",

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Placer;
-use crate::schedule::{Pick, Placement, PrefillEnd};
+use crate::schedule::{DecodeLoad, Pending, Pick, Placement, PrefillEnd, Stage};
 
 pub struct Lease {
     pub prefill: PrefillLease,
@@ -22,7 +22,12 @@ impl Lease {
                 ticket,
                 end: PrefillEnd::Dropped,
             },
-            decode: DecodeLease { placer: placer.clone(), pick: decode, tokens, handoff: None },
+            decode: DecodeLease {
+                placer: placer.clone(),
+                pick: decode,
+                tokens,
+                stage: Stage::Counted,
+            },
             expected_hit_tokens,
         }
     }
@@ -58,39 +63,40 @@ pub struct DecodeLease {
     placer: Arc<Placer>,
     pub pick: Pick,
     tokens: u64,
-    handoff: Option<u64>,
+    stage: Stage,
 }
 
 impl DecodeLease {
-    pub fn hand_off(&mut self, streamed: bool, now: std::time::Instant) {
-        self.handoff = self
-            .placer
-            .inspect(|x| x.decode_load(&self.pick).map(|load| load.hand_off(streamed, now)));
+    fn enter(&mut self, next: impl FnOnce(&mut DecodeLoad, Stage) -> Stage) {
+        let (pick, stage) = (&self.pick, self.stage);
+        let moved = self.placer.inspect(|x| x.decode_load(pick).map(|load| next(load, stage)));
+        self.stage = moved.unwrap_or(stage);
+    }
+
+    pub fn sent_early(&mut self) {
+        self.enter(|load, _| load.sent_early());
+    }
+
+    pub fn hand_off(&mut self, pending: Pending) {
+        self.enter(|load, stage| load.hand_off(stage, pending));
     }
 
     /// Whether the engine may not have scheduled the leg yet.
     pub fn is_pending(&self) -> bool {
-        let pending = |handoff| {
-            self.placer.inspect(|x| x.decode_load(&self.pick).map(|load| load.is_pending(handoff)))
-        };
-        self.handoff.and_then(pending).unwrap_or(true)
+        self.placer
+            .inspect(|x| x.decode_load(&self.pick).is_none_or(|load| load.is_pending(self.stage)))
     }
 
     pub fn started(&mut self) {
-        self.placer.update(|scheduler, _| {
-            scheduler.record_success(&self.pick);
-            self.handoff
-                .take()
-                .zip(scheduler.decode_load(&self.pick))
-                .map(|(handoff, load)| load.started(handoff))
-        });
+        self.enter(DecodeLoad::started);
+        self.placer.inspect(|scheduler| scheduler.record_success(&self.pick));
     }
 }
 
 impl Drop for DecodeLease {
     fn drop(&mut self) {
         self.placer.update(|x, _| {
-            x.decode_load(&self.pick).map(|load| load.finish(self.tokens, self.handoff))
+            x.decode_load(&self.pick).map(|load| load.finish(self.tokens, self.stage))
         });
     }
 }

@@ -114,7 +114,7 @@ impl Placer {
         pair_seen: &mut Instant,
     ) -> Result<(), ApiError> {
         let (model, settings) = (ask.model.as_deref(), app.settings());
-        let (has_pair, moved) = self.inspect(|x| (x.has_pair(model), x.last_placement()));
+        let (has_pair, moved) = self.inspect(|x| (x.has_pair(model), x.last_placement(&ask.model)));
         if has_pair {
             *pair_seen = Instant::now();
             let stuck = moved.map_or(queued, |moved| moved.max(queued)).elapsed()

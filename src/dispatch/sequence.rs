@@ -17,6 +17,7 @@ use crate::schedule::{Ask, Pick};
 
 /// Bounds the retries that cost no try.
 const MOST_FREE_RETRIES: u32 = 16;
+const MOST_STALE_RETRIES: u32 = 3;
 /// A limit is only a ceiling, and a running request is on average half done.
 const LONGEST_EXPECTED_OUTPUT: u64 = 4096;
 const DEFAULT_EXPECTED_OUTPUT: u64 = 256;
@@ -131,7 +132,11 @@ pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
                 ask.avoid.push(at.instance.id);
             }
         }
-        let retry = error.retry();
+        let retry = match error {
+            // Again and again, it is more likely this request that closes them.
+            LegError::Stale if free_retries >= MOST_STALE_RETRIES => Retry::Counted,
+            _ => error.retry(),
+        };
         *(if retry == Retry::Free { &mut free_retries } else { &mut tries }) += 1;
         let allowed = retry != Retry::Never
             && tries <= app.settings().max_attempts.get()

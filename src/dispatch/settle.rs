@@ -17,7 +17,8 @@ const GRACE: Duration = Duration::from_millis(500);
 const MOST_DISCARD_TRIES: usize = 3;
 
 impl Attempt {
-    pub(super) async fn settle(&mut self) {
+    /// `overdue` says that decode missed a deadline after prefill had handed over.
+    pub(super) async fn settle(&mut self, overdue: bool) {
         // Aborting a prefill races with its hand-over on every version, so it runs to its end.
         let patience = Instant::now() + self.job.app.settings().prefill_timeout_secs.0;
         while matches!(self.prefill, PrefillLeg::Running(_)) {
@@ -29,8 +30,16 @@ impl Attempt {
             (PrefillLeg::Unsent, _) | (_, DecodeLeg::Collected) => {}
             (PrefillLeg::HandedOver(_), DecodeLeg::Unsent) => self.release().await,
             (PrefillLeg::HandedOver(_), _) => {
+                if overdue
+                    && self.mode() == Mode::Write
+                    && self.decode_at.instance.capabilities.write_failed_message
+                {
+                    // When a push fails, prefill does not tell decode.
+                    self.release_if_harmless().await;
+                    self.free_waiting_decode().await;
+                }
                 self.let_decode_collect().await;
-                if matches!(self.decode, DecodeLeg::Failed) {
+                if matches!(self.decode, DecodeLeg::Failed) && !overdue {
                     self.release_if_harmless().await;
                 }
             }
@@ -59,7 +68,7 @@ impl Attempt {
             });
         let (began, mut told) = (Instant::now(), false);
         loop {
-            let deadline = match (clean_abort, self.job.request.stream) {
+            let deadline = match (clean_abort, self.job.request.shows_first_token()) {
                 // Closed before it has seen the leg, it would free nothing.
                 (true, _) => self.stage_began + GRACE,
                 (false, true) => began + app.settings().first_token_timeout_secs.0,

@@ -98,6 +98,7 @@ pub struct Capabilities {
     pub plain_read_decode: bool,
     pub plain_write_decode: bool,
 
+    /// `/v1/responses` adds `_0` to its id, which kills a prefill that reads nothing but the id.
     pub responses_route: bool,
     pub responses_rank_header: bool,
     /// WRITE prefill survives a leg that ends without handing over.
@@ -134,7 +135,7 @@ impl From<Versions> for Capabilities {
             plain_read_decode: v.since(33),
             plain_write_decode: v.since(32),
 
-            responses_route: v.since(19),
+            responses_route: v.since(24),
             responses_rank_header: v.since(33),
             survives_missed_write: v.since(28),
             messages_route: v.since(34),

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::ping::MAX_NODES;
 use super::{Host, Topology, TransferId};
 use crate::json::Object;
 
@@ -39,11 +40,15 @@ fn echoed_hosts(echo: &Object) -> Option<Vec<Host>> {
     match echo.get("remote_hosts") {
         None | Some(b"\"\"") => Some(Vec::new()),
         Some([b'"', ..]) => echo.decode("remote_hosts").map(|host| vec![host]),
-        Some(_) => echo.decode("remote_hosts"),
+        Some(_) => echo.decode("remote_hosts").filter(|hosts: &Vec<_>| hosts.len() <= MAX_NODES),
     }
 }
 
 impl Handoff {
+    pub fn named_hosts(&self) -> impl Iterator<Item = &Host> {
+        self.host.iter().chain(&self.hosts)
+    }
+
     pub fn contradicts(&self, known: &Topology) -> bool {
         self.dp_size_local.is_some_and(|size| size != known.dp_size_local())
             || known.with_echoed(&self.hosts).is_some()

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::address::{self, Expected, Host, HttpAddress, KvAddress};
 
 const MAX_PARALLEL_SIZE: u64 = 1024;
-const MAX_NODES: usize = 256;
+pub(super) const MAX_NODES: usize = 256;
 const MAX_NESTING: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]

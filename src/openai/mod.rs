@@ -7,6 +7,7 @@ mod prompt;
 mod request;
 mod rewrite;
 mod route;
+mod single_instance;
 pub mod sse;
 mod usage;
 

@@ -151,6 +151,7 @@ mod tests {
             (Completions, scoring, Write, "0.28", Some(PrefillAlone)),
             (Completions, r#"{"use_beam_search":true}"#, Write, "0.27", None),
             (Responses, "{}", Write, "0.35", Some(InSequence)),
+            (Responses, "{}", Read, "0.23", Some(PrefillAlone)),
             (Messages, "{}", Read, "0.22", Some(PrefillAlone)),
             (Messages, "{}", Write, "0.22", None),
         ] {

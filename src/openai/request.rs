@@ -2,14 +2,19 @@
 
 use bytes::Bytes;
 
-use super::Route;
+use super::{Route, single_instance};
 use crate::error::ApiError;
 use crate::json::{self, JsonError, Object, lax};
+
+/// These are copied for every sequence, so `max_buffered_bytes` does not cover them.
+const SMALL_FIELDS: [(&str, usize); 3] =
+    [("model", 4096), ("vllm_xargs", 1 << 20), ("sampling_params", 4 << 20)];
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     pub max_depth: usize,
     pub max_sequences: usize,
+    pub split_remote_media: bool,
 }
 
 /// Why a KV transfer cannot serve a request, or gains it nothing.
@@ -74,13 +79,16 @@ fn flag(object: &Object, key: &'static str) -> Result<bool, ApiError> {
     Ok(essential(object, key, lax::boolean, "true or false")?.unwrap_or(false))
 }
 
-fn list_length(raw: &[u8]) -> usize {
-    json::elements(raw, 2).map_or(1, |elements| elements.len())
-}
-
 impl Request {
     pub fn parse(route: Route, body: Bytes, limits: Limits) -> Result<Self, ApiError> {
         let body = parse_body(body, limits.max_depth)?;
+        for (key, most) in SMALL_FIELDS {
+            if body.get(key).is_some_and(|raw| raw.len() > most) {
+                return Err(
+                    ApiError::bad_request(format!("`{key}` is over {most} bytes.")).about(key)
+                );
+            }
+        }
         let nested = match route {
             Route::Generate => Some(body.child("sampling_params").ok_or_else(|| {
                 ApiError::bad_request("`sampling_params` must be an object.")
@@ -100,7 +108,7 @@ impl Request {
             samples: 1,
         };
         request.limit = request.limit_key().and_then(|key| request.sampling().count(key));
-        request.obstacle = request.find_obstacle()?;
+        request.obstacle = request.find_obstacle(limits)?;
         if !matches!(request.obstacle, Some(Obstacle::Feature(_) | Obstacle::Invalid(_))) {
             request.split(limits.max_sequences)?;
         }
@@ -116,7 +124,7 @@ impl Request {
         self.route.limit_keys().iter().copied().find(|key| self.sampling().get(key).is_some())
     }
 
-    fn find_obstacle(&self) -> Result<Option<Obstacle>, ApiError> {
+    fn find_obstacle(&self, limits: Limits) -> Result<Option<Obstacle>, ApiError> {
         let echo = matches!(self.route, Route::Completions | Route::Chat);
         let echo = echo && flag(&self.body, "echo")?;
         let has = |key| self.sampling().get(key).is_some();
@@ -126,7 +134,9 @@ impl Request {
             || (echo && (self.route == Route::Chat || has("logprobs")));
         Ok(if let Some(key) = self.invalid_field(echo) {
             Some(Obstacle::Invalid(key))
-        } else if let Some(key) = self.single_instance_feature()? {
+        } else if let Some(key) =
+            single_instance::feature(self.route, &self.body, limits.split_remote_media)
+        {
             Some(Obstacle::Feature(key))
         } else if prompt_logprobs {
             Some(Obstacle::PromptLogprobs)
@@ -151,42 +161,6 @@ impl Request {
         let stop = sampling.get("stop")?;
         let listed = json::elements(stop, 1024).unwrap_or_default();
         (empty(stop) || listed.into_iter().any(|at| empty(&stop[at]))).then_some("stop")
-    }
-
-    fn single_instance_feature(&self) -> Result<Option<&'static str>, ApiError> {
-        let body = &self.body;
-        // Truncating to fit leaves room for the limit, so the legs would get different prompts.
-        let negative = |raw| lax::integer(raw).is_some_and(|tokens| tokens < 0);
-        let features = match self.route {
-            Route::Completions | Route::Chat => {
-                let embeds = body.get("prompt_embeds").map_or(0, list_length);
-                let prompts = embeds + usize::from(body.get("prompt").is_some());
-                let truncation = body.get("truncate_prompt_tokens");
-                [
-                    ("use_beam_search", flag(body, "use_beam_search")?),
-                    ("prompt_embeds", embeds > 0 && prompts > 1),
-                    ("truncate_prompt_tokens", truncation.is_some_and(negative)),
-                ]
-            }
-            Route::Responses => [
-                ("background", flag(body, "background")?),
-                ("tools", self.has_built_in_tool()),
-                ("truncation", body.decode::<String>("truncation").is_some_and(|x| x == "auto")),
-            ],
-            Route::Messages | Route::Generate => return Ok(None),
-        };
-        Ok(features.into_iter().find(|(_, asked)| *asked).map(|(key, _)| key))
-    }
-
-    /// The engine runs these itself and generates again, with the same transfer params.
-    fn has_built_in_tool(&self) -> bool {
-        #[derive(serde::Deserialize)]
-        struct Tool {
-            r#type: Option<String>,
-        }
-        let run_by_client = |kind: &str| matches!(kind, "function" | "custom" | "namespace");
-        let tools: Vec<Tool> = self.body.decode("tools").unwrap_or_default();
-        tools.iter().any(|tool| !tool.r#type.as_deref().is_none_or(run_by_client))
     }
 
     fn split(&mut self, max_sequences: usize) -> Result<(), ApiError> {
@@ -230,6 +204,15 @@ impl Request {
         part.prompt.as_ref().or(self.prompts.first())
     }
 
+    /// Whether output will show that the engine has the KV. A response can reason unseen for minutes.
+    pub fn shows_first_token(&self) -> bool {
+        self.stream && self.route != Route::Responses
+    }
+
+    pub fn has_priority(&self) -> bool {
+        self.body.get("priority").is_some_and(|raw| raw != b"0")
+    }
+
     pub fn previous_response(&self) -> Option<String> {
         (self.route == Route::Responses).then(|| self.body.decode("previous_response_id"))?
     }
@@ -259,7 +242,11 @@ pub(super) mod tests {
     use super::*;
 
     pub fn parse(route: Route, body: &str) -> Result<Request, ApiError> {
-        Request::parse(route, body.to_owned().into(), Limits { max_depth: 8, max_sequences: 6 })
+        Request::parse(
+            route,
+            body.to_owned().into(),
+            Limits { max_depth: 8, max_sequences: 6, split_remote_media: false },
+        )
     }
 
     #[test]

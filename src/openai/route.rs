@@ -49,6 +49,16 @@ impl Route {
         }
     }
 
+    /// The field that can hold images and tool calls.
+    pub(super) fn parts_key(self) -> &'static str {
+        match self {
+            Self::Completions => "prompt",
+            Self::Chat | Self::Messages => "messages",
+            Self::Responses => "input",
+            Self::Generate => "content_parts",
+        }
+    }
+
     /// Whether it has `n` and answers with a list of choices.
     pub(super) fn has_choices(self) -> bool {
         !matches!(self, Self::Responses | Self::Messages)

@@ -17,6 +17,7 @@ mod scheduler;
 mod tests;
 mod workers;
 
+pub use decode_load::{DecodeLoad, Pending, Stage};
 pub use policy::Policy;
 pub use queue::{Ask, QueuePlace};
 pub use scheduler::{Options, Placement, PrefillEnd, Scheduler};

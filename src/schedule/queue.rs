@@ -45,11 +45,12 @@ pub struct QueuePlace {
 pub struct Line<T> {
     pub waiters: BTreeMap<Turn, Waiter<T>>,
     pub tokens: u64,
+    pub moved: Option<Instant>,
 }
 
 impl<T> Default for Line<T> {
     fn default() -> Self {
-        Self { waiters: BTreeMap::new(), tokens: 0 }
+        Self { waiters: BTreeMap::new(), tokens: 0, moved: None }
     }
 }
 

@@ -12,7 +12,7 @@ use super::prefill_load::PrefillLoad;
 use super::queue::{Line, Turn, Waiter};
 use super::workers::Workers;
 use super::{Ask, Pick, Policy, QueuePlace, RankLoad};
-use crate::fleet::{Fleet, Instance, InstanceId};
+use crate::fleet::{EngineQueue, Fleet, Instance, InstanceId};
 use crate::moriio::Role;
 
 /// Smaller requests go first, but one can be overtaken only until each rank has done this many
@@ -71,7 +71,6 @@ pub struct Scheduler<T> {
     sequence: u64,
     /// Tokens sent to the average prefill rank so far. Ageing runs on this, not on time.
     work_clock: f64,
-    last_placement: Option<Instant>,
 }
 
 impl<T> Scheduler<T> {
@@ -86,7 +85,6 @@ impl<T> Scheduler<T> {
             waiting: 0,
             sequence: 0,
             work_clock: 0.0,
-            last_placement: None,
         }
     }
 
@@ -108,8 +106,9 @@ impl<T> Scheduler<T> {
         self.waiting
     }
 
-    pub fn last_placement(&self) -> Option<Instant> {
-        self.last_placement
+    /// When this model's line last moved.
+    pub fn last_placement(&self, model: &Option<Arc<str>>) -> Option<Instant> {
+        self.lines.get(model)?.moved
     }
 
     fn survey(&self, model: Option<&str>, line: Option<&Line<T>>, now: Instant) -> Survey<'_> {
@@ -232,6 +231,7 @@ impl<T> Scheduler<T> {
             waiters.entry(turn).and_modify(|waiter| waiter.affinity = Some(affinity));
         }
         let (turn, affinity, prefill, decode) = chosen?;
+        self.lines.get_mut(model)?.moved = Some(now);
         let waiter = self.dequeue(model, turn)?;
         Some((waiter.handle, self.commit(&waiter.ask, affinity, prefill, decode, now)))
     }
@@ -245,7 +245,7 @@ impl<T> Scheduler<T> {
         now: Instant,
     ) -> Placement {
         self.sequence += 1;
-        self.last_placement = Some(now);
+
         let (ticket, ranks) = (self.sequence, self.prefills.0.len());
         let (prefill, decode) = (&mut self.prefills.0[prefill], &mut self.decodes.0[decode]);
         let uncached = ask.prompt.uncached(prefill.load.cache.matched(&ask.prompt.blocks));
@@ -303,9 +303,9 @@ impl<T> Scheduler<T> {
         self.decodes.of_instance(id).iter().any(|worker| worker.load.wants_report(now))
     }
 
-    pub fn observe(&mut self, id: InstanceId, waiting: &BTreeMap<u32, u64>, asked: Instant) {
+    pub fn observe(&mut self, id: InstanceId, queues: &BTreeMap<u32, EngineQueue>, asked: Instant) {
         for worker in self.decodes.of_instance(id) {
-            worker.load.observe(waiting.get(&worker.pick.rank).copied(), asked);
+            worker.load.observe(queues.get(&worker.pick.rank).copied(), asked);
         }
     }
 

@@ -1,1 +1,243 @@
+//! The scheduler against model engines, in model time.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::*;
+use crate::fleet::{EngineQueue, Fleet, test_instance};
+use crate::moriio::Role;
+use crate::openai::Prompt;
+
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+fn fleet(prefill_ranks: u32, decode_ranks: u32, now: Instant) -> Fleet {
+    let mut fleet = Fleet::default();
+    for (number, role, ranks) in
+        [(1, Role::Prefill, prefill_ranks), (2, Role::Decode, decode_ranks)]
+    {
+        let instance = Arc::new(test_instance(number, role, "0.35.0", |ping| ping.dp_size = ranks));
+        fleet.register(instance.clone(), now);
+        fleet.member(&instance).unwrap().record_healthy(now);
+    }
+    fleet
+}
+
+/// A waiting request's handle is its size in tokens.
+fn scheduler(fleet: &Fleet, policy: Policy) -> Scheduler<u64> {
+    let mut scheduler =
+        Scheduler::new(Options::new((policy, policy), usize::MAX, None, Duration::from_secs(60)));
+    scheduler.follow(fleet);
+    scheduler
+}
+
+fn ask(tokens: u64, blocks: Vec<u64>) -> Ask {
+    let prompt = Arc::new(Prompt { blocks, whole: 0, bytes: 4 * tokens, tokens });
+    Ask { prompt, output_tokens: Some(1), ..Ask::default() }
+}
+
+fn submit(scheduler: &mut Scheduler<u64>, ask: Ask, now: Instant) -> Option<(u64, Placement)> {
+    let tokens = ask.prompt.tokens;
+    let placed = scheduler
+        .place_now(&ask, now)
+        .map_err(|affinity| scheduler.enqueue(ask, affinity, tokens, now));
+    placed.ok().map(|placement| (tokens, placement))
+}
+
+/// A prefill that takes up to `batch` tokens in a step, at 40 a millisecond plus a fixed cost.
+#[derive(Default)]
+struct Engine {
+    /// When each request gets here, the tokens that it has left, and its size.
+    queue: VecDeque<(u64, u64, u64, Placement)>,
+    finishing: Vec<(u64, Placement)>,
+    busy_until: u64,
+}
+
+impl Engine {
+    fn tick(&mut self, time: u64, batch: u64) -> Vec<(u64, Placement)> {
+        if time < self.busy_until {
+            return Vec::new();
+        }
+        let (finished, mut room) = (std::mem::take(&mut self.finishing), batch);
+        while let Some((_, left, ..)) =
+            self.queue.front_mut().filter(|job| room > 0 && job.0 <= time)
+        {
+            let taken = room.min(*left);
+            (room, *left) = (room - taken, *left - taken);
+            if *left == 0 {
+                self.finishing.extend(
+                    self.queue.pop_front().map(|(_, _, size, placement)| (size, placement)),
+                );
+            }
+        }
+        self.busy_until = if room < batch { time + 100 + (batch - room) / 40 } else { time };
+        finished
+    }
+}
+
+/// Runs clients that each ask again when answered. Returns the size of each finished request.
+fn saturate(policy: Policy, ranks: u32, batch: u64, clients: &[u64], millis: u64) -> Vec<u64> {
+    let start = Instant::now();
+    let mut scheduler = scheduler(&fleet(ranks, 1, start), policy);
+    let mut engines: Vec<Engine> = (0..ranks).map(|_| Engine::default()).collect();
+    let (mut asking, mut finished) = (clients.to_vec(), Vec::new());
+    for time in (0..millis).step_by(2) {
+        let now = start + MILLISECOND * time as u32;
+        let mut placed: Vec<_> = asking
+            .drain(..)
+            .filter_map(|size| submit(&mut scheduler, ask(size, Vec::new()), now))
+            .collect();
+        for (size, placement) in engines.iter_mut().flat_map(|engine| engine.tick(time, batch)) {
+            scheduler.end_prefill(&placement.prefill, placement.ticket, PrefillEnd::Computed, now);
+            placed.extend(scheduler.advance(now));
+            asking.push(size);
+        }
+        placed.extend(scheduler.advance(now));
+        for (size, placement) in placed {
+            engines[placement.prefill.rank as usize].queue.push_back((
+                time + 6,
+                size,
+                size,
+                placement,
+            ));
+        }
+        finished.extend(&asking);
+    }
+    finished
+}
+
+#[test]
+fn queueing_leaves_no_batch_short() {
+    let mut short = Vec::new();
+    for batch in [8192, 16_384, 65_536] {
+        for prompt in [1024, 5000, 8192, 12_000, 40_000] {
+            for (ranks, batches_asked) in [(1, 2), (1, 4), (2, 3), (2, 16)] {
+                let clients = vec![
+                    prompt;
+                    (u64::from(ranks) * (batches_asked * batch / prompt).max(batches_asked))
+                        as usize
+                ];
+                // Round robin holds nothing back.
+                let [ours, unqueued] = [Policy::CacheAware, Policy::RoundRobin]
+                    .map(|x| saturate(x, ranks, batch, &clients, 60_000).len());
+                if (ours + 1) * 100 < unqueued * 99 {
+                    short.push(format!(
+                        "{ranks} x {batch}, {} of {prompt}: {ours} of {unqueued}",
+                        clients.len()
+                    ));
+                }
+            }
+        }
+    }
+    assert_eq!(short, [""; 0]);
+}
+
+#[test]
+fn small_requests_go_first_and_large_ones_do_not_starve() {
+    let clients = [[300_000; 4], [20_000; 4], [20_000; 4]].concat();
+    let count = |policy, size| {
+        saturate(policy, 1, 8192, &clients, 600_000).into_iter().filter(|x| *x == size).count()
+    };
+    assert!(count(Policy::CacheAware, 20_000) > count(Policy::RoundRobin, 20_000));
+    assert!(2 * count(Policy::CacheAware, 300_000) > count(Policy::RoundRobin, 300_000));
+}
+
+#[test]
+fn a_decode_that_is_behind_is_given_no_more() {
+    let start = Instant::now();
+    let mut scheduler = scheduler(&fleet(1, 1, start), Policy::CacheAware);
+    for _ in 0..4 {
+        let (_, placement) = submit(&mut scheduler, ask(10, Vec::new()), start).unwrap();
+        let pending = Pending { since: start, streamed: false, overtakable: false };
+        scheduler.decode_load(&placement.decode).unwrap().hand_off(Stage::Counted, pending);
+    }
+    let later = start + Duration::from_secs(6);
+    assert!(submit(&mut scheduler, ask(10, Vec::new()), later).is_none());
+    for (waiting, blocked, placed) in [(4, 0, 0), (1, 1, 0), (3, 0, 1)] {
+        scheduler.observe(
+            crate::fleet::InstanceId(2),
+            &[(0, EngineQueue { waiting, blocked })].into(),
+            later,
+        );
+        assert_eq!(scheduler.advance(later).len(), placed);
+    }
+}
+
+#[test]
+fn only_evidence_counts_a_leg_as_started() {
+    let (since, mut load) = (Instant::now(), DecodeLoad::default());
+    let legs = [true, false, false].map(|overtakable| {
+        load.hand_off(Stage::Counted, Pending { since, streamed: false, overtakable })
+    });
+    load.sent_early();
+    for (waiting, pending) in [(2, [true, false, true]), (1, [false; 3])] {
+        load.observe(Some(EngineQueue { waiting, blocked: 1 }), since + Duration::from_secs(2));
+        assert_eq!(legs.map(|leg| load.is_pending(leg)), pending);
+    }
+}
+
+#[test]
+fn the_index_is_bounded_and_a_restart_clears_it() {
+    let now = Instant::now();
+    let mut fleet = fleet(1, 1, now);
+    let mut scheduler = scheduler(&fleet, Policy::CacheAware);
+    let hit = |scheduler: &mut Scheduler<u64>, number: u64| {
+        let blocks = (0..1024)
+            .map(|block| xxhash_rust::xxh3::xxh3_64(&(number << 32 | block).to_le_bytes()));
+        let (_, placement) = submit(scheduler, ask(65_536, blocks.collect()), now).unwrap();
+        scheduler.end_prefill(&placement.prefill, placement.ticket, PrefillEnd::Dropped, now);
+        placement.expected_hit_tokens > 0
+    };
+    // The default capacity holds eight of these.
+    let hits = [0, 1, 2, 3, 4, 5, 6, 7, 0, 8, 1].map(|number| hit(&mut scheduler, number));
+    assert_eq!(hits[8..], [true, false, false]);
+    let member = fleet.at(&"127.0.0.1:8001".parse().unwrap()).unwrap();
+    member.record_outage(crate::fleet::Outage::Refused, now);
+    member.record_healthy(now);
+    scheduler.follow(&fleet);
+    assert!(!hit(&mut scheduler, 1));
+}
+
+#[test]
+#[ignore = "a benchmark; run it with --release and --nocapture"]
+fn placement_cost() {
+    println!("| Ranks of each role | Waiting | µs a request |");
+    for (ranks, waiting) in [8, 128, 1024]
+        .into_iter()
+        .flat_map(|ranks| [0, 100, 10_000].map(|waiting| (ranks, waiting)))
+    {
+        let (start, mut rng) = (Instant::now(), fastrand::Rng::with_seed(1));
+        let mut scheduler = scheduler(&fleet(ranks, ranks, start), Policy::CacheAware);
+        // Conversations of 32 KiB that share their first KiB. Each counts as so many tokens that
+        // one fills a rank.
+        let mut request = || {
+            let mut own = fastrand::Rng::with_seed(rng.u64(..u64::from(4 * ranks)));
+            let mut fresh = rng.fork();
+            let blocks = (0..128u64).map(|n| {
+                if n < 4 {
+                    n << 57
+                } else if n < 64 {
+                    own.u64(..)
+                } else {
+                    fresh.u64(..)
+                }
+            });
+            ask(300_000, blocks.collect())
+        };
+        let depth = if waiting == 0 { ranks / 2 } else { ranks + waiting };
+        let mut running: VecDeque<_> =
+            (0..depth).filter_map(|_| submit(&mut scheduler, request(), start)).collect();
+        let began = Instant::now();
+        for _ in 0..20_000 {
+            let (_, done) = running.pop_front().unwrap();
+            scheduler.end_prefill(&done.prefill, done.ticket, PrefillEnd::Dropped, start);
+            running.extend(scheduler.advance(start));
+            running.extend(submit(&mut scheduler, request(), start));
+        }
+        println!(
+            "| {ranks} | {} | {:.0} |",
+            scheduler.waiting(),
+            began.elapsed().as_secs_f64() * 50.0
+        );
+    }
+}

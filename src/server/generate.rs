@@ -41,7 +41,7 @@ pub async fn generate(app: Arc<App>, route: Route, request: HttpRequest) -> Resp
     response
 }
 
-fn admit(app: &App) -> Result<(), ApiError> {
+pub fn admit(app: &App) -> Result<(), ApiError> {
     if !shutdown::takes_new_requests(app) {
         return Err(ApiError::unavailable("The proxy is stopping. Retry on another replica."));
     }
@@ -58,6 +58,7 @@ async fn parse(app: &App, route: Route, body: Bytes) -> Result<Request, ApiError
     let limits = Limits {
         max_depth: settings.max_json_depth.into(),
         max_sequences: settings.max_sequences.get(),
+        split_remote_media: settings.split_remote_media,
     };
     if body.len() <= LARGEST_INLINE_BODY {
         return Request::parse(route, body, limits);

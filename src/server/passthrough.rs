@@ -12,7 +12,7 @@ use http::request::Parts;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{Reservation, auth, body, headers, respond};
+use super::{Reservation, auth, body, generate, headers, respond};
 use crate::app::App;
 use crate::dispatch::{Answer, Call, Failure, Reply, call};
 use crate::error::ApiError;
@@ -42,7 +42,10 @@ async fn observed(
 ) -> Response {
     let observation = Observation::begin(app, route, request.headers());
     let (head, body) = request.into_parts();
-    let result = match body::read(app, body).await {
+    let result = match body::read(app, body)
+        .await
+        .and_then(|read| generate::admit(app).map(|()| read))
+    {
         Ok((body, _buffer)) => {
             // Only the path of a request that came with a whole URL.
             let uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();

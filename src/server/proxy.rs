@@ -52,7 +52,7 @@ impl Proxy {
             .map_err(|error| format!("cannot bind the discovery port {wanted}: {error}"))?;
         if app.rules.is_open() && !discovery.ip().is_loopback() {
             tracing::warn!(
-                "discovery is open to everyone: any host that reaches {discovery} can receive prompts. See --allow-instance"
+                "discovery is open to everyone: any host that reaches {discovery} can receive prompts and keys. See --allow-instance"
             );
         }
 

@@ -53,6 +53,7 @@ impl Transfer {
         if params[if spec.prefill { "do_remote_decode" } else { "do_remote_prefill" }] != true {
             return None;
         }
+        let request_id = &format!("{request_id}{}", if api == Api::Responses { "_0" } else { "" });
         let header = leg
             .headers
             .get("x-data-parallel-rank")

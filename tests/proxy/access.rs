@@ -122,10 +122,49 @@ async fn the_allow_list_covers_the_sender_and_every_address() {
     }
     fleet.assert_completes(json!({})).await;
     assert!(trap.accept().is_err());
+}
 
-    let elsewhere = Proxy::start(&["--allow-instance=127.0.0.2/32"]).await;
-    let _socket = elsewhere.send_ping(&fleet.prefills[0].ping());
-    elsewhere.logged("its sender 127.0.0.1 is outside").await;
+#[tokio::test]
+async fn a_refused_sender_registers_once_the_list_is_corrected() {
+    let host = own_loopback().to_string();
+    let start = async |allowed| {
+        Proxy::start(&[
+            "--host",
+            &host,
+            "--service-discovery-port=26369",
+            "--allow-instance",
+            allowed,
+        ])
+        .await
+    };
+    let mut fleet = Fleet::behind(start("127.0.0.2").await, []).await;
+    fleet.add(prefill(READ));
+    fleet.logged("its sender 127.0.0.1 is outside").await;
+    drop(fleet.proxy);
+    start("127.0.0.0/8").await.sees(&fleet.prefills[0], "serving").await;
+}
+
+#[tokio::test]
+async fn a_handoff_cannot_send_decode_outside_the_allow_list() {
+    let pods = Spec {
+        dp: 2,
+        hosts: vec!["127.0.0.1".parse().unwrap(), own_loopback()],
+        ..Spec::new(true, READ)
+    };
+    let fleet = Fleet::start(
+        &["--allow-instance=127.0.0.1", "--max-attempts=1"],
+        [pods, Spec::new(false, READ)],
+    )
+    .await;
+    fleet.assert_completes(json!({})).await;
+    assert!(fleet.complete(&completion(json!({}))).await.message().contains("--allow-instance"));
+}
+
+#[tokio::test]
+async fn an_empty_key_variable_is_an_error() {
+    let mut config = command(&["config"]);
+    config.env("MORIIO_PROXY_API_KEY", "");
+    assert!(run(config).await.1.contains("MORIIO_PROXY_API_KEY is empty"));
 }
 
 #[tokio::test]

@@ -55,6 +55,13 @@ async fn one_rejected_part_fails_the_request_and_the_rest_are_cleaned_up() {
 }
 
 #[tokio::test]
+async fn many_large_replies_in_one_task_all_arrive() {
+    let fleet = Fleet::pair(READ).await;
+    let request = completion(json!({"n": 128, "max_tokens": 2000, "prompt_logprobs": 0}));
+    assert_eq!(fleet.complete(&request).await.text_of(127), expected(&request));
+}
+
+#[tokio::test]
 async fn a_part_is_retried_by_itself() {
     let fleet = Fleet::pair(READ).await;
     fleet.prefills[0].inject(Fault::Status(500));

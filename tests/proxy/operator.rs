@@ -12,6 +12,7 @@ async fn status_shows_the_fleet_and_what_is_wrong() {
     let _socket = fleet.send_frame(b"junk");
     fleet.logged("dropped a ping").await;
     let (ready, output) = fleet.cli(&["status"]).await;
+    assert!(fleet.cli(&["status", "--alive"]).await.0);
     assert!(!ready && !output.contains('\u{1b}'), "{output}");
     for shown in [
         &fleet.prefills[0].address.to_string(),

@@ -40,10 +40,12 @@ async fn every_api_is_disaggregated() {
 
 #[tokio::test]
 async fn an_unsafe_route_falls_back_or_is_refused_in_its_own_dialect() {
-    let (path, prompt, body) = &requests(false)[2];
     let fleet = Fleet::of(1, READ, &[], |spec| spec.minor = 22).await;
-    assert_eq!(fleet.post(path, body).await.text(), text::expected(&body[prompt], 0, 4));
+    for (path, prompt, body) in &requests(false)[1..] {
+        assert_eq!(fleet.post(path, body).await.text(), text::expected(&body[prompt], 0, 4));
+    }
     assert!(fleet.decodes[0].legs().is_empty());
+    let (path, _, body) = &requests(false)[2];
     let fleet = Fleet::of(1, WRITE, &[], |spec| spec.minor = 22).await;
     let refusal = fleet.post(path, body).await.json();
     assert_eq!([&refusal["type"], &refusal["error"]["type"]], ["error", "invalid_request_error"]);

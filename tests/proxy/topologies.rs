@@ -43,7 +43,7 @@ async fn tp16_survives_an_evaluation_with_rejections_and_cancellations() {
             }
             _ => fleet.assert_completes(json!({})).await,
         };
-        stream::iter(0..1319).for_each_concurrent(30, |number| ask(number)).await;
+        stream::iter(0..1319).for_each_concurrent(30, &ask).await;
         fleet.assert_idle().await;
     }
 }

@@ -1,0 +1,45 @@
+groups:
+  - name: moriio-proxy
+    rules:
+      - alert: MoriioProxyDown
+        expr: up{job="moriio-proxy"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} cannot be scraped."}
+      - alert: MoriioNoUsablePair
+        expr: moriio_proxy_ready == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "No prefill can pair with a decode. Run moriio-proxy status."}
+      - alert: MoriioEngineDown
+        # A dead engine is forgotten after a minute, so this looks back.
+        expr: max_over_time(moriio_proxy_instance_state{state=~"down|unusable"}[10m]) == 1
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.role }} {{ $labels.address }} has been {{ $labels.state }}."}
+      - alert: MoriioRequestsFail
+        expr: >-
+          sum by (instance) (rate(moriio_proxy_requests_total{outcome=~"error|overloaded"}[5m]))
+          > 0.01 * sum by (instance) (rate(moriio_proxy_requests_total[5m]))
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Over 1% of requests fail or are turned away."}
+      - alert: MoriioHandoffsFail
+        expr: increase(moriio_proxy_retries_total{cause=~"late_handoff|no_handoff"}[10m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "KV hand-offs fail ({{ $labels.cause }}). Run moriio-proxy verify."}
+      - alert: MoriioRankEjected
+        expr: avg_over_time(moriio_proxy_rank_ejected[5m]) > 0.5
+        labels: {severity: warning}
+        annotations: {summary: "Rank {{ $labels.rank }} of {{ $labels.address }} keeps failing."}
+      - alert: MoriioPingsRejected
+        expr: rate(moriio_proxy_rejected_pings_total[5m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Pings are being dropped. moriio-proxy status says why."}
+      - alert: MoriioSlowFirstToken
+        expr: >-
+          histogram_quantile(0.99, sum by (instance, le)
+          (rate(moriio_proxy_time_to_first_token_seconds_bucket[5m]))) > 20
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The p99 time to first token is over 20 s."}

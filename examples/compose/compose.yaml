@@ -1,0 +1,14 @@
+services:
+  moriio-proxy:
+    build: ../..
+    # Behind Docker's NAT, every ping would seem to come from the gateway.
+    network_mode: host
+    environment:
+      MORIIO_PROXY_ALLOW_INSTANCE: ${ENGINE_NETWORK:?set it to the engines' network, such as 10.0.0.0/24}
+    restart: unless-stopped
+    # Longer than shutdown_timeout_secs.
+    stop_grace_period: 130s
+    read_only: true
+    cap_drop: [ALL]
+    ulimits:
+      nofile: 262144
