@@ -140,6 +140,18 @@ mod tests {
         }
 
         #[test]
+        fn long_values_are_judged_as_the_oracle_judges(
+            value in r#"\[((0|[1-9][0-9]{0,5}), ?){20,50}7\]|"([a-z ]{0,9}|\\[\\"n]|\\u005c){20,50}""#,
+            at: prop::sample::Index,
+            byte in prop::sample::select(&b"0,. \"\\\nu"[..]),
+        ) {
+            let mut body = format!(r#"{{"a":{value}}}"#).into_bytes();
+            super::splice(&body);
+            *at.get_mut(&mut body) = byte;
+            super::splice(&body);
+        }
+
+        #[test]
         fn accepted_addresses_survive_an_id(host in HOST, port in 0..70_000) {
             super::address(&host);
             super::address(&format!("{host}:{port}"));

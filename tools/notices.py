@@ -19,7 +19,7 @@ It links libzmq 4.3.4 statically and unmodified. libzmq is under the GNU LGPL ve
 exception that allows static linking under terms of the user's choice. Its source is in the
 `zeromq-src` crate.
 
-Where a crate offers the Apache License 2.0, it is used under that licence, whose text is in `LICENSE`.
+Where a crate offers the Apache License 2.0, it is used under that licence, which is in `LICENSE`.
 """
 
 

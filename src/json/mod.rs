@@ -4,6 +4,7 @@
 //! slices of the original buffer.
 
 pub mod lax;
+mod masks;
 mod object;
 mod rope;
 mod scan;

@@ -34,7 +34,7 @@ impl Object {
     }
 
     pub fn parse_within(text: Bytes, max_depth: usize) -> Result<Self, JsonError> {
-        if let Err(error) = std::str::from_utf8(&text) {
+        if let Err(error) = simdutf8::compat::from_utf8(&text) {
             return Err(JsonError::Syntax { expected: "UTF-8", at: error.valid_up_to() });
         }
         let mark = if text.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use super::masks::{self, WIDTH};
+
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum JsonError {
     #[error("expected {expected} at byte {at}")]
@@ -36,7 +38,7 @@ fn value(text: &[u8], at: usize, depth: usize) -> Scanned {
     match text.get(at) {
         Some(b'"') => string(text, at),
         Some(b'{') => object(text, at, depth, &mut |_, _| Ok(())),
-        Some(b'[') => array(text, at, depth, |_| ()),
+        Some(b'[') => array(text, at, depth, None),
         Some(b'0'..=b'9') => number(text, at),
         Some(b'-') if text.get(at + 1).is_some_and(u8::is_ascii_digit) => number(text, at + 1),
         _ => word(text, at),
@@ -55,17 +57,6 @@ fn word(text: &[u8], at: usize) -> Scanned {
 #[inline]
 fn digits(text: &[u8], start: usize) -> Scanned {
     let mut at = start;
-    while let Some(word) = text.get(at..).and_then(|rest| rest.first_chunk::<8>()) {
-        // Eight bytes at once: token ids vary in length, and a branch per digit mispredicts.
-        let offsets = u64::from_le_bytes(*word) ^ 0x3030_3030_3030_3030;
-        let above_nine = (offsets & 0x7f7f_7f7f_7f7f_7f7f) + 0x7676_7676_7676_7676;
-        let others = (above_nine | offsets) & 0x8080_8080_8080_8080;
-        if others != 0 {
-            at += others.trailing_zeros() as usize / 8;
-            return if at > start { Ok(at) } else { expected("a digit", at) };
-        }
-        at += 8;
-    }
     while text.get(at).is_some_and(u8::is_ascii_digit) {
         at += 1;
     }
@@ -85,43 +76,62 @@ fn number(text: &[u8], start: usize) -> Scanned {
     Ok(at)
 }
 
-fn string(text: &[u8], start: usize) -> Scanned {
-    let mut at = start + 1;
-    loop {
-        let rest = text.get(at..).unwrap_or_default();
-        let Some(found) = memchr::memchr2(b'"', b'\\', rest) else {
-            return expected("a closing quote", text.len());
-        };
-        at += found;
-        if text[at] == b'"' {
-            break;
-        }
-        at += match text.get(at + 1..) {
-            Some([b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..]) => 2,
-            Some([b'u', a, b, c, d, ..]) if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) => 6,
-            _ => return expected("an escape sequence", at),
-        };
-    }
-    // A fold, unlike a search, is vectorised.
-    if text[start..at].iter().fold(u8::MAX, |least, byte| least.min(*byte)) < b' ' {
-        return expected("a string without raw control characters", start);
-    }
-    Ok(at + 1)
+fn block_at(text: &[u8], at: usize) -> Option<&[u8; WIDTH]> {
+    text.get(at..)?.first_chunk()
 }
 
-fn array(text: &[u8], start: usize, depth: usize, mut each: impl FnMut(Range<usize>)) -> Scanned {
+fn string(text: &[u8], start: usize) -> Scanned {
+    let mut at = start + 1;
+    while at < text.len() {
+        let base = at;
+        let mut stops = block_at(text, base).map(masks::string_stops).unwrap_or_else(|| {
+            let mut padded = [b' '; WIDTH];
+            padded[..text.len() - base].copy_from_slice(&text[base..]);
+            masks::string_stops(&padded)
+        });
+        while stops != 0 {
+            let stop = base + stops.trailing_zeros() as usize;
+            stops &= stops - 1;
+            at = match &text[stop..] {
+                // The second byte of an escape.
+                _ if stop < at => continue,
+                [b'"', ..] => return Ok(stop + 1),
+                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => stop + 2,
+                [b'\\', b'u', a, b, c, d, ..]
+                    if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) =>
+                {
+                    stop + 6
+                }
+                _ => return expected("a valid escape sequence", stop),
+            };
+        }
+        at = at.max(base + WIDTH);
+    }
+    expected("a closing quote", text.len())
+}
+
+fn array(
+    text: &[u8],
+    start: usize,
+    depth: usize,
+    mut each: Option<&mut dyn FnMut(Range<usize>)>,
+) -> Scanned {
     let depth = depth.checked_sub(1).ok_or(JsonError::TooDeep)?;
     let mut at = skip_space(text, start + 1);
     if text.get(at) == Some(&b']') {
         return Ok(at + 1);
     }
     loop {
-        let end = match text.get(at) {
-            Some(b'0'..=b'9') => number(text, at)?,
-            _ => value(text, at, depth)?,
-        };
-        each(at..end);
-        at = if text.get(end) == Some(&b',') { end } else { skip_space(text, end) };
+        if each.is_none() && text.get(at).is_some_and(u8::is_ascii_digit) {
+            while let Some(skipped) = block_at(text, at).and_then(masks::last_integer) {
+                at += skipped;
+            }
+        }
+        let end = value(text, at, depth)?;
+        if let Some(each) = &mut each {
+            each(at..end);
+        }
+        at = skip_space(text, end);
         match text.get(at) {
             Some(b',') => at = skip_space(text, at + 1),
             Some(b']') => return Ok(at + 1),
@@ -166,11 +176,11 @@ pub(super) fn object(text: &[u8], start: usize, depth: usize, each: &mut MemberV
 /// The places of the first `most` elements of an array, or `None` for any other value.
 pub fn elements(text: &[u8], most: usize) -> Option<Vec<Range<usize>>> {
     let mut found = Vec::new();
-    let keep = |element| {
+    let mut keep = |element| {
         if found.len() < most {
             found.push(element);
         }
     };
-    text.starts_with(b"[").then(|| array(text, 0, MAX_DEPTH, keep))?.ok()?;
+    text.starts_with(b"[").then(|| array(text, 0, MAX_DEPTH, Some(&mut keep)))?.ok()?;
     Some(found)
 }

@@ -13,6 +13,7 @@ mod prefill_load;
 mod prefix_index;
 mod queue;
 mod scheduler;
+mod sizes;
 #[cfg(test)]
 mod tests;
 mod workers;

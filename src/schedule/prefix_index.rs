@@ -1,70 +1,86 @@
 //! A guess at what one prefill rank has cached: the prompts that were sent to it most recently.
-
-use std::hash::{BuildHasherDefault, Hasher};
-
-use lru::LruCache;
+//!
+//! It is a flat table, not a linked LRU list, because a long prompt adds thousands of blocks. Each
+//! entry is stamped with a clock that counts the tokens cached so far, and is gone once the clock
+//! has moved on by the engine's capacity.
 
 use crate::openai::Prompt;
 
 /// For an engine that does not report its capacity.
 const DEFAULT_CAPACITY_TOKENS: u64 = 1 << 19;
-/// About 8 MiB, whatever an engine claims.
-const MAX_BLOCKS: usize = 1 << 17;
+/// Makes a table of 4 MiB, whatever an engine claims.
+const LARGEST_CAPACITY_TOKENS: u64 = 1 << 23;
+const WAYS: usize = 8;
+/// A block is 40 to 64 tokens, so a bucket holds two or three on average and seldom overflows.
+const TOKENS_PER_BUCKET: u64 = 128;
 
-/// The keys are hashes already.
-#[derive(Default)]
-struct Unchanged(u64);
-
-impl Hasher for Unchanged {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0 = xxhash_rust::xxh3::xxh3_64(bytes);
-    }
-
-    fn write_u64(&mut self, hash: u64) {
-        self.0 = hash;
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
-    }
+/// One cache line. A tag of 0 is an empty way.
+#[derive(Debug, Clone, Default)]
+#[repr(align(64))]
+struct Bucket {
+    tags: [u32; WAYS],
+    stamps: [u32; WAYS],
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct PrefixIndex {
-    /// The tokens that each block stands for.
-    blocks: LruCache<u64, u64, BuildHasherDefault<Unchanged>>,
-    tokens: u64,
-}
-
-impl Default for PrefixIndex {
-    fn default() -> Self {
-        Self { blocks: LruCache::unbounded_with_hasher(Default::default()), tokens: 0 }
-    }
+    /// Empty until the first prompt.
+    buckets: Vec<Bucket>,
+    capacity: u32,
+    /// It wraps, long after every entry of its last round has been overwritten.
+    clock: u32,
 }
 
 impl PrefixIndex {
+    fn place(&self, block: u64) -> (usize, u32) {
+        ((((block >> 32) * self.buckets.len() as u64) >> 32) as usize, block as u32 | 1)
+    }
+
+    fn contains(&self, block: u64) -> bool {
+        let (index, tag) = self.place(block);
+        self.buckets.get(index).is_some_and(|bucket| {
+            let way = bucket.tags.iter().position(|held| *held == tag);
+            way.is_some_and(|way| self.clock.wrapping_sub(bucket.stamps[way]) < self.capacity)
+        })
+    }
+
     /// How many leading blocks are present.
     pub fn matched(&self, blocks: &[u64]) -> usize {
-        // A block never outlives those before it, so a binary search is exact.
+        // A block never outlives those before it, so a binary search will do.
         match blocks.first() {
-            Some(first) if self.blocks.contains(first) => {
-                blocks.partition_point(|block| self.blocks.contains(block))
-            }
+            Some(first) if self.contains(*first) => blocks.partition_point(|x| self.contains(*x)),
             _ => 0,
         }
     }
 
     pub fn insert(&mut self, prompt: &Prompt, capacity_tokens: Option<u64>) {
+        let capacity =
+            capacity_tokens.unwrap_or(DEFAULT_CAPACITY_TOKENS).clamp(1, LARGEST_CAPACITY_TOKENS);
+        if u64::from(self.capacity) != capacity && !prompt.blocks.is_empty() {
+            let buckets = vec![Bucket::default(); capacity.div_ceil(TOKENS_PER_BUCKET) as usize];
+            *self = Self { buckets, capacity: capacity as u32, clock: 0 };
+        }
         let weight = prompt.tokens_in(1).max(1);
-        let capacity = capacity_tokens.unwrap_or(DEFAULT_CAPACITY_TOKENS);
         // Last block first, so that a prompt is evicted from its end, as vLLM does it.
         for block in prompt.blocks.iter().rev() {
-            self.tokens += weight;
-            self.tokens -= self.blocks.put(*block, weight).unwrap_or(0);
-        }
-        while self.tokens > capacity || self.blocks.len() > MAX_BLOCKS {
-            let Some((_, evicted)) = self.blocks.pop_lru() else { break };
-            self.tokens -= evicted;
+            let ((index, tag), clock) = (self.place(*block), self.clock);
+            let Bucket { tags, stamps } = &mut self.buckets[index];
+            let age = |way: usize| {
+                if tags[way] == 0 { u32::MAX } else { clock.wrapping_sub(stamps[way]) }
+            };
+            let (way, tokens) = match tags.iter().position(|held| *held == tag) {
+                // Using a block again pushes out only the share of the cache that was newer.
+                Some(way) => (way, weight * u64::from(age(way)).min(capacity) / capacity),
+                None => (oldest(std::array::from_fn(age)), weight),
+            };
+            self.clock = clock.wrapping_add(tokens as u32);
+            (tags[way], stamps[way]) = (tag, self.clock);
         }
     }
+}
+
+/// Without branches, which would be mispredicted here.
+fn oldest(ages: [u32; WAYS]) -> usize {
+    let ranked = (0..WAYS).map(|way| ages[way] & !(WAYS as u32 - 1) | way as u32);
+    ranked.fold(0, u32::max) as usize % WAYS
 }

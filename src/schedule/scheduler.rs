@@ -10,6 +10,7 @@ use super::placement::{Affinity, Choice, Survey, decode_tokens};
 use super::pools::Pools;
 use super::prefill_load::PrefillLoad;
 use super::queue::{Line, Turn, Waiter};
+use super::sizes::Sizes;
 use super::workers::Workers;
 use super::{Ask, Pick, Policy, QueuePlace, RankLoad};
 use crate::fleet::{EngineQueue, Fleet, Instance, InstanceId};
@@ -64,6 +65,7 @@ pub struct Scheduler<T> {
     decodes: Workers<DecodeLoad>,
     pools: Pools,
     hot: HotPrefixes,
+    sizes: Sizes,
     /// One for each model that has requests waiting.
     lines: BTreeMap<Option<Arc<str>>, Line<T>>,
     waiting: usize,
@@ -81,6 +83,7 @@ impl<T> Scheduler<T> {
             decodes: Workers::default(),
             pools: Pools::default(),
             hot: HotPrefixes::default(),
+            sizes: Sizes::default(),
             lines: BTreeMap::new(),
             waiting: 0,
             sequence: 0,
@@ -115,10 +118,11 @@ impl<T> Scheduler<T> {
         let groups = self.pools.groups(model);
         let ranks = groups.iter().map(|group| group.prefills.len()).max().unwrap_or(1);
         // The proxy needs only a few requests a rank to choose from.
-        let least_window = line.map_or(0, |line| {
+        let backlog = line.map_or(0, |line| {
             let surplus = line.waiters.len().saturating_sub(2 * ranks);
             line.tokens / line.waiters.len().max(1) as u64 * surplus as u64 / (2 * ranks) as u64
         });
+        let least_window = backlog.max(self.sizes.window());
         let (prefills, decodes) = (&self.prefills.0[..], &self.decodes.0[..]);
         let (hot, options, claims) = (&self.hot, &self.options, Vec::new());
         Survey { prefills, decodes, groups, hot, options, least_window, claims, now }
@@ -132,6 +136,7 @@ impl<T> Scheduler<T> {
         let choice = first.then(|| survey.choose(ask, affinity, now));
         let prefix = affinity.matched.checked_sub(1).map(|last| ask.prompt.blocks[last]);
         self.hot.record(prefix, self.prefills.0.len());
+        self.sizes.record(ask.prompt.uncached(affinity.matched));
         match choice {
             Some(Choice::Pair { prefill, decode }) => {
                 Ok(self.commit(ask, affinity, prefill, decode, now))

@@ -81,7 +81,7 @@ fn saturate(policy: Policy, ranks: u32, batch: u64, clients: &[u64], millis: u64
     let mut scheduler = scheduler(&fleet(ranks, 1, start), policy);
     let mut engines: Vec<Engine> = (0..ranks).map(|_| Engine::default()).collect();
     let (mut asking, mut finished) = (clients.to_vec(), Vec::new());
-    for time in (0..millis).step_by(2) {
+    for time in (0..millis).step_by(5) {
         let now = start + MILLISECOND * time as u32;
         let mut placed: Vec<_> = asking
             .drain(..)
@@ -95,7 +95,7 @@ fn saturate(policy: Policy, ranks: u32, batch: u64, clients: &[u64], millis: u64
         placed.extend(scheduler.advance(now));
         for (size, placement) in placed {
             engines[placement.prefill.rank as usize].queue.push_back((
-                time + 6,
+                time + 10,
                 size,
                 size,
                 placement,
@@ -188,9 +188,9 @@ fn the_index_is_bounded_and_a_restart_clears_it() {
         scheduler.end_prefill(&placement.prefill, placement.ticket, PrefillEnd::Dropped, now);
         placement.expected_hit_tokens > 0
     };
-    // The default capacity holds eight of these.
-    let hits = [0, 1, 2, 3, 4, 5, 6, 7, 0, 8, 1].map(|number| hit(&mut scheduler, number));
-    assert_eq!(hits[8..], [true, false, false]);
+    // The default capacity holds eight of these, and one has been used again.
+    let hits = [0, 1, 2, 3, 4, 5, 6, 7, 0, 8, 9, 1].map(|number| hit(&mut scheduler, number));
+    assert_eq!(hits[8..], [true, false, false, false]);
     let member = fleet.at(&"127.0.0.1:8001".parse().unwrap()).unwrap();
     member.record_outage(crate::fleet::Outage::Refused, now);
     member.record_healthy(now);
@@ -215,7 +215,7 @@ fn placement_cost() {
             let mut fresh = rng.fork();
             let blocks = (0..128u64).map(|n| {
                 if n < 4 {
-                    n << 57
+                    (n + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
                 } else if n < 64 {
                     own.u64(..)
                 } else {

@@ -23,7 +23,12 @@ def browser():
 
 def test_the_page_asks_for_the_key_and_shows_text_as_text(proxy, browser):
     def shown(selector):
-        return browser.execute_script("return document.querySelector(arguments[0])?.innerText", selector) or ""
+        return (
+            browser.execute_script(
+                "return document.querySelector(arguments[0])?.innerText", selector
+            )
+            or ""
+        )
 
     url, process = proxy(23011, "demo", "--api-key=secret")
     browser.get(f"{url}/ui")
@@ -35,7 +40,9 @@ def test_the_page_asks_for_the_key_and_shows_text_as_text(proxy, browser):
 
     def charts_move():
         complete(url, "secret")
-        return all(shown(f"#{x} .now") not in ("", "0", "–") for x in ("requests", "tokens", "ttft"))
+        return all(
+            shown(f"#{x} .now") not in ("", "0", "–") for x in ("requests", "tokens", "ttft")
+        )
 
     eventually("the charts move", charts_move)
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
@@ -43,7 +50,9 @@ def test_the_page_asks_for_the_key_and_shows_text_as_text(proxy, browser):
         dealer.send(msgpack.packb({"type": "P", "http_address": MARKUP}))
         eventually("it shows the ping", lambda: MARKUP in shown("#pings"))
     assert browser.find_elements("tag name", "img") == []
-    fetched = browser.execute_script("return performance.getEntriesByType('resource').map(x => x.name)")
+    fetched = browser.execute_script(
+        "return performance.getEntriesByType('resource').map(x => x.name)"
+    )
     assert set(fetched) == {f"{url}/workers"}
 
     process.kill()

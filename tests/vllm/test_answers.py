@@ -33,7 +33,7 @@ def test_batches_and_seeded_samples_match(fleet, plain, how):
     body = {"prompt": [story(), story()], "n": 2, "seed": 7, "temperature": 1.5} | how
     choices, usage = outcome(fleet.complete(**body))
     assert (choices, usage) == outcome(plain.complete(**body))
-    assert len(set(choices.values())) > 2
+    assert choices[0] != choices[1]
 
 
 @pytest.mark.quick

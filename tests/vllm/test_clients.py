@@ -6,9 +6,10 @@ import subprocess
 import sys
 
 import anthropic
-import openai
 import pytest
 from harness import MODEL, NAMES, VENV, story
+
+import openai
 
 
 def openai_client(server):
@@ -66,7 +67,9 @@ def test_anthropic_messages(fleet, plain):
         with pytest.raises(anthropic.NotFoundError):
             messages.create(**asked[0] | {"model": "no-such-model"}, **sampling)
         assert "127.0.0.1" not in whole.id + streamed.id
-        replies = [(x.content[0].text, x.stop_reason, x.usage.output_tokens) for x in (whole, streamed)]
+        replies = [
+            (x.content[0].text, x.stop_reason, x.usage.output_tokens) for x in (whole, streamed)
+        ]
         return replies, messages.count_tokens(**asked[0]).input_tokens
 
     before = fleet.moved()
@@ -126,9 +129,13 @@ def lm_eval(server, folder, model, path, tasks, settings, flags):
     ],
     ids=["completions", "remote-tokenizer", "chat"],
 )  # fmt: skip
-def test_lm_eval_gives_the_same_samples(fleet, plain, tmp_path, model, path, tasks, settings, flags):
+def test_lm_eval_gives_the_same_samples(
+    fleet, plain, tmp_path, model, path, tasks, settings, flags
+):
     write_tasks(tmp_path)
-    ours, theirs = (lm_eval(x, tmp_path, model, path, tasks, settings, flags) for x in (fleet, plain))
+    ours, theirs = (
+        lm_eval(x, tmp_path, model, path, tasks, settings, flags) for x in (fleet, plain)
+    )
     assert len(ours) >= 6 and ours == pytest.approx(theirs, abs=1e-3)
 
 

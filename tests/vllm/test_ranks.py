@@ -22,7 +22,13 @@ def model(tmp_path_factory):
     ids=["read-dp2-tp2", "write-dp2-dp2"],
 )
 def test_every_rank_answers_as_a_plain_instance(model, tmp_path, mode, prefill, decode, pairs):
-    flags = ("--model", model, "--reference", f"--prefill-args={prefill}", f"--decode-args={decode}")
+    flags = (
+        "--model",
+        model,
+        "--reference",
+        f"--prefill-args={prefill}",
+        f"--decode-args={decode}",
+    )
     with harness.fleet(tmp_path, mode, *flags, port=21500) as fleet:
         for prompt in (story() for _ in range(4)):
             wanted = outcome(fleet.references[0].complete(prompt=prompt))
