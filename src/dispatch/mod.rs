@@ -1,7 +1,7 @@
 //! One request's life: placement, legs, retries, cleanup and the relay of its answer.
 //!
 //! `fan_out` splits a request into sequences. `sequence` tries each until it has an answer. An
-//! `attempt` is one pair of legs, and `settle` frees whatever it leaves behind.
+//! `attempt` is one pair of legs, and frees whatever it leaves behind.
 
 mod answer;
 mod attempt;
@@ -17,7 +17,6 @@ mod placer;
 mod relay;
 mod retry_budget;
 mod sequence;
-mod settle;
 mod stored;
 
 pub use answer::{Answer, Flow, Piece, Reply};

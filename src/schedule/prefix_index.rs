@@ -4,6 +4,8 @@
 //! entry is stamped with a clock that counts the tokens cached so far, and is gone once the clock
 //! has moved on by the engine's capacity.
 
+use wide::u32x8;
+
 use crate::openai::Prompt;
 
 /// For an engine that does not report its capacity.
@@ -20,6 +22,20 @@ const TOKENS_PER_BUCKET: u64 = 128;
 struct Bucket {
     tags: [u32; WAYS],
     stamps: [u32; WAYS],
+}
+
+// Neither search branches on a way, as that would be mispredicted for nearly every block.
+impl Bucket {
+    fn find(&self, tag: u32) -> Option<usize> {
+        let found = u32x8::from_array(self.tags).simd_eq(u32x8::splat(tag)).to_bitmask();
+        (found != 0).then(|| found.trailing_zeros() as usize)
+    }
+
+    /// An empty way has the stamp 0, which no entry precedes.
+    fn oldest(&self, clock: u32) -> usize {
+        let ranked = |way: usize| u64::from(clock.wrapping_sub(self.stamps[way])) << 3 | way as u64;
+        (0..WAYS).map(ranked).fold(0, u64::max) as usize % WAYS
+    }
 }
 
 #[derive(Debug, Default)]
@@ -39,8 +55,9 @@ impl PrefixIndex {
     fn contains(&self, block: u64) -> bool {
         let (index, tag) = self.place(block);
         self.buckets.get(index).is_some_and(|bucket| {
-            let way = bucket.tags.iter().position(|held| *held == tag);
-            way.is_some_and(|way| self.clock.wrapping_sub(bucket.stamps[way]) < self.capacity)
+            bucket
+                .find(tag)
+                .is_some_and(|way| self.clock.wrapping_sub(bucket.stamps[way]) < self.capacity)
         })
     }
 
@@ -61,26 +78,21 @@ impl PrefixIndex {
             *self = Self { buckets, capacity: capacity as u32, clock: 0 };
         }
         let weight = prompt.tokens_in(1).max(1);
+        // Using a block again pushes out only the share of the cache that was newer than it.
+        let share_per_age = (weight << 24) / capacity;
         // Last block first, so that a prompt is evicted from its end, as vLLM does it.
         for block in prompt.blocks.iter().rev() {
             let ((index, tag), clock) = (self.place(*block), self.clock);
-            let Bucket { tags, stamps } = &mut self.buckets[index];
-            let age = |way: usize| {
-                if tags[way] == 0 { u32::MAX } else { clock.wrapping_sub(stamps[way]) }
-            };
-            let (way, tokens) = match tags.iter().position(|held| *held == tag) {
-                // Using a block again pushes out only the share of the cache that was newer.
-                Some(way) => (way, weight * u64::from(age(way)).min(capacity) / capacity),
-                None => (oldest(std::array::from_fn(age)), weight),
+            let bucket = &mut self.buckets[index];
+            let (way, tokens) = match bucket.find(tag) {
+                Some(way) => {
+                    let age = u64::from(clock.wrapping_sub(bucket.stamps[way])).min(capacity);
+                    (way, (age * share_per_age) >> 24)
+                }
+                None => (bucket.oldest(clock), weight),
             };
             self.clock = clock.wrapping_add(tokens as u32);
-            (tags[way], stamps[way]) = (tag, self.clock);
+            (bucket.tags[way], bucket.stamps[way]) = (tag, self.clock);
         }
     }
-}
-
-/// Without branches, which would be mispredicted here.
-fn oldest(ages: [u32; WAYS]) -> usize {
-    let ranked = (0..WAYS).map(|way| ages[way] & !(WAYS as u32 - 1) | way as u32);
-    ranked.fold(0, u32::max) as usize % WAYS
 }

@@ -120,7 +120,7 @@ async fn the_reference_and_the_default_file_list_every_setting_with_its_default(
         let line = format!("# {key} = {}", if *default == "[]" { "" } else { default });
         assert!(file.contains(&line), "default.toml lacks {line}");
     }
-    let (settings_part, _) = reference.split_once("## Instances").unwrap();
+    let settings_part = reference.split("\n## ").find(|part| part.starts_with("Settings")).unwrap();
     assert_eq!(
         settings_part.lines().filter(|line| line.starts_with("| `")).count(),
         settings.len()

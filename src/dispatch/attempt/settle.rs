@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::Notifier;
-use super::attempt::{Attempt, DecodeLeg, PrefillLeg, WATCH_WRITER_EVERY};
-use super::direct::frozen_at;
+use super::deadlines::WATCH_WRITER_EVERY;
+use super::{Attempt, DecodeLeg, PrefillLeg};
+use crate::dispatch::Notifier;
+use crate::dispatch::direct::frozen_at;
 use crate::fleet::mismatch;
 use crate::moriio::{Mode, Role, release_frame, write_failed_frame};
 use crate::openai::Leg;
