@@ -39,6 +39,8 @@ pub struct Survey<'a> {
     pub prefills: &'a [Worker<PrefillLoad>],
     pub decodes: &'a [Worker<DecodeLoad>],
     pub groups: &'a [Group],
+    /// Their decodes are kept for another model's request, which is waiting for room.
+    pub reserved: &'a [Group],
     pub hot: &'a HotPrefixes,
     pub options: &'a Options,
     /// Windows are at least this wide, so that a long queue reaches the engines' batches.
@@ -123,11 +125,12 @@ impl Survey<'_> {
     }
 
     fn choose_decode(&self, group: &Group, ask: &Ask, tokens: u64) -> Option<usize> {
+        let reserved = self.reserved.iter().any(|other| other.decodes == group.decodes);
         let has_room = |index: &usize| {
             let Worker { load, pick, .. } = &self.decodes[*index];
             let capacity = pick.instance.profile.kv_tokens;
             ask.output_tokens.is_none()
-                || load.has_room(tokens, capacity, self.options.decode, self.now)
+                || (!reserved && load.has_room(tokens, capacity, self.options.decode, self.now))
         };
         let candidates = self.soundest(self.decodes, &group.decodes, ask).filter(has_room);
         self.options.decode_policy.choose(self.decodes, candidates, ask.session)

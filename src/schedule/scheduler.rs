@@ -69,6 +69,8 @@ pub struct Scheduler<T> {
     /// One for each model that has requests waiting.
     lines: BTreeMap<Option<Arc<str>>, Line<T>>,
     waiting: usize,
+    /// The line that gets the next room on its decodes. Adapters of one model share them.
+    next_for_decode: Option<Option<Arc<str>>>,
     /// Counts arrivals and placements.
     sequence: u64,
     /// Tokens sent to the average prefill rank so far. Ageing runs on this, not on time.
@@ -86,6 +88,7 @@ impl<T> Scheduler<T> {
             sizes: Sizes::default(),
             lines: BTreeMap::new(),
             waiting: 0,
+            next_for_decode: None,
             sequence: 0,
             work_clock: 0.0,
         }
@@ -125,7 +128,9 @@ impl<T> Scheduler<T> {
         let least_window = backlog.max(self.sizes.window());
         let (prefills, decodes) = (&self.prefills.0[..], &self.decodes.0[..]);
         let (hot, options, claims) = (&self.hot, &self.options, Vec::new());
-        Survey { prefills, decodes, groups, hot, options, least_window, claims, now }
+        let ahead = self.next_for_decode.as_ref().filter(|next| next.as_deref() != model);
+        let reserved = ahead.map_or(&[][..], |next| self.pools.groups(next.as_deref()));
+        Survey { prefills, decodes, groups, reserved, hot, options, least_window, claims, now }
     }
 
     /// Places a request if nothing is ahead of it and a pair is free. Otherwise it comes back.
@@ -184,6 +189,7 @@ impl<T> Scheduler<T> {
         let waiter = line.remove(turn)?;
         if line.waiters.is_empty() {
             self.lines.remove(model);
+            self.next_for_decode.take_if(|next| next == model);
         }
         self.waiting -= 1;
         Some(waiter)
@@ -210,7 +216,7 @@ impl<T> Scheduler<T> {
         let line = self.lines.get(model)?;
         let mut survey = self.survey(model.as_deref(), Some(line), now);
         let opening = survey.best_opening()?;
-        let (mut refreshed, mut chosen) = (Vec::new(), None);
+        let (mut refreshed, mut chosen, mut lacks_decode) = (Vec::new(), None, false);
         for (turn, Waiter { ask, affinity, since, .. }) in line.waiters.iter().take(LOOK_AHEAD) {
             let waits = affinity.filter(|known| survey.still_waits(ask, *known, *since, opening));
             let affinity = waits.unwrap_or_else(|| survey.affinity(ask));
@@ -221,15 +227,21 @@ impl<T> Scheduler<T> {
                     }
                     Choice::WaitForPrefill => refreshed.push((*turn, affinity)),
                     // Nobody passes it, or small requests would starve large ones of KV.
-                    Choice::WaitForDecode | Choice::NoPair => break,
+                    Choice::WaitForDecode => lacks_decode = true,
+                    Choice::NoPair => break,
                 }
             }
-            if chosen.is_some() {
+            if chosen.is_some() || lacks_decode {
                 break;
             }
             survey
                 .claims
                 .extend(affinity.home.map(|home| (home, ask.prompt.uncached(affinity.matched))));
+        }
+        if lacks_decode {
+            self.next_for_decode.get_or_insert_with(|| model.clone());
+        } else {
+            self.next_for_decode.take_if(|next| next == model);
         }
         let waiters = &mut self.lines.get_mut(model)?.waiters;
         for (turn, affinity) in refreshed {
@@ -250,7 +262,6 @@ impl<T> Scheduler<T> {
         now: Instant,
     ) -> Placement {
         self.sequence += 1;
-
         let (ticket, ranks) = (self.sequence, self.prefills.0.len());
         let (prefill, decode) = (&mut self.prefills.0[prefill], &mut self.decodes.0[decode]);
         let uncached = ask.prompt.uncached(prefill.load.cache.matched(&ask.prompt.blocks));

@@ -12,11 +12,22 @@ use crate::openai::Prompt;
 const MILLISECOND: Duration = Duration::from_millis(1);
 
 fn fleet(prefill_ranks: u32, decode_ranks: u32, now: Instant) -> Fleet {
+    fleet_holding(None, prefill_ranks, decode_ranks, now)
+}
+
+fn fleet_holding(
+    decode_capacity: Option<u64>,
+    prefill_ranks: u32,
+    decode_ranks: u32,
+    now: Instant,
+) -> Fleet {
     let mut fleet = Fleet::default();
     for (number, role, ranks) in
         [(1, Role::Prefill, prefill_ranks), (2, Role::Decode, decode_ranks)]
     {
-        let instance = Arc::new(test_instance(number, role, "0.35.0", |ping| ping.dp_size = ranks));
+        let mut instance = test_instance(number, role, "0.35.0", |ping| ping.dp_size = ranks);
+        instance.profile.kv_tokens = decode_capacity.filter(|_| role == Role::Decode);
+        let instance = Arc::new(instance);
         fleet.register(instance.clone(), now);
         fleet.member(&instance).unwrap().record_healthy(now);
     }
@@ -161,6 +172,26 @@ fn a_decode_that_is_behind_is_given_no_more() {
         );
         assert_eq!(scheduler.advance(later).len(), placed);
     }
+}
+
+#[test]
+fn small_requests_for_one_adapter_do_not_starve_a_large_one_for_another() {
+    let now = Instant::now();
+    let mut scheduler = scheduler(&fleet_holding(Some(1000), 1, 1, now), Policy::CacheAware);
+    let adapter = |name: &str, tokens| Ask { model: Some(name.into()), ..ask(tokens, Vec::new()) };
+    let mut running: VecDeque<_> =
+        (0..8).filter_map(|_| submit(&mut scheduler, adapter("small", 99), now)).collect();
+    assert!(submit(&mut scheduler, adapter("large", 899), now).is_none());
+    let mut finished = Vec::new();
+    for _ in 0..12 {
+        let (size, done) = running.pop_front().unwrap();
+        scheduler.end_prefill(&done.prefill, done.ticket, PrefillEnd::Dropped, now);
+        scheduler.decode_load(&done.decode).unwrap().finish(done.decode_tokens, Stage::Counted);
+        finished.push(size);
+        running.extend(scheduler.advance(now));
+        running.extend(submit(&mut scheduler, adapter("small", 99), now));
+    }
+    assert_eq!(finished[7..], [99, 899, 99, 99, 99]);
 }
 
 #[test]
