@@ -87,7 +87,8 @@ impl ConfigFile {
     fn parse(text: &str, settings: &Command) -> Result<Self, String> {
         let at = |span: Range<usize>, problem: &str| {
             let before = text.get(..span.start).unwrap_or_default();
-            let line = text[before.rfind('\n').map_or(0, |end| end + 1)..].lines().next();
+            let line =
+                text[before.rfind('\n').map_or(0, |end| end + 1)..].split(['\r', '\n']).next();
             let key = line.and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
             let key = key.map(|key| format!(", key `{key}`")).unwrap_or_default();
             format!("line {}{key}: {problem}", before.matches('\n').count() + 1)
@@ -101,7 +102,7 @@ impl ConfigFile {
                 ("instance", _) => continue,
                 ("config_version", _) if value.as_integer() == Some(FORMAT_VERSION) => continue,
                 ("config_version", _) => {
-                    Err(format!("this release reads version {FORMAT_VERSION}"))
+                    Err(format!("this release reads `config_version = {FORMAT_VERSION}`"))
                 }
                 (_, Some(arg)) => flag_values(value, arg),
                 (name, None) if value.is_table() => {
@@ -156,7 +157,12 @@ mod tests {
             ("engine_version = 0.30", "line 1, key `engine_version`: expected a string"),
             ("[server]\nport = 1", "line 1: unknown table `server`"),
             ("[[instance]]\naddress = 'a:1'\nport = 1", "line 3, key `port`: unknown field"),
-            ("config_version = 2", "line 1, key `config_version`: this release reads version 1"),
+            (
+                "config_version = 2",
+                "line 1, key `config_version`: this release reads `config_version = 1`",
+            ),
+            ("port = 1\rhost = 'a'\r", "line 1, key `port`: carriage return"),
+            ("# Port\rport = 1\r", "line 1: carriage return"),
         ] {
             let error = parse(text).unwrap_err();
             assert!(error.starts_with(expected), "{error}");
