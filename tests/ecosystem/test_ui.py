@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import msgpack
@@ -13,8 +14,10 @@ MARKUP = "<img src=x onerror=alert(1)>"
 def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    for flag in ("headless", "no-sandbox", "disable-dev-shm-usage", "no-proxy-server"):
+    for flag in ("headless", "disable-dev-shm-usage", "no-proxy-server"):
         options.add_argument(f"--{flag}")
+    if os.geteuid() == 0:  # Chromium's sandbox does not start as root.
+        options.add_argument("--no-sandbox")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     service = webdriver.ChromeService(shutil.which("chromedriver"))
     with webdriver.Chrome(options, service) as driver:
