@@ -2,6 +2,7 @@
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Args, ValueEnum, value_parser};
@@ -49,7 +50,7 @@ pub struct Settings {
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', help_heading = "Listening")]
     pub peer: Vec<HttpAddress>,
 
-    /// Version to assume of an engine whose /version says nothing, such as 0.1.dev0
+    /// Version to assume of an engine whose /version is a development build's or says nothing
     #[arg(long, value_name = "VERSION", help_heading = "Engines")]
     pub engine_version: Option<Versions>,
     /// When WRITE's two legs are sent
@@ -99,6 +100,9 @@ pub struct Settings {
     /// Silence in a stream, or a client that reads nothing of it
     #[arg(long, default_value = "300", value_parser = timeout, help_heading = "Deadlines")]
     pub stream_idle_timeout_secs: Seconds,
+    /// Send a comment on a stream that has been silent this long [default: never]
+    #[arg(long, help_heading = "Deadlines")]
+    pub sse_keep_alive_secs: Option<Seconds>,
     /// A whole request, however healthy [default: none]
     #[arg(long, value_parser = timeout, help_heading = "Deadlines")]
     pub request_timeout_secs: Option<Seconds>,
@@ -205,4 +209,11 @@ pub struct Settings {
     /// No effect: DP sizes come from pings
     #[arg(long, value_name = "N", help_heading = "As in vllm-router")]
     pub intra_node_data_parallel_size: Option<u32>,
+}
+
+impl Settings {
+    /// 0 means never, so that a flag can turn off what the file turns on.
+    pub fn sse_keep_alive(&self) -> Option<Duration> {
+        self.sse_keep_alive_secs.map(|seconds| seconds.0).filter(|silence| !silence.is_zero())
+    }
 }
