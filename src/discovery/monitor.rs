@@ -100,12 +100,9 @@ impl Monitor {
         let profile = Profile {
             version: self.prober.version(&self.instance, addresses.http).await?.or(known.version),
             models: self.prober.models(&self.instance, addresses.http).await?.or(known.models),
-            kv_tokens: self
-                .read_report(&addresses)
-                .await
-                .ok()
-                .and_then(|x| x.kv_tokens)
-                .or(known.kv_tokens),
+            capacity: (self.read_report(&addresses).await.ok())
+                .and_then(|report| report.capacity)
+                .unwrap_or(known.capacity),
         };
         let old = &self.instance;
         if profile != old.profile || addresses != old.addresses {
@@ -118,17 +115,15 @@ impl Monitor {
     }
 
     async fn read_report(&mut self, addresses: &Addresses) -> Result<EngineReport, Outage> {
+        let asked = Instant::now();
         let report = self.prober.report(&self.instance, addresses.http).await?;
         let now = Instant::now();
-        // A hung engine repeats its last figures. These are news only if work was done since the
-        // last report, and then only about the legs that had arrived by that time.
-        let earlier = self.last_report.replace((now, report.work_done));
-        let working =
-            |(_, before): &(Instant, Option<u64>)| before.is_none() || *before != report.work_done;
-        if let Some((then, _)) = earlier.filter(working) {
-            self.app
-                .placer
-                .update(|scheduler, _| scheduler.observe(self.instance.id, &report.queues, then));
+        let id = self.instance.id;
+        self.app.placer.update(|scheduler, _| scheduler.observe(id, &report, asked..now));
+        let work_done = report.work_done();
+        let earlier = self.last_report.replace((now, work_done));
+        // An engine that counts no work is taken to be working.
+        if earlier.is_some_and(|(_, before)| before.is_none() || before != work_done) {
             self.app.change_member(&self.instance, |member| member.last_progress = now);
         }
         Ok(report)

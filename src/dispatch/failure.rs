@@ -30,10 +30,24 @@ pub enum LegError {
     Malformed(&'static str),
     #[error("did not answer within {0}")]
     TimedOut(&'static str),
-    #[error("did not collect the KV within defer_timeout_secs, after which prefill frees it")]
-    Late,
+    #[error(transparent)]
+    Late(Lateness),
     #[error("would reject the request as too long, which can crash its version")]
     WouldReject,
+}
+
+/// How a hand-off came too near the time at which prefill frees its blocks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Lateness {
+    #[error("was not sent a hand-off that may have been older than defer_timeout_secs")]
+    Unsent,
+    #[error("did not collect the KV within defer_timeout_secs, after which prefill frees it")]
+    Unstarted,
+    #[error("never had an empty queue, to show that it collected the KV within defer_timeout_secs")]
+    Unproven,
+    /// Nobody closed the leg in time, so decode may have read freed blocks, and cached them.
+    #[error("may have collected the KV after defer_timeout_secs, while the proxy was paused")]
+    Unwatched,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -78,17 +92,22 @@ impl LegError {
             _ if self.is_rejection() => Retry::Never,
             _ if self.is_refusal() => Retry::Free,
             Self::Stale | Self::WouldReject => Retry::Free,
-            Self::Broken(_) | Self::Withdrawn | Self::Late => Retry::Counted,
+            Self::Broken(_) | Self::Withdrawn | Self::Late(Lateness::Unstarted) => Retry::Counted,
+            Self::Late(_) => Retry::Free,
             _ => Retry::Budgeted,
         }
     }
 
     /// Whether it counts towards ejecting the rank. An engine that says it is busy is not broken.
     pub fn is_engine_fault(&self) -> bool {
-        let busy = self.status() == Some(StatusCode::SERVICE_UNAVAILABLE);
-        !(self.is_rejection()
-            || busy
-            || matches!(self, Self::Stale | Self::Withdrawn | Self::WouldReject))
+        match self {
+            Self::Status(reply) => {
+                reply.status.is_server_error() && reply.status != StatusCode::SERVICE_UNAVAILABLE
+            }
+            Self::Late(lateness) => *lateness == Lateness::Unstarted,
+            Self::Stale | Self::Withdrawn | Self::WouldReject => false,
+            _ => true,
+        }
     }
 
     /// A metric label.
@@ -101,13 +120,13 @@ impl LegError {
             Self::Handoff(_) => "no_handoff",
             Self::Malformed(_) => "malformed_reply",
             Self::TimedOut(_) => "timeout",
-            Self::Late => "late_handoff",
+            Self::Late(_) => "late_handoff",
             Self::WouldReject => "too_long",
         }
     }
 
     pub fn to_api_error(&self, side: &str) -> ApiError {
-        let timed_out = matches!(self, Self::TimedOut(_) | Self::Late);
+        let timed_out = matches!(self, Self::TimedOut(_) | Self::Late(_));
         let status = if timed_out { StatusCode::GATEWAY_TIMEOUT } else { StatusCode::BAD_GATEWAY };
         ApiError::new(
             status,

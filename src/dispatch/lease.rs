@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Placer;
-use crate::schedule::{DecodeLoad, Pending, Pick, Placement, PrefillEnd, Stage};
+use crate::schedule::{DecodeLoad, Evidence, Pending, Pick, Placement, PrefillEnd, Stage};
 
 pub struct Lease {
     pub prefill: PrefillLease,
@@ -81,10 +81,8 @@ impl DecodeLease {
         self.enter(|load, stage| load.hand_off(stage, pending));
     }
 
-    /// Whether the engine may not have scheduled the leg yet.
-    pub fn is_pending(&self) -> bool {
-        self.placer
-            .inspect(|x| x.decode_load(&self.pick).is_none_or(|load| load.is_pending(self.stage)))
+    pub fn evidence(&self) -> Evidence {
+        self.placer.inspect(|scheduler| scheduler.evidence(&self.pick, self.stage))
     }
 
     pub fn started(&mut self) {

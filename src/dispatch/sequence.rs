@@ -6,12 +6,13 @@ use std::time::Instant;
 use tokio::sync::oneshot;
 
 use super::attempt::Attempt;
-use super::failure::{LegError, LegFailure, Retry};
+use super::failure::{Lateness, LegError, LegFailure, Retry};
 use super::lease::Lease;
 use super::{Answer, Failure, Job, direct};
 use crate::app::App;
 use crate::error::ApiError;
-use crate::fleet::Outage;
+use crate::fleet::{Instance, Outage};
+use crate::moriio::{Mode, Role};
 use crate::openai::{Engines, Part, Plan};
 use crate::schedule::{Ask, Pick};
 
@@ -62,11 +63,15 @@ fn ask(job: &Job, part: &Part) -> Ask {
     }
 }
 
-fn plan(job: &Job, ask: &Ask, lease: &Lease, alone: bool) -> Result<Plan, ApiError> {
+/// `alone` is the role that should serve the sequence with no transfer, if it can.
+fn plan(job: &Job, ask: &Ask, lease: &Lease, alone: Option<Role>) -> Result<Plan, ApiError> {
     let engines = engines(&lease.prefill.pick, &lease.decode.pick);
     match job.request.plan(&ask.prompt, &engines)? {
-        _ if alone && engines.prefill_serves_plain() => Ok(Plan::PrefillAlone),
-        _ if alone => Err(ApiError::bad_request("This prefill cannot serve a request alone.")),
+        _ if alone == Some(Role::Decode) && engines.decode_serves_plain() => Ok(Plan::DecodeAlone),
+        _ if alone.is_some() && engines.prefill_serves_plain() => Ok(Plan::PrefillAlone),
+        _ if alone.is_some() && job.pinned.is_some() => {
+            Err(ApiError::bad_request("This prefill cannot serve a request alone."))
+        }
         Plan::AtOnce if job.app.config.writes_in_sequence() => Ok(Plan::InSequence),
         plan => Ok(plan),
     }
@@ -89,6 +94,11 @@ async fn try_once(
         job.app.placer.inspect(|scheduler| scheduler.record_success(&prefill));
         return Ok(answer);
     }
+    if plan == Plan::DecodeAlone {
+        let Lease { prefill, decode: lease, .. } = lease;
+        drop(prefill);
+        return Box::pin(direct::generate(job, part, lease.pick.clone(), None, lease)).await;
+    }
     let (sender, receiver) = oneshot::channel();
     job.app.attempts.spawn(Attempt::new(job.clone(), part.clone(), lease).run(plan, sender));
     let stopped =
@@ -96,9 +106,24 @@ async fn try_once(
     receiver.await.unwrap_or_else(|_| Err(stopped()))
 }
 
+/// The role that should serve a sequence alone after a late hand-off, if no pair should be tried.
+fn stand_in(lateness: Lateness, decode: &Pick, may_pair_again: bool) -> Option<Role> {
+    let Instance { registration, capabilities, .. } = &*decode.instance;
+    // A READ leg that cannot be closed goes on to read freed blocks into decode's prefix cache.
+    let left_no_trace = registration.mode == Mode::Write || capabilities.clean_read_abort;
+    match lateness {
+        Lateness::Unsent if may_pair_again => None,
+        Lateness::Unstarted if may_pair_again && left_no_trace => None,
+        // Another pair would be no easier to prove, and generating is a decode's work.
+        Lateness::Unproven => Some(Role::Decode),
+        _ => Some(Role::Prefill),
+    }
+}
+
 pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
     let (app, mut ask) = (&*job.app, ask(&job, &part));
-    let mut alone = job.pinned.as_ref().is_some_and(|pinned| pinned.alone);
+    let mut alone = job.pinned.as_ref().filter(|pinned| pinned.alone).map(|_| Role::Prefill);
+    let mut was_late = false;
     let (mut tries, mut free_retries) = (1, 0);
     loop {
         let asked = Instant::now();
@@ -113,6 +138,7 @@ pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
             lease.expected_hit_tokens,
         );
         let plan = plan(&job, &ask, &lease, alone)?;
+        let can_stand_in = engines(&lease.prefill.pick, &lease.decode.pick).prefill_serves_plain();
         let failure = match try_once(&job, &part, lease, plan).await {
             Ok(answer) => {
                 app.retry_budget.lock().record_success();
@@ -122,17 +148,23 @@ pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
         };
         let LegFailure { at, error } = &failure;
         blame(app, at, error);
-        match error {
-            // Prefill gives the very error, or the very answer, that one vLLM would.
-            LegError::WouldReject => alone = true,
-            LegError::Stale => {}
-            _ if error.is_rejection() => {}
-            _ => {
-                app.telemetry.record_leg_failure(&job.trail, at, error);
-                ask.avoid.push(at.instance.id);
-            }
+        if !matches!(error, LegError::WouldReject | LegError::Stale) && !error.is_rejection() {
+            app.telemetry.record_leg_failure(&job.trail, at, error);
+            let blameless = matches!(error, LegError::Late(_)) && !error.is_engine_fault();
+            ask.avoid.extend((!blameless).then_some(at.instance.id));
         }
+        let stand_in = match error {
+            // Prefill gives the very error, or the very answer, that one vLLM would.
+            LegError::WouldReject => Some(Role::Prefill),
+            LegError::Late(lateness) if can_stand_in => {
+                let first_time = !std::mem::replace(&mut was_late, true);
+                stand_in(*lateness, at, first_time && tries < app.settings().max_attempts.get())
+            }
+            _ => None,
+        };
+        alone = stand_in.or(alone);
         let retry = match error {
+            _ if stand_in.is_some() => Retry::Free,
             // Again and again, it is more likely this request that closes them.
             LegError::Stale if free_retries >= MOST_STALE_RETRIES => Retry::Counted,
             _ => error.retry(),

@@ -3,24 +3,34 @@
 use std::collections::BTreeMap;
 
 /// More series than this are not DP ranks.
-const MAX_RANKS: u32 = 1024;
+const MAX_RANKS: u64 = 1024;
 
+/// One DP rank's figures. vLLM updates them at each step, so a rank that has hung repeats them.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct EngineQueue {
-    /// Requests that are not yet scheduled.
-    pub waiting: u64,
+pub struct RankReport {
+    /// Requests that are not yet scheduled. `None` when the engine keeps no statistics.
+    pub waiting: Option<u64>,
     /// Those of them that wait for KV, an adapter or a grammar, and not for their turn.
-    pub blocked: u64,
+    pub deferred: u64,
+    pub running: Option<u64>,
+    /// Tokens processed so far.
+    pub work_done: Option<u64>,
+}
+
+/// What an instance says of its KV cache.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct KvCapacity {
+    /// The tokens that one DP rank holds, which vLLM states from 0.24.
+    pub rank_tokens: Option<u64>,
+    /// Blocks times their size. Only a guide: it is summed over DP ranks, too low with context
+    /// parallelism, and wrong either way for hybrid models.
+    pub block_tokens: Option<u64>,
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub struct EngineReport {
-    /// KV capacity of one DP rank.
-    pub kv_tokens: Option<u64>,
-    /// By DP rank.
-    pub queues: BTreeMap<u32, EngineQueue>,
-    /// Tokens processed so far, on all ranks. It stands still in an engine that has hung.
-    pub work_done: Option<u64>,
+    pub capacity: Option<KvCapacity>,
+    pub ranks: BTreeMap<u32, RankReport>,
 }
 
 fn label(labels: &str, name: &str) -> Option<u64> {
@@ -34,31 +44,44 @@ fn sample(line: &str) -> Option<(&str, &str, u64)> {
     Some((name, labels, value.parse::<f64>().ok()? as u64))
 }
 
-impl EngineReport {
-    fn queue(&mut self, labels: &str) -> &mut EngineQueue {
-        let rank = label(labels, "engine").unwrap_or(0).min(MAX_RANKS.into());
-        self.queues.entry(rank as u32).or_default()
+fn capacity(labels: &str) -> KvCapacity {
+    let positive = |name| label(labels, name).filter(|number| *number > 0);
+    let blocks = positive("num_gpu_blocks").zip(positive("block_size"));
+    KvCapacity {
+        rank_tokens: positive("kv_cache_size_tokens"),
+        block_tokens: blocks.map(|(count, size)| count.saturating_mul(size)),
     }
+}
+
+impl EngineReport {
+    fn rank(&mut self, labels: &str) -> &mut RankReport {
+        let rank = label(labels, "engine").unwrap_or(0).min(MAX_RANKS);
+        self.ranks.entry(rank as u32).or_default()
+    }
+
     pub fn parse(text: &str) -> Self {
         let mut report = Self::default();
         for (name, labels, value) in text.lines().filter_map(sample) {
             match name {
-                "cache_config_info" => {
-                    let blocks = label(labels, "num_gpu_blocks").zip(label(labels, "block_size"));
-                    let tokens = blocks.map(|(count, size)| count.saturating_mul(size));
-                    report.kv_tokens = tokens.filter(|tokens| *tokens > 0).or(report.kv_tokens);
-                }
-                "num_requests_waiting" => report.queue(labels).waiting = value,
+                "cache_config_info" => report.capacity = Some(capacity(labels)),
+                "num_requests_waiting" => report.rank(labels).waiting = Some(value),
+                "num_requests_running" => report.rank(labels).running = Some(value),
                 "num_requests_waiting_by_reason" if labels.contains("reason=\"deferred\"") => {
-                    report.queue(labels).blocked = value
+                    report.rank(labels).deferred = value
                 }
                 "generation_tokens_total" | "prompt_tokens_total" => {
-                    report.work_done = Some(report.work_done.unwrap_or(0).wrapping_add(value));
+                    let work_done = report.rank(labels).work_done.get_or_insert(0);
+                    *work_done = work_done.wrapping_add(value);
                 }
                 _ => {}
             }
         }
         report
+    }
+
+    /// Tokens processed so far, on all ranks.
+    pub fn work_done(&self) -> Option<u64> {
+        self.ranks.values().filter_map(|rank| rank.work_done).reduce(u64::wrapping_add)
     }
 }
 
@@ -70,15 +93,28 @@ mod tests {
     fn figures_are_read_by_rank() {
         let report = EngineReport::parse(
             "# HELP vllm:num_requests_waiting 9\n\
-             vllm:cache_config_info{mamba_block_size=\"9\",block_size=\"16\",num_gpu_blocks=\"100\"} 1.0\n\
              vllm:num_requests_waiting{engine=\"1\",model_name=\"a b\"} 3.0\n\
+             vllm:num_requests_running{engine=\"1\"} 5.0\n\
              vllm:num_requests_waiting_by_reason{engine=\"1\",reason=\"deferred\"} 2.0\n\
+             vllm:prompt_tokens_total{engine=\"1\"} 7.0\n\
              vllm:generation_tokens_total{engine=\"0\"} 1.5e+06\n",
         );
-        let queues = BTreeMap::from([(1, EngineQueue { waiting: 3, blocked: 2 })]);
-        assert_eq!(
-            report,
-            EngineReport { kv_tokens: Some(1600), queues, work_done: Some(1_500_000) }
-        );
+        let second =
+            RankReport { waiting: Some(3), deferred: 2, running: Some(5), work_done: Some(7) };
+        assert_eq!(report.ranks[&1], second);
+        assert_eq!(report.ranks[&0].waiting, None);
+        assert_eq!(report.work_done(), Some(1_500_007));
+    }
+
+    #[test]
+    fn only_a_stated_capacity_is_a_ranks() {
+        for (stated, rank_tokens) in [("256000", Some(256_000)), ("None", None), ("0", None)] {
+            let line = format!(
+                "vllm:cache_config_info{{mamba_block_size=\"9\",block_size=\"16\",\
+                 kv_cache_size_tokens=\"{stated}\",num_gpu_blocks=\"2000\"}} 1.0"
+            );
+            let expected = KvCapacity { rank_tokens, block_tokens: Some(32_000) };
+            assert_eq!(EngineReport::parse(&line).capacity, Some(expected));
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 
 use http::HeaderValue;
 
+use super::KvCapacity;
 use crate::moriio::{Capabilities, Host, HttpAddress, Registration, Topology, Versions};
 
 /// Names one registration. A ping that differs from the last gets a new one.
@@ -43,7 +44,7 @@ pub struct Profile {
     pub version: Option<String>,
     /// `None` when the list needs a key that the proxy lacks.
     pub models: Option<Vec<Model>>,
-    pub kv_tokens: Option<u64>,
+    pub capacity: KvCapacity,
 }
 
 #[derive(Debug)]
@@ -102,6 +103,12 @@ impl Instance {
 
     pub fn context_length(&self) -> Option<u64> {
         self.profile.models.iter().flatten().find_map(|model| model.max_model_len)
+    }
+
+    /// About how many tokens one rank's prefix cache holds.
+    pub fn cache_tokens(&self) -> Option<u64> {
+        let KvCapacity { rank_tokens, block_tokens } = self.profile.capacity;
+        rank_tokens.or(block_tokens.map(|tokens| tokens / u64::from(self.ranks)))
     }
 
     /// Why no request can be sent here, whatever its partner.

@@ -7,7 +7,7 @@ mod pairing;
 mod registry;
 
 pub use address_rules::AddressRules;
-pub use engine_report::{EngineQueue, EngineReport};
+pub use engine_report::{EngineReport, KvCapacity, RankReport};
 pub use instance::{Addresses, Instance, InstanceId, InstanceSettings, Model, Profile};
 pub use pairing::{mismatch, usable_prefill_ranks};
 pub use registry::{Fleet, Health, Member, Outage};

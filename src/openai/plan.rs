@@ -23,6 +23,8 @@ pub enum Plan {
     AtOnce,
     /// A plain request to prefill.
     PrefillAlone,
+    /// A plain request to decode.
+    DecodeAlone,
     /// A prefill leg whose own reply is the answer, after which its blocks are released.
     PrefillAnswers,
 }
@@ -40,6 +42,10 @@ pub fn serves_plain(role: Role, mode: Mode, capabilities: &Capabilities) -> bool
 impl Engines<'_> {
     pub fn prefill_serves_plain(&self) -> bool {
         serves_plain(Role::Prefill, self.mode, self.prefill)
+    }
+
+    pub fn decode_serves_plain(&self) -> bool {
+        serves_plain(Role::Decode, self.mode, self.decode)
     }
 
     fn can_disaggregate(&self, route: Route) -> bool {

@@ -209,10 +209,6 @@ impl Request {
         self.stream && self.route != Route::Responses
     }
 
-    pub fn has_priority(&self) -> bool {
-        self.body.get("priority").is_some_and(|raw| raw != b"0")
-    }
-
     pub fn previous_response(&self) -> Option<String> {
         (self.route == Route::Responses).then(|| self.body.decode("previous_response_id"))?
     }

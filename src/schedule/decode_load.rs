@@ -1,12 +1,13 @@
 //! The work on one decode rank, and whether it is keeping up with its hand-offs.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::workers::Load;
-use crate::fleet::EngineQueue;
+use crate::fleet::RankReport;
 
-/// By this time a leg has got from the API server into the engine's own counts.
+/// By this time a leg has usually got from the API server into the engine's own counts.
 const ARRIVAL_TIME: Duration = Duration::from_secs(1);
 /// Several, so that one stuck request does not close a rank.
 const OVERDUE_TO_CLOSE: usize = 4;
@@ -23,8 +24,18 @@ pub struct Pending {
     pub since: Instant,
     /// Its first token will show when it has started.
     pub streamed: bool,
-    /// It has a priority, so later legs may be scheduled before it.
-    pub overtakable: bool,
+}
+
+/// What a rank's reports say of a leg that has given no output.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Evidence {
+    /// The rank's queue was empty after the leg had reached it, and no later than this.
+    /// That proves that the leg had started, in any order of admission and whoever else sends legs.
+    pub started_by: Option<Instant>,
+    /// It has started if the rank admits in order of arrival. This is a guess, and never proof.
+    pub likely_started: bool,
+    /// The rank has been seen to do no work at all since the leg reached it.
+    pub rank_idle: bool,
 }
 
 /// What is tracked of one leg, beyond its tokens.
@@ -40,11 +51,25 @@ pub enum Stage {
 pub struct DecodeLoad {
     requests: usize,
     tokens: u64,
-    /// Hand-offs whose prefill is done and which are not known to have started, oldest first.
+    /// Hand-offs whose prefill is done and which have given no output, oldest first.
     pending: BTreeMap<u64, Pending>,
     early: u64,
     handoffs: u64,
+    /// The hand-offs up to this one have probably started.
     latest_started: u64,
+    /// When the last report was asked for, and the work that it showed.
+    last_report: Option<(Instant, Option<u64>)>,
+    /// At some time in this span, nothing waited on the rank.
+    queue_empty: Option<Range<Instant>>,
+    /// Set while the latest two reports show the same work: when the first was asked for.
+    idle_since: Option<Instant>,
+}
+
+impl DecodeLimits {
+    /// How long a leg is given to be tokenized, before an empty queue says anything of it.
+    fn arrival_time(self) -> Duration {
+        self.patience.max(ARRIVAL_TIME)
+    }
 }
 
 impl DecodeLoad {
@@ -61,7 +86,7 @@ impl DecodeLoad {
         let backed_up = self.pending.len() >= OVERDUE_TO_CLOSE
             && self
                 .pending
-                .range(self.latest_started..)
+                .range(self.latest_started + 1..)
                 .nth(OVERDUE_TO_CLOSE - 1)
                 .is_some_and(overdue);
         // What could never fit is let through, for the engine to reject, and holds up nobody.
@@ -110,35 +135,60 @@ impl DecodeLoad {
         Stage::Counted
     }
 
-    pub fn is_pending(&self, stage: Stage) -> bool {
-        !matches!(stage, Stage::HandedOff(handoff) if !self.pending.contains_key(&handoff))
+    pub fn evidence(&self, stage: Stage, limits: DecodeLimits) -> Evidence {
+        let Stage::HandedOff(handoff) = stage else { return Evidence::default() };
+        let Some(leg) = self.pending.get(&handoff) else { return Evidence::default() };
+        Evidence {
+            started_by: self.started_by(leg, limits),
+            likely_started: handoff <= self.latest_started,
+            rank_idle: self.idle_since.is_some_and(|idle| leg.since <= idle),
+        }
     }
 
-    fn arrived(&self, by: Instant) -> impl Iterator<Item = u64> {
-        let arrived =
-            self.pending.iter().take_while(move |(_, leg)| leg.since + ARRIVAL_TIME <= by);
-        arrived.map(|(handoff, _)| *handoff)
+    fn started_by(&self, leg: &Pending, limits: DecodeLimits) -> Option<Instant> {
+        let empty = self.queue_empty.as_ref()?;
+        (leg.since + limits.arrival_time() <= empty.start).then_some(empty.end)
     }
 
-    pub fn wants_report(&self, now: Instant) -> bool {
-        self.arrived(now).next().is_some()
+    /// The pending hand-offs that had reached the engine by a time, newest first.
+    fn arrived(&self, by: Instant) -> impl Iterator<Item = (&u64, &Pending)> {
+        self.pending.iter().rev().skip_while(move |(_, leg)| leg.since + ARRIVAL_TIME > by)
     }
 
-    /// The engine schedules in order of arrival, so all but the last few that wait have started.
-    /// If it gives no count, nothing will ever show that an unstreamed leg has.
-    pub fn observe(&mut self, queue: Option<EngineQueue>, asked: Instant) {
-        let Some(queue) = queue else { return self.pending.retain(|_, leg| leg.streamed) };
-        // A leg that is blocked gets passed over, and it could be any of them.
-        if queue.blocked > self.early {
+    pub fn wants_report(&self, limits: DecodeLimits, now: Instant) -> bool {
+        self.arrived(now).next().is_some_and(|(_, leg)| self.started_by(leg, limits).is_none())
+    }
+
+    /// The engine wrote `report` at some time in `read`.
+    pub fn observe(&mut self, report: RankReport, read: Range<Instant>) {
+        let earlier = self.last_report.replace((read.start, report.work_done));
+        let Some((asked_before, work_before)) = earlier else { return };
+        // Gauges change only at a step. If work was done, they are newer than the earlier report.
+        let idle = work_before.is_some() && work_before == report.work_done;
+        self.idle_since = idle.then_some(asked_before);
+        if idle {
             return;
         }
-        let waiting = queue.waiting.saturating_sub(self.early);
-        let arrived: Vec<u64> = self.arrived(asked).collect();
-        for handoff in arrived.into_iter().rev().skip(waiting as usize) {
-            if waiting == 0 || self.pending.get(&handoff).is_some_and(|leg| !leg.overtakable) {
-                self.started(Stage::HandedOff(handoff));
-            }
+        // A leg that is still being tokenized is in neither gauge, and leaves `running` short.
+        let arrived = self.arrived(asked_before).count() as u64;
+        if report.waiting == Some(0) && report.running.is_none_or(|running| running >= arrived) {
+            self.queue_empty = Some(asked_before..read.end);
         }
+        let likely = self.newest_likely_started(report, asked_before);
+        self.latest_started = self.latest_started.max(likely.unwrap_or(0));
+    }
+
+    /// Takes the legs that wait to be the newest ones.
+    fn newest_likely_started(&self, report: RankReport, by: Instant) -> Option<u64> {
+        let mut arrived = self.arrived(by);
+        let newest = match report.waiting {
+            // With no count, nothing would ever show that an unstreamed leg has started.
+            None => arrived.find(|(_, leg)| !leg.streamed),
+            // A deferred leg gets passed over, and it could be any of them.
+            Some(_) if report.deferred > self.early => None,
+            Some(waiting) => arrived.nth(waiting.saturating_sub(self.early) as usize),
+        };
+        newest.map(|(handoff, _)| *handoff)
     }
 }
 

@@ -18,7 +18,7 @@ mod sizes;
 mod tests;
 mod workers;
 
-pub use decode_load::{DecodeLoad, Pending, Stage};
+pub use decode_load::{DecodeLoad, Evidence, Pending, Stage};
 pub use policy::Policy;
 pub use queue::{Ask, QueuePlace};
 pub use scheduler::{Options, Placement, PrefillEnd, Scheduler};

@@ -128,7 +128,7 @@ impl Survey<'_> {
         let reserved = self.reserved.iter().any(|other| other.decodes == group.decodes);
         let has_room = |index: &usize| {
             let Worker { load, pick, .. } = &self.decodes[*index];
-            let capacity = pick.instance.profile.kv_tokens;
+            let capacity = pick.instance.profile.capacity.rank_tokens;
             ask.output_tokens.is_none()
                 || (!reserved && load.has_room(tokens, capacity, self.options.decode, self.now))
         };

@@ -1,10 +1,11 @@
 //! The scheduler's state, and the events that change it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::decode_load::{DecodeLimits, DecodeLoad};
+use super::decode_load::{DecodeLimits, DecodeLoad, Evidence, Stage};
 use super::hot_prefixes::HotPrefixes;
 use super::placement::{Affinity, Choice, Survey, decode_tokens};
 use super::pools::Pools;
@@ -13,7 +14,7 @@ use super::queue::{Line, Turn, Waiter};
 use super::sizes::Sizes;
 use super::workers::Workers;
 use super::{Ask, Pick, Policy, QueuePlace, RankLoad};
-use crate::fleet::{EngineQueue, Fleet, Instance, InstanceId};
+use crate::fleet::{EngineReport, Fleet, Instance, InstanceId};
 use crate::moriio::Role;
 
 /// Smaller requests go first, but one can be overtaken only until each rank has done this many
@@ -266,7 +267,7 @@ impl<T> Scheduler<T> {
         let (prefill, decode) = (&mut self.prefills.0[prefill], &mut self.decodes.0[decode]);
         let uncached = ask.prompt.uncached(prefill.load.cache.matched(&ask.prompt.blocks));
         if self.options.prefill_policy == Policy::CacheAware {
-            prefill.load.cache.insert(&ask.prompt, prefill.pick.instance.profile.kv_tokens);
+            prefill.load.cache.insert(&ask.prompt, prefill.pick.instance.cache_tokens());
         }
         let decode_tokens = decode_tokens(ask, affinity);
         prefill.load.start(ticket, uncached, now);
@@ -314,15 +315,24 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Whether an instance has hand-offs that only its own count of waiting requests can settle.
+    /// Whether an instance has legs that only its own `/metrics` can show to have started.
     pub fn wants_report(&mut self, id: InstanceId, now: Instant) -> bool {
-        self.decodes.of_instance(id).iter().any(|worker| worker.load.wants_report(now))
+        let limits = self.options.decode;
+        self.decodes.of_instance(id).iter().any(|worker| worker.load.wants_report(limits, now))
     }
 
-    pub fn observe(&mut self, id: InstanceId, queues: &BTreeMap<u32, EngineQueue>, asked: Instant) {
+    /// The engine wrote `report` at some time in `read`.
+    pub fn observe(&mut self, id: InstanceId, report: &EngineReport, read: Range<Instant>) {
         for worker in self.decodes.of_instance(id) {
-            worker.load.observe(queues.get(&worker.pick.rank).copied(), asked);
+            let rank = report.ranks.get(&worker.pick.rank).copied().unwrap_or_default();
+            worker.load.observe(rank, read.clone());
         }
+    }
+
+    /// What a decode's reports say of a leg that it was handed.
+    pub fn evidence(&mut self, pick: &Pick, stage: Stage) -> Evidence {
+        let limits = self.options.decode;
+        self.decodes.load_of(pick).map(|load| load.evidence(stage, limits)).unwrap_or_default()
     }
 
     pub fn forget_prefixes(&mut self) {

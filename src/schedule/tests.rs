@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::decode_load::DecodeLimits;
 use super::*;
-use crate::fleet::{EngineQueue, Fleet, test_instance};
+use crate::fleet::{EngineReport, Fleet, InstanceId, RankReport, test_instance};
 use crate::moriio::Role;
 use crate::openai::Prompt;
 
@@ -26,7 +27,7 @@ fn fleet_holding(
         [(1, Role::Prefill, prefill_ranks), (2, Role::Decode, decode_ranks)]
     {
         let mut instance = test_instance(number, role, "0.35.0", |ping| ping.dp_size = ranks);
-        instance.profile.kv_tokens = decode_capacity.filter(|_| role == Role::Decode);
+        instance.profile.capacity.rank_tokens = decode_capacity.filter(|_| role == Role::Decode);
         let instance = Arc::new(instance);
         fleet.register(instance.clone(), now);
         fleet.member(&instance).unwrap().record_healthy(now);
@@ -159,17 +160,15 @@ fn a_decode_that_is_behind_is_given_no_more() {
     let mut scheduler = scheduler(&fleet(1, 1, start), Policy::CacheAware);
     for _ in 0..4 {
         let (_, placement) = submit(&mut scheduler, ask(10, Vec::new()), start).unwrap();
-        let pending = Pending { since: start, streamed: false, overtakable: false };
+        let pending = Pending { since: start, streamed: false };
         scheduler.decode_load(&placement.decode).unwrap().hand_off(Stage::Counted, pending);
     }
     let later = start + Duration::from_secs(6);
     assert!(submit(&mut scheduler, ask(10, Vec::new()), later).is_none());
-    for (waiting, blocked, placed) in [(4, 0, 0), (1, 1, 0), (3, 0, 1)] {
-        scheduler.observe(
-            crate::fleet::InstanceId(2),
-            &[(0, EngineQueue { waiting, blocked })].into(),
-            later,
-        );
+    for (waiting, deferred, placed) in [(4, 0, 0), (4, 0, 0), (1, 1, 0), (3, 0, 1)] {
+        let rank = RankReport { waiting: Some(waiting), deferred, ..RankReport::default() };
+        let report = EngineReport { capacity: None, ranks: [(0, rank)].into() };
+        scheduler.observe(InstanceId(2), &report, later..later);
         assert_eq!(scheduler.advance(later).len(), placed);
     }
 }
@@ -195,15 +194,30 @@ fn small_requests_for_one_adapter_do_not_starve_a_large_one_for_another() {
 }
 
 #[test]
-fn only_evidence_counts_a_leg_as_started() {
-    let (since, mut load) = (Instant::now(), DecodeLoad::default());
-    let legs = [true, false, false].map(|overtakable| {
-        load.hand_off(Stage::Counted, Pending { since, streamed: false, overtakable })
-    });
-    load.sent_early();
-    for (waiting, pending) in [(2, [true, false, true]), (1, [false; 3])] {
-        load.observe(Some(EngineQueue { waiting, blocked: 1 }), since + Duration::from_secs(2));
-        assert_eq!(legs.map(|leg| load.is_pending(leg)), pending);
+fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
+    let since = Instant::now();
+    let limits = DecodeLimits { max_sequences: None, patience: Duration::from_secs(5) };
+    let mut load = DecodeLoad::default();
+    let legs = [(); 2].map(|()| load.hand_off(Stage::Counted, Pending { since, streamed: false }));
+    for (second, waiting, running, work_done, proven, why) in [
+        (2, 0, 2, 1, false, "it is the first report"),
+        (5, 0, 2, 2, false, "the step may have come while the legs were being tokenized"),
+        (6, 1, 1, 3, false, "either leg may be the one that waits"),
+        (7, 0, 2, 3, false, "a rank that does no work repeats old gauges"),
+        (8, 0, 1, 4, false, "one leg is in neither gauge"),
+        (9, 0, 2, 5, true, "both run"),
+        (10, 9, 2, 6, true, "later arrivals change nothing"),
+    ] {
+        let now = since + Duration::from_secs(second);
+        let report = RankReport {
+            waiting: Some(waiting),
+            deferred: 0,
+            running: Some(running),
+            work_done: Some(work_done),
+        };
+        load.observe(report, now..now);
+        let started = legs.map(|leg| load.evidence(leg, limits).started_by.is_some());
+        assert_eq!(started, [proven; 2], "{why}");
     }
 }
 

@@ -14,17 +14,33 @@ use serde_json::{Value, json};
 use super::engine::{Life, remember};
 use super::generation::Generation;
 use super::replies::{Api, error};
-use super::{Leg, text};
+use super::{Leg, Spec, text};
 
+fn cache_config(spec: &Spec) -> String {
+    let blocks = spec.kv_tokens / 16 / spec.context_parallel * u64::from(spec.dp);
+    let stated = match spec.minor {
+        24.. => format!("kv_cache_size_tokens=\"{}\",", spec.kv_tokens),
+        _ => String::new(),
+    };
+    format!("vllm:cache_config_info{{block_size=\"16\",{stated}num_gpu_blocks=\"{blocks}\"}} 1.0\n")
+}
+
+/// Every rank shows the whole instance's figures.
 fn metrics(life: &Life) -> String {
-    let (waiting, generated) = (life.waiting.load(Relaxed), life.generated.load(Relaxed));
-    let ranks = (0..life.spec.dp)
-        .map(|rank| format!("vllm:num_requests_waiting{{engine=\"{rank}\"}} {waiting}.0\n"));
-    let capacity = "vllm:cache_config_info{block_size=\"16\",num_gpu_blocks=\"1000000\"} 1.0";
-    format!(
-        "{}vllm:generation_tokens_total{{engine=\"0\"}} {generated}.0\n{capacity}\n",
-        ranks.collect::<String>()
-    )
+    if !life.spec.keeps_stats {
+        return String::new();
+    }
+    let waiting = life.waiting.load(Relaxed);
+    let deferred = life.deferred_for_others.load(Relaxed);
+    let unscheduled = waiting + life.tokenizing.load(Relaxed);
+    let figures = [
+        ("num_requests_waiting{", waiting + deferred),
+        ("num_requests_waiting_by_reason{reason=\"deferred\",", deferred),
+        ("num_requests_running{", life.running.load(Relaxed).saturating_sub(unscheduled)),
+        ("generation_tokens_total{", life.generated.load(Relaxed)),
+    ];
+    let lines = |rank| figures.map(|(name, n)| format!("vllm:{name}engine=\"{rank}\"}} {n}.0\n"));
+    (0..life.spec.dp).flat_map(lines).collect::<String>() + &cache_config(&life.spec)
 }
 
 fn is_authorized(life: &Life, leg: &Leg) -> bool {

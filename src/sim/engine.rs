@@ -33,6 +33,8 @@ pub enum Fault {
     EmptyHandoff,
     /// It waits this long to be scheduled.
     Stall(Duration),
+    /// It spends this long in the API server, where no gauge counts it.
+    Tokenize(Duration),
     /// The stream's connection closes after this many tokens.
     CutAfter(u64),
     /// The stream ends normally after this many tokens, without its end marker.
@@ -63,7 +65,10 @@ pub struct Life {
     /// While false, nothing is scheduled.
     pub open: watch::Sender<bool>,
     pub pings_stalled: AtomicBool,
+    pub tokenizing: AtomicU64,
     pub waiting: AtomicU64,
+    /// Requests of some other sender that wait for their KV.
+    pub deferred_for_others: AtomicU64,
     pub running: AtomicU64,
     pub generated: AtomicU64,
 }
@@ -119,23 +124,23 @@ impl Engine {
         socket.bind(SocketAddr::new(head, http))?;
         let (address, listener) = (socket.local_addr()?, socket.listen(8192)?);
         let ping = sockets::ping(&spec, address.port(), notify);
-        let (faults, legs, stored, pings_stalled, waiting, running, generated) = Default::default();
         let number = fabric.nodes().add(spec.clone(), address.port(), notify);
-        let (fabric, port, open) = (fabric.clone(), address.port(), watch::Sender::new(true));
         let life = Arc::new(Life {
             number,
             spec,
-            fabric,
-            port,
+            fabric: fabric.clone(),
+            port: address.port(),
             notify,
-            faults,
-            legs,
-            stored,
-            open,
-            pings_stalled,
-            waiting,
-            running,
-            generated,
+            faults: Mutex::default(),
+            legs: Mutex::default(),
+            stored: Mutex::default(),
+            open: watch::Sender::new(true),
+            pings_stalled: AtomicBool::default(),
+            tokenizing: AtomicU64::default(),
+            waiting: AtomicU64::default(),
+            deferred_for_others: AtomicU64::default(),
+            running: AtomicU64::default(),
+            generated: AtomicU64::default(),
         });
         let server = tokio::spawn(serve(listener, life.clone()));
         let listener = Some(sockets::serve(&zmq, &life, listeners, proxy, &ping)?);
@@ -177,6 +182,11 @@ impl Engine {
         self.life.open.send_replace(open);
     }
 
+    /// As when another proxy's legs wait here.
+    pub fn defer_for_others(&self, requests: u64) {
+        self.life.deferred_for_others.store(requests, Relaxed);
+    }
+
     pub fn stall_pings(&self) {
         self.life.pings_stalled.store(true, Relaxed);
     }
@@ -202,6 +212,13 @@ impl Engine {
             .nodes()
             .get(self.life.number)
             .map_or(0, |node| node.held.len() + node.allocations.len())
+    }
+
+    /// Transfers whose blocks a READ decode can no longer rely on.
+    pub fn expired(&self) -> usize {
+        let mut nodes = self.life.fabric.nodes();
+        let held = nodes.get(self.life.number).into_iter().flat_map(|node| node.held.values());
+        held.filter(|held| held.since.elapsed() > self.life.spec.defer_timeout).count()
     }
 
     pub fn waiting(&self) -> u64 {

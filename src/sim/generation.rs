@@ -133,6 +133,10 @@ impl Generation {
 
     async fn obtain_kv(&mut self) -> Result<(), &'static str> {
         let life = self.life.clone();
+        if let Some(Fault::Tokenize(time)) = self.fault {
+            let _tokenizing = Counted::new(&life.tokenizing);
+            tokio::time::sleep(time).await;
+        }
         let (spec, _waiting) = (&life.spec, Counted::new(&life.waiting));
         if let Some(Fault::Stall(time)) = self.fault {
             tokio::time::sleep(time).await;

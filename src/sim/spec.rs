@@ -21,6 +21,12 @@ pub struct Spec {
     pub models: Vec<String>,
     pub api_key: Option<String>,
     pub max_model_len: u64,
+    /// The tokens that one rank's KV cache holds.
+    pub kv_tokens: u64,
+    /// Decode context parallelism: each block holds this many times its size.
+    pub context_parallel: u64,
+    /// False is `--disable-log-stats`.
+    pub keeps_stats: bool,
     pub defer_timeout: Duration,
     /// The time of a prefill, and of each token.
     pub step: Duration,
@@ -42,6 +48,9 @@ impl Spec {
             models: vec!["demo".into()],
             api_key: None,
             max_model_len: 1 << 20,
+            kv_tokens: 16_000_000,
+            context_parallel: 1,
+            keeps_stats: true,
             defer_timeout: Duration::from_secs(60),
             step: Duration::ZERO,
             ping_every: Duration::from_secs(3),

@@ -7,11 +7,13 @@ mod support;
 
 mod access;
 mod blocks;
+mod capacity;
 mod captures;
 mod chaos;
 mod command_line;
 mod deadlines;
 mod fan_out;
+mod late_handoffs;
 mod legs;
 mod limits;
 mod operator;

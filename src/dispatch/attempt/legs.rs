@@ -33,6 +33,7 @@ impl Attempt {
             self.job.send_leg(connection, &self.prefill_at, &self.part, &self.id, leg).boxed(),
         );
         self.stage_began = Instant::now();
+        self.unanswered_at = self.stage_began;
     }
 
     /// The id and params of a decode leg to `decode`.

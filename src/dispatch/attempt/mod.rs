@@ -13,10 +13,10 @@ use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use crate::dispatch::exchange::Output;
-use crate::dispatch::failure::{LegError, LegFailure};
+use crate::dispatch::failure::{Lateness, LegError, LegFailure};
 use crate::dispatch::lease::{DecodeLease, Lease, PrefillLease};
 use crate::dispatch::sequence::engines;
 use crate::dispatch::{Answer, Job, Reply};
@@ -65,6 +65,10 @@ pub struct Attempt {
     decode: DecodeLeg,
     /// When the prefill leg was sent, and then when it ended.
     stage_began: Instant,
+    /// Prefill had not replied by this time, so the hand-off is no older.
+    unanswered_at: Instant,
+    /// Decode is known to have read the KV before prefill could free it.
+    read_in_time: bool,
     began: std::time::Instant,
     prefill_lease: Option<PrefillLease>,
     decode_lease: Option<DecodeLease>,
@@ -92,6 +96,8 @@ impl Attempt {
             prefill: PrefillLeg::Unsent,
             decode: DecodeLeg::Unsent,
             stage_began: Instant::now(),
+            unanswered_at: Instant::now(),
+            read_in_time: false,
             began: std::time::Instant::now(),
             prefill_lease: Some(lease.prefill),
             decode_lease: Some(lease.decode),
@@ -111,7 +117,7 @@ impl Attempt {
         };
         let overdue = matches!(
             &outcome,
-            Some(Err(LegFailure { error: LegError::Late | LegError::TimedOut(_), .. }))
+            Some(Err(LegFailure { error: LegError::Late(_) | LegError::TimedOut(_), .. }))
         ) && self.prefilled().is_some();
         drop(outcome.map(|outcome| client.send(outcome)));
         if !matches!(
@@ -147,7 +153,8 @@ impl Attempt {
 
         let mut early = None;
         loop {
-            let Ok(step) = timeout_at(self.deadline()?, self.step()).await else { continue };
+            let deadline = self.deadline()?;
+            let Some(step) = self.step_by(deadline).await else { continue };
             match step {
                 Step::Prefill(Err(error)) => return Err(self.at_prefill(error)),
                 Step::Decode(Err(error)) => return Err(self.at_decode(error)),
@@ -155,7 +162,13 @@ impl Attempt {
                 Step::Decode(Ok(output @ Output::Whole(_))) if self.prefilled().is_none() => {
                     early = Some(output)
                 }
-                Step::Decode(Ok(output)) => return Ok(self.answer(output)),
+                Step::Decode(Ok(output)) => {
+                    // A paused proxy cannot tell how long the output has been waiting.
+                    if self.mode() == Mode::Read {
+                        self.check_read()?;
+                    }
+                    return Ok(self.answer(output));
+                }
                 Step::Prefill(Ok(())) => {
                     if let Some(output) = early.take() {
                         return Ok(self.answer(output));
@@ -169,17 +182,14 @@ impl Attempt {
                         self.check_fit()?;
                         let to_decode =
                             job.connect(&self.decode_at).await.map_err(|x| self.at_decode(x))?;
+                        if self.has_expired() {
+                            return Err(self.at_decode(LegError::Late(Lateness::Unsent)));
+                        }
                         self.send_decode(to_decode);
                     }
-                    let now = self.stage_began.into_std();
                     if let Some(lease) = &mut self.decode_lease {
-                        let overtakable = job.request.has_priority()
-                            || job.headers.contains_key("x-vllm-priority");
-                        lease.hand_off(Pending {
-                            since: now,
-                            streamed: job.request.shows_first_token(),
-                            overtakable,
-                        });
+                        let streamed = job.request.shows_first_token();
+                        lease.hand_off(Pending { since: std::time::Instant::now(), streamed });
                     }
                 }
             }

@@ -23,7 +23,7 @@ impl Attempt {
         // Aborting a prefill races with its hand-over on every version, so it runs to its end.
         let patience = Instant::now() + self.job.app.settings().prefill_timeout_secs.0;
         while matches!(self.prefill, PrefillLeg::Running(_)) {
-            if timeout_at(patience, self.step()).await.is_err() {
+            if self.step_by(patience).await.is_none() && Instant::now() >= patience {
                 self.give_up_on_prefill();
             }
         }
@@ -150,6 +150,9 @@ impl Attempt {
 
     /// For blocks that no decode has heard of.
     async fn release(&mut self) {
+        if self.has_expired() {
+            return self.release_if_harmless().await;
+        }
         if self.release_by_frame().await {
             return;
         }

@@ -1,0 +1,32 @@
+//! How much a decode rank is given at once.
+
+use serde_json::json;
+
+use crate::support::*;
+
+/// How many of sixteen prompts of 8,000 tokens reach a decode that finishes none.
+async fn admitted(minor: u32, dp: u32, kv_tokens: u64, context_parallel: u64) -> u64 {
+    let decode = crate::sim::Spec { minor, dp, kv_tokens, context_parallel, ..decode(READ) };
+    let prefill = crate::sim::Spec { minor, ..prefill(READ) };
+    let fleet = Fleet::start(&["--policy=round_robin"], [prefill, decode]).await;
+    fleet.decodes[0].set_scheduling(false);
+    let _clients: Vec<_> =
+        (0..16).map(|id| fleet.begin(&completion(json!({"prompt": vec![id; 8000]})))).collect();
+    eventually("each runs or waits", async || {
+        fleet.decodes[0].waiting() + fleet.total("queued_requests").await as u64 == 16
+    })
+    .await;
+    fleet.decodes[0].waiting()
+}
+
+#[tokio::test]
+async fn a_rank_is_filled_to_the_capacity_that_it_states() {
+    assert_eq!(admitted(35, 1, 256_000, 8).await, 16);
+    assert_eq!(admitted(35, 1, 32_000, 1).await, 3);
+    assert_eq!(admitted(35, 2, 32_000, 1).await, 6);
+}
+
+#[tokio::test]
+async fn a_capacity_that_is_not_stated_holds_nothing_back() {
+    assert_eq!(admitted(23, 1, 256_000, 8).await, 16);
+}
