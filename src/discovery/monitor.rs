@@ -97,12 +97,14 @@ impl Monitor {
 
     async fn learn(&mut self, addresses: Addresses, known: Profile) -> Result<(), Outage> {
         self.learnt = Instant::now();
+        let version = self.prober.version(&self.instance, addresses.http).await?;
+        let models = self.prober.models(&self.instance, addresses.http).await?;
+        let report = self.read_report(&addresses).await.unwrap_or_default();
         let profile = Profile {
-            version: self.prober.version(&self.instance, addresses.http).await?.or(known.version),
-            models: self.prober.models(&self.instance, addresses.http).await?.or(known.models),
-            capacity: (self.read_report(&addresses).await.ok())
-                .and_then(|report| report.capacity)
-                .unwrap_or(known.capacity),
+            version: version.or(known.version),
+            models: models.or(known.models),
+            capacity: report.capacity.unwrap_or(known.capacity),
+            speculates: report.speculates || known.speculates,
         };
         let old = &self.instance;
         if profile != old.profile || addresses != old.addresses {

@@ -14,6 +14,7 @@ mod job;
 mod lease;
 mod notifier;
 mod placer;
+mod preflight;
 mod relay;
 mod retry_budget;
 mod sequence;

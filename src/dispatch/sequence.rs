@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 use super::attempt::Attempt;
 use super::failure::{Lateness, LegError, LegFailure, Retry};
 use super::lease::Lease;
-use super::{Answer, Failure, Job, direct};
+use super::{Answer, Failure, Job, direct, preflight};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::fleet::{Instance, Outage};
@@ -31,6 +31,7 @@ pub fn engines<'a>(prefill: &'a Pick, decode: &'a Pick) -> Engines<'a> {
         decode: &decode.capabilities,
         any_dp: prefill.topology.dp_size() > 1 || decode.topology.dp_size() > 1,
         context: decode.context_length(),
+        decode_speculates: decode.profile.speculates,
     }
 }
 
@@ -64,9 +65,9 @@ fn ask(job: &Job, part: &Part) -> Ask {
 }
 
 /// `alone` is the role that should serve the sequence with no transfer, if it can.
-fn plan(job: &Job, ask: &Ask, lease: &Lease, alone: Option<Role>) -> Result<Plan, ApiError> {
+fn plan(job: &Job, lease: &Lease, alone: Option<Role>) -> Result<Plan, ApiError> {
     let engines = engines(&lease.prefill.pick, &lease.decode.pick);
-    match job.request.plan(&ask.prompt, &engines)? {
+    match job.request.plan(&engines)? {
         _ if alone == Some(Role::Decode) && engines.decode_serves_plain() => Ok(Plan::DecodeAlone),
         _ if alone.is_some() && engines.prefill_serves_plain() => Ok(Plan::PrefillAlone),
         _ if alone.is_some() && job.pinned.is_some() => {
@@ -137,8 +138,13 @@ pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
             ask.prompt.tokens,
             lease.expected_hit_tokens,
         );
-        let plan = plan(&job, &ask, &lease, alone)?;
-        let can_stand_in = engines(&lease.prefill.pick, &lease.decode.pick).prefill_serves_plain();
+        let mut plan = plan(&job, &lease, alone)?;
+        let engines = engines(&lease.prefill.pick, &lease.decode.pick);
+        if preflight::is_needed(&job, &engines) {
+            let decode = &lease.decode.pick;
+            plan = Box::pin(preflight::confirm(&job, &part, decode, &engines, plan)).await?;
+        }
+        let can_stand_in = engines.prefill_serves_plain();
         let failure = match try_once(&job, &part, lease, plan).await {
             Ok(answer) => {
                 app.retry_budget.lock().record_success();

@@ -30,6 +30,8 @@ pub struct KvCapacity {
 #[derive(Debug, Default, PartialEq)]
 pub struct EngineReport {
     pub capacity: Option<KvCapacity>,
+    /// It runs speculative decoding.
+    pub speculates: bool,
     pub ranks: BTreeMap<u32, RankReport>,
 }
 
@@ -64,6 +66,7 @@ impl EngineReport {
         for (name, labels, value) in text.lines().filter_map(sample) {
             match name {
                 "cache_config_info" => report.capacity = Some(capacity(labels)),
+                "spec_decode_num_drafts_total" => report.speculates = true,
                 "num_requests_waiting" => report.rank(labels).waiting = Some(value),
                 "num_requests_running" => report.rank(labels).running = Some(value),
                 "num_requests_waiting_by_reason" if labels.contains("reason=\"deferred\"") => {

@@ -45,6 +45,7 @@ pub struct Profile {
     /// `None` when the list needs a key that the proxy lacks.
     pub models: Option<Vec<Model>>,
     pub capacity: KvCapacity,
+    pub speculates: bool,
 }
 
 #[derive(Debug)]
@@ -99,6 +100,10 @@ impl Instance {
 
     pub fn may_serve(&self, model: &str) -> bool {
         self.profile.models.is_none() || self.model_names().any(|name| name == model)
+    }
+
+    pub fn has_adapter(&self, name: &str) -> bool {
+        self.profile.models.iter().flatten().any(|x| x.id == name && x.parent.is_some())
     }
 
     pub fn context_length(&self) -> Option<u64> {

@@ -92,6 +92,11 @@ pub struct Capabilities {
     /// Hazard: a rejected decode leg can kill decode (READ) or a running prefill (WRITE).
     pub read_rejection_may_crash: bool,
     pub write_rejection_may_crash: bool,
+    /// Hazard: `min_tokens` masks stop ids without checking that they are in the vocabulary.
+    pub unchecked_stop_ids: bool,
+    /// Hazard: `min_tokens` with very many stop ids, or with a limit that
+    /// `/inference/v1/generate` has to fill in, kills the engine.
+    pub min_tokens_may_crash: bool,
 
     /// Serves a request that has no transfer params. READ prefill always does.
     pub plain_write_prefill: bool,
@@ -130,6 +135,8 @@ impl From<Versions> for Capabilities {
             clean_write_abort: v.since(35),
             read_rejection_may_crash: v.may_be(21, 30),
             write_rejection_may_crash: v.may_be(24, 27),
+            unchecked_stop_ids: v.may_be(0, 28),
+            min_tokens_may_crash: v.may_be(0, 34),
 
             plain_write_prefill: v.since(28),
             plain_read_decode: v.since(33),

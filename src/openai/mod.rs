@@ -4,6 +4,7 @@ mod legs;
 mod merge;
 mod plan;
 mod prompt;
+mod rejection;
 mod request;
 mod rewrite;
 mod route;

@@ -1,7 +1,7 @@
 //! Chooses how a given pair of engines can serve a request safely.
 
 use super::request::Obstacle;
-use super::{Prompt, Request, Route};
+use super::{Request, Route};
 use crate::error::ApiError;
 use crate::moriio::{Capabilities, Mode, Role};
 
@@ -13,6 +13,8 @@ pub struct Engines<'a> {
     pub any_dp: bool,
     /// Decode's `max_model_len`.
     pub context: Option<u64>,
+    /// Speculative decoding refuses `min_p` and `logit_bias`, and prefill often runs without it.
+    pub decode_speculates: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -87,7 +89,12 @@ impl Request {
         self.obstacle.is_none()
     }
 
-    pub fn plan(&self, prompt: &Prompt, engines: &Engines) -> Result<Plan, ApiError> {
+    pub fn plan(&self, engines: &Engines) -> Result<Plan, ApiError> {
+        self.check_survivable(engines.prefill)?;
+        self.check_survivable(engines.decode)?;
+        if engines.must_not_reject() && self.decode_may_reject(engines) {
+            return Ok(Plan::PrefillAlone);
+        }
         let splittable = engines.can_disaggregate(self.route);
         if (self.obstacle.is_some() || !splittable) && engines.prefill_serves_plain() {
             return Ok(Plan::PrefillAlone);
@@ -105,15 +112,14 @@ impl Request {
                 Err(needs_one_instance(&format!("This use of `{key}`")).about(key))
             }
             Some(Obstacle::Invalid(key)) => Err(invalid(key)),
-            Some(Obstacle::ShortLimit) | None => Ok(self.order_of_legs(prompt, engines)),
+            Some(Obstacle::ShortLimit) | None => Ok(self.order_of_legs(engines)),
         }
     }
 
-    fn order_of_legs(&self, prompt: &Prompt, engines: &Engines) -> Plan {
-        // A rejection that reaches prefill in mid-prompt can kill it, so a request that might not
-        // fit lets prefill finish first. No token is shorter than a byte.
-        let risky = engines.prefill.write_rejection_may_crash
-            && engines.overflows(prompt.bytes, self.limit);
+    fn order_of_legs(&self, engines: &Engines) -> Plan {
+        // A decode that rejects its leg tells prefill so, which kills a prefill in mid-prompt.
+        // Not every rejection can be foreseen, so such a prefill always finishes first.
+        let risky = engines.prefill.write_rejection_may_crash;
         // Without `min_tokens`, only its reply shows that prefill handed over.
         let unforced = self.route == Route::Responses;
         match engines.mode {
@@ -135,7 +141,6 @@ fn invalid(key: &'static str) -> ApiError {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Part;
     use super::super::request::tests::parse;
     use super::*;
     use crate::moriio::Versions;
@@ -148,7 +153,8 @@ mod tests {
         let scoring = r#"{"echo":true,"logprobs":1,"max_tokens":1}"#;
         for (route, body, mode, version, expected) in [
             (Completions, "{}", Read, "0.35", Some(InSequence)),
-            (Completions, "{}", Write, "0.26", Some(AtOnce)),
+            (Completions, "{}", Write, "0.23", Some(AtOnce)),
+            (Completions, "{}", Write, "0.26", Some(InSequence)),
             (Completions, r#"{"max_tokens":2000}"#, Write, "0.26", Some(InSequence)),
             (Completions, r#"{"max_tokens":2000}"#, Write, "0.35", Some(AtOnce)),
             (Completions, r#"{"max_tokens":1}"#, Write, "0.21", Some(AtOnce)),
@@ -162,10 +168,15 @@ mod tests {
             (Messages, "{}", Write, "0.22", None),
         ] {
             let engine = version.parse::<Versions>().unwrap().into();
-            let (prefill, decode, context) = (&engine, &engine, Some(1024));
-            let engines = Engines { mode, prefill, decode, any_dp: false, context };
-            let request = parse(route, body).unwrap();
-            let plan = request.plan(&request.prompt(&Part::default()), &engines);
+            let engines = Engines {
+                mode,
+                prefill: &engine,
+                decode: &engine,
+                any_dp: false,
+                context: Some(1024),
+                decode_speculates: false,
+            };
+            let plan = parse(route, body).unwrap().plan(&engines);
             assert_eq!(plan.ok(), expected, "{route:?} {body} {mode:?} {version}");
         }
     }

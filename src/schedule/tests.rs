@@ -167,7 +167,7 @@ fn a_decode_that_is_behind_is_given_no_more() {
     assert!(submit(&mut scheduler, ask(10, Vec::new()), later).is_none());
     for (waiting, deferred, placed) in [(4, 0, 0), (4, 0, 0), (1, 1, 0), (3, 0, 1)] {
         let rank = RankReport { waiting: Some(waiting), deferred, ..RankReport::default() };
-        let report = EngineReport { capacity: None, ranks: [(0, rank)].into() };
+        let report = EngineReport { ranks: [(0, rank)].into(), ..EngineReport::default() };
         scheduler.observe(InstanceId(2), &report, later..later);
         assert_eq!(scheduler.advance(later).len(), placed);
     }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::engine::{Life, remember};
 use super::generation::Generation;
 use super::replies::{Api, error};
-use super::{Leg, Spec, text};
+use super::{Leg, Spec, text, validation};
 
 fn cache_config(spec: &Spec) -> String {
     let blocks = spec.kv_tokens / 16 / spec.context_parallel * u64::from(spec.dp);
@@ -39,8 +39,22 @@ fn metrics(life: &Life) -> String {
         ("num_requests_running{", life.running.load(Relaxed).saturating_sub(unscheduled)),
         ("generation_tokens_total{", life.generated.load(Relaxed)),
     ];
+    let speculation = life.spec.speculates.then_some("vllm:spec_decode_num_drafts_total 0.0\n");
     let lines = |rank| figures.map(|(name, n)| format!("vllm:{name}engine=\"{rank}\"}} {n}.0\n"));
-    (0..life.spec.dp).flat_map(lines).collect::<String>() + &cache_config(&life.spec)
+    (0..life.spec.dp).flat_map(lines).collect::<String>()
+        + &cache_config(&life.spec)
+        + speculation.unwrap_or_default()
+}
+
+fn models(life: &Life) -> Value {
+    let spec = &life.spec;
+    let card = |id: &String| match spec.models.contains(id) {
+        true => {
+            json!({"id": id, "object": "model", "owned_by": "vllm", "max_model_len": spec.max_model_len})
+        }
+        false => json!({"id": id, "object": "model", "owned_by": "vllm", "parent": spec.models[0]}),
+    };
+    json!({"object": "list", "data": life.models.lock().iter().map(card).collect::<Vec<_>>()})
 }
 
 fn is_authorized(life: &Life, leg: &Leg) -> bool {
@@ -77,11 +91,15 @@ pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<R
         "/version" => json(
             json!({"version": spec.reported_version.clone().unwrap_or(format!("0.{}.0", spec.minor))}),
         ),
-        "/v1/models" => {
-            let model = |id| json!({"id": id, "object": "model", "owned_by": "vllm", "max_model_len": spec.max_model_len});
-            json(
-                json!({"object": "list", "data": spec.models.iter().map(model).collect::<Vec<_>>()}),
-            )
+        "/v1/models" => json(models(&life)),
+        "/detokenize" => {
+            let known = leg.body["tokens"][0].as_u64() < Some(validation::VOCABULARY);
+            json(json!({"prompt": if known { "word" } else { "" }}))
+        }
+        path if path.ends_with("render") => {
+            let api = path.strip_suffix("/render").and_then(Api::at);
+            let rejection = api.and_then(|api| validation::rejection(spec, api, &leg.body));
+            rejection.map_or_else(|| json(json!({"token_ids": [1]})), |reason| error(400, reason))
         }
         "/tokenize" => json(json!({"count": text::count_tokens(&leg.body["prompt"])})),
         path => {

@@ -59,6 +59,8 @@ pub struct Life {
     pub fabric: Fabric,
     pub port: u16,
     pub notify: u16,
+    /// The spec's models, and then the adapters that are loaded.
+    pub models: Mutex<Vec<String>>,
     pub faults: Mutex<VecDeque<Fault>>,
     pub legs: Mutex<VecDeque<Leg>>,
     pub stored: Mutex<VecDeque<Value>>,
@@ -127,6 +129,7 @@ impl Engine {
         let number = fabric.nodes().add(spec.clone(), address.port(), notify);
         let life = Arc::new(Life {
             number,
+            models: Mutex::new(spec.models.clone()),
             spec,
             fabric: fabric.clone(),
             port: address.port(),
@@ -185,6 +188,11 @@ impl Engine {
     /// As when another proxy's legs wait here.
     pub fn defer_for_others(&self, requests: u64) {
         self.life.deferred_for_others.store(requests, Relaxed);
+    }
+
+    pub fn set_adapters(&self, adapters: &[&str]) {
+        let adapters = adapters.iter().map(ToString::to_string);
+        *self.life.models.lock() = self.spec().models.iter().cloned().chain(adapters).collect();
     }
 
     pub fn stall_pings(&self) {

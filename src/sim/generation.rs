@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::engine::{Life, remember};
 use super::replies::{Api, Envelope, error, error_body};
 use super::transfer::Transfer;
-use super::{Fault, Leg, text};
+use super::{Fault, Leg, text, validation};
 
 pub struct Generation {
     life: Arc<Life>,
@@ -69,24 +69,17 @@ impl Generation {
     fn rejection(&self) -> Option<Response> {
         let (spec, body, envelope) = (&self.life.spec, &self.leg.body, &self.envelope);
         let previous = body["previous_response_id"].as_str();
-        let reason = if !spec.models.contains(&envelope.model) {
+        if !self.life.models.lock().contains(&envelope.model) {
             return Some(error(404, &format!("The model `{}` does not exist.", envelope.model)));
-        } else if previous
-            .is_some_and(|id| !self.life.stored.lock().iter().any(|reply| reply["id"] == id))
-        {
+        }
+        if previous.is_some_and(|id| !self.life.stored.lock().iter().any(|x| x["id"] == id)) {
             return Some(error(404, "Response not found."));
-        } else if envelope.prompt_tokens + envelope.tokens > spec.max_model_len {
-            "This model's maximum context length is exceeded."
-        } else if self.sampling()["min_tokens"].as_u64() > Some(envelope.tokens.max(1)) {
-            "min_tokens must be less than or equal to max_tokens."
-        } else if envelope.tokens == 0 && body["echo"] != true {
-            "max_tokens must be at least 1."
-        } else if body["stream_options"].is_object() && body["stream"] != true {
-            "Stream options can only be defined when `stream=True`."
-        } else {
-            return None;
-        };
-        Some(error(400, reason))
+        }
+        if let Some(reason) = validation::crash(spec, envelope.api, body) {
+            self.life.fabric.nodes().crash(self.life.number, reason.into());
+            return Some(error(500, "EngineDeadError"));
+        }
+        validation::rejection(spec, envelope.api, body).map(|reason| error(400, reason))
     }
 
     pub async fn respond(mut self) -> io::Result<Response> {

@@ -13,6 +13,7 @@ mod sockets;
 mod spec;
 pub mod text;
 mod transfer;
+mod validation;
 
 #[cfg(any(test, fuzzing))]
 pub use connector::find_peer;

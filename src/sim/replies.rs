@@ -47,12 +47,16 @@ impl Api {
     }
 
     pub fn limit(self, body: &Value) -> u64 {
+        self.stated_limit(body).unwrap_or(16)
+    }
+
+    pub fn stated_limit(self, body: &Value) -> Option<u64> {
         let keys: &[&str] = match self {
             Self::Responses => &["max_output_tokens"],
             Self::Chat => &["max_completion_tokens", "max_tokens"],
             _ => &["max_tokens"],
         };
-        keys.iter().find_map(|key| self.sampling(body)[key].as_u64()).unwrap_or(16)
+        keys.iter().find_map(|key| self.sampling(body)[key].as_u64())
     }
 
     pub fn prompts(self, body: &Value) -> Vec<Value> {

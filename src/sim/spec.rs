@@ -25,6 +25,9 @@ pub struct Spec {
     pub kv_tokens: u64,
     /// Decode context parallelism: each block holds this many times its size.
     pub context_parallel: u64,
+    /// A cap on every answer, as `--override-generation-config` sets.
+    pub max_new_tokens: u64,
+    pub speculates: bool,
     /// False is `--disable-log-stats`.
     pub keeps_stats: bool,
     pub defer_timeout: Duration,
@@ -50,6 +53,8 @@ impl Spec {
             max_model_len: 1 << 20,
             kv_tokens: 16_000_000,
             context_parallel: 1,
+            max_new_tokens: u64::MAX,
+            speculates: false,
             keeps_stats: true,
             defer_timeout: Duration::from_secs(60),
             step: Duration::ZERO,

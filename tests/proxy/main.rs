@@ -18,6 +18,7 @@ mod legs;
 mod limits;
 mod operator;
 mod registration;
+mod rejections;
 mod replicas;
 mod retries;
 mod routes;
