@@ -6,7 +6,9 @@ use std::num::NonZeroU32;
 use http::HeaderValue;
 
 use super::KvCapacity;
-use crate::moriio::{Capabilities, Host, HttpAddress, Registration, Topology, Versions};
+use crate::moriio::{
+    Capabilities, Host, HttpAddress, Mode, Registration, Role, Topology, Versions,
+};
 
 /// Names one registration. A ping that differs from the last gets a new one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -64,7 +66,7 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// `assumed` stands in for a version that says nothing.
+    /// `assumed` is the operator's `engine_version`.
     pub fn new(
         id: InstanceId,
         registration: Registration,
@@ -73,8 +75,7 @@ impl Instance {
         profile: Profile,
         assumed: Option<Versions>,
     ) -> Self {
-        let reported = profile.version.as_deref().and_then(|version| version.parse().ok());
-        let known = reported.or(assumed);
+        let known = Versions::of_engine(profile.version.as_deref(), assumed);
         let usable = settings.and_then(|settings| settings.usable_dp_ranks);
         let authority = HeaderValue::try_from(registration.http.to_string());
         Self {
@@ -134,6 +135,16 @@ impl Instance {
         }
     }
 
+    /// A danger that the proxy cannot keep it from.
+    pub fn hazard(&self) -> Option<&'static str> {
+        let Registration { role, mode, .. } = self.registration;
+        (role == Role::Prefill && mode == Mode::Write && self.capabilities.chunked_write_hangs)
+            .then_some(
+                "before vLLM 0.23, a WRITE prefill hangs for good on a prompt longer than its \
+                 --max-num-batched-tokens; raise that to --max-model-len, or upgrade",
+            )
+    }
+
     /// The notify port of every TP rank of a DP rank, if they are all known.
     pub fn notify_endpoints(&self, dp_rank: u32) -> Option<Vec<SocketAddr>> {
         if self.topology.is_multi_node_tp() {
@@ -149,7 +160,6 @@ impl Instance {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::moriio::{Mode, Role};
 
     pub fn instance(
         number: u16,

@@ -61,7 +61,9 @@ impl Member {
             (Health::Healthy, None) if self.draining => {
                 because("draining", "an operator drained it")
             }
-            (Health::Healthy, None) => ("serving", self.warning.clone()),
+            (Health::Healthy, None) => {
+                ("serving", self.warning.clone().or(self.instance.hazard().map(Into::into)))
+            }
         }
     }
 

@@ -14,6 +14,14 @@ pub struct Versions {
 const FIRST_WITH_CONNECTOR: u32 = 14;
 const FIRST_SUPPORTED: u32 = 18;
 const LAST_WITH_LEGACY_PING: u32 = 19;
+/// vLLM's releases are further apart than this.
+const FEWEST_COMMITS_A_RELEASE: u32 = 300;
+
+/// The number after `dev`, in a development build's version.
+fn commits_past_tag(version: &str) -> Option<u32> {
+    let public = version.split('+').next()?;
+    Some(public.split_once("dev")?.1.trim().parse().unwrap_or(0))
+}
 
 impl Versions {
     /// All that the form of its ping says about an engine.
@@ -22,6 +30,16 @@ impl Versions {
             true => Self { oldest: FIRST_SUPPORTED, newest: LAST_WITH_LEGACY_PING },
             false => Self { oldest: LAST_WITH_LEGACY_PING + 1, newest: u32::MAX },
         }
+    }
+
+    /// What to go by, given an engine's `/version` and the operator's `assumed` version.
+    ///
+    /// A development build is numbered from the last tag that its branch has, which can be
+    /// several releases behind its code. So only a release's own number beats the operator's.
+    pub fn of_engine(reported: Option<&str>, assumed: Option<Self>) -> Option<Self> {
+        let parsed = reported.and_then(|text| text.parse().ok());
+        let development = reported.is_some_and(|text| commits_past_tag(text).is_some());
+        if development { assumed.or(parsed) } else { parsed.or(assumed) }
     }
 
     fn since(self, minor: u32) -> bool {
@@ -49,12 +67,13 @@ impl FromStr for Versions {
         let patch = parts.next().unwrap_or("0");
         // A development build lies between two releases: 0.24.1.dev5 comes after 0.24.0 and may
         // hold much of 0.25, while 0.24.0rc1 and 0.24.0.dev5 may lack some of 0.24.
-        let development = patch.contains("dev");
+        let commits = commits_past_tag(patch);
+        let development = commits.is_some();
         let first_patch = patch.starts_with('0') || patch.starts_with("dev");
         let before_release = first_patch && (development || patch.contains("rc"));
         Ok(Self {
             oldest: minor - u32::from(before_release),
-            newest: minor + u32::from(development),
+            newest: minor + commits.map_or(0, |commits| 1 + commits / FEWEST_COMMITS_A_RELEASE),
         })
     }
 }
@@ -77,6 +96,8 @@ pub struct Capabilities {
     pub dp_with_tp: bool,
     /// Hazard: WRITE decode looks for its prefill in the id's decode slot.
     pub write_notifies_decode_slot: bool,
+    /// Hazard: WRITE prefill spins for good on a prompt that takes more than one step.
+    pub chunked_write_hangs: bool,
 
     /// Hazard: prefill frees uncollected blocks after `defer_timeout`.
     pub frees_after_defer_timeout: bool,
@@ -125,6 +146,7 @@ impl From<Versions> for Capabilities {
             multi_pod_dp: v.since(28),
             dp_with_tp: v.since(35),
             write_notifies_decode_slot: v.may_be(20, 22),
+            chunked_write_hangs: v.may_be(0, 22),
 
             frees_after_defer_timeout: v.may_be(23, u32::MAX),
             release_by_id: v.since(23),
@@ -163,6 +185,7 @@ mod tests {
             ("v0.27.1+rocm700", 27, 27),
             ("0.24.0rc1", 23, 24),
             ("0.24.1rc1.dev50+gabc", 24, 25),
+            ("0.23.1rc1.dev1451+gd02df748b", 23, 28),
             ("1.0.0", 1000, 1000),
         ] {
             assert_eq!(text.parse(), Ok(Versions { oldest, newest }), "{text}");

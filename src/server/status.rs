@@ -85,7 +85,7 @@ impl WorkerStatus {
             tp_size: ping.tp_size,
             dp_size: ping.dp_size,
             state: state.into(),
-            reason: reason.or(ejected),
+            reason: ejected.filter(|_| member.is_serving()).or(reason),
             last_ping_secs: age(member.last_ping),
             ranks,
         }

@@ -37,6 +37,9 @@ pub fn log_state_change(before: &Member, after: &Member) {
         let (mode, tp, dp) = (ping.mode.name(), ping.tp_size, ping.dp_size);
         // Scripts count the toy proxy's phrase or vllm-router's, one line to an instance.
         tracing::info!(target: ANNOUNCE, "Registered {role} {name} (Add {role}): {mode}, TP {tp}, DP {dp}, vLLM {version}");
+        if let Some(hazard) = instance.hazard() {
+            tracing::warn!("{name}: {hazard}");
+        }
         if !instance.version_known {
             tracing::warn!(
                 "the version of {name} is unknown, so it gets only what is safe on all; see --engine-version"

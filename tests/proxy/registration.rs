@@ -138,3 +138,31 @@ async fn failing_to_bind_is_fatal() {
         assert!(!succeeded && output.contains("in use"), "{output}");
     }
 }
+
+#[tokio::test]
+async fn the_version_setting_beats_a_development_build_but_not_a_release() {
+    for (reported, pairs) in [("0.23.1rc1.dev1451+gd02df748b", true), ("0.23.1+rocm700", false)] {
+        let flags = ["--engine-version=0.26.0", "--pair-wait-secs=0"];
+        let fleet = Fleet::of(1, READ, &flags, |spec| {
+            spec.minor = 26;
+            spec.reported_version = Some(reported.into());
+            spec.tp = if spec.prefill { 4 } else { 8 };
+        })
+        .await;
+        let answer = fleet.complete(&completion(json!({}))).await;
+        assert_eq!(answer.status, if pairs { 200 } else { 503 }, "{answer:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_write_prefill_that_a_long_prompt_would_hang_is_warned_of() {
+    for (read, minor, warnings) in [(WRITE, 22, 1), (WRITE, 23, 0), (READ, 22, 0)] {
+        let fleet = Fleet::of(1, read, &[], |spec| spec.minor = minor).await;
+        let (ready, status) = fleet.cli(&["status"]).await;
+        assert!(ready);
+        assert_eq!(status.matches("--max-num-batched-tokens").count(), warnings, "{status}");
+        if warnings > 0 {
+            assert_eq!(fleet.logged("--max-num-batched-tokens").await["level"], "WARN");
+        }
+    }
+}
