@@ -6,6 +6,8 @@ use super::{Part, Request, Route};
 use crate::json::{self, Edit, Object, Rope, lax, literal};
 
 const PARAMS: &str = "kv_transfer_params";
+/// Fields that name an address for an engine to dial, or that steer its connectors or ranks.
+const STEERING_KEYS: [&str; 4] = [PARAMS, "ec_transfer_params", "kv_hints", "data_parallel_rank"];
 
 #[derive(Debug, Clone)]
 pub enum Leg {
@@ -20,13 +22,19 @@ pub enum Leg {
     },
 }
 
-/// `object[key]` without transfer params, which vLLM would take from there too.
+fn steering_removed(object: &Object) -> impl Iterator<Item = Edit> {
+    STEERING_KEYS.into_iter().filter(|key| object.raw(key).is_some()).map(|key| (key, None))
+}
+
+/// `object[key]` without steering keys, which vLLM would take from there too.
 fn without_params(object: &Object, key: &'static str) -> Option<Edit> {
     object.raw(key)?;
     // Always an edit, so that an earlier repetition of the key goes too. What is not an object
     // is left for the engine to reject, and one too large to index is dropped.
     let value = match object.child(key) {
-        Some(child) if child.raw(PARAMS).is_some() => Some(child.edited(&[(PARAMS, None)])),
+        Some(child) if steering_removed(&child).next().is_some() => {
+            Some(child.edited(&steering_removed(&child).collect::<Vec<_>>()))
+        }
         None if object.get(key).is_some_and(|raw| raw.starts_with(b"{")) => None,
         _ => object.shared(key).or(Some(literal("null"))),
     };
@@ -74,6 +82,8 @@ impl Request {
         edits.extend(part.prompt.clone().map(|prompt| ("prompt", Some(prompt))));
         edits.extend(without_params(&self.body, "vllm_xargs"));
         edits.extend([("request_id", Some(id)), (PARAMS, params)]);
+        // The first edit of a key is the one that counts, so the proxy's own params stay.
+        edits.extend(steering_removed(&self.body));
         self.body.splice(&edits)
     }
 

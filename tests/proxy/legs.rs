@@ -156,3 +156,20 @@ async fn proxy_variables_are_ignored() {
         .await;
     assert!(trap.accept().is_err());
 }
+
+#[tokio::test]
+async fn no_field_that_names_an_address_reaches_an_engine() {
+    let fleet = Fleet::pair(READ).await;
+    let steering = json!({"ec_transfer_params": {"peer_host": "smuggled"}, "kv_hints": "smuggled"});
+    let nested = json!({"vllm_xargs": steering, "token_ids": [1], "sampling_params": {"extra_args": steering}});
+    for (path, more) in [
+        ("/v1/completions", json!({"prompt": "a", "vllm_xargs": steering})),
+        ("/v1/completions", json!({"prompt": "a", "max_tokens": 1})),
+        ("/inference/v1/generate", nested),
+    ] {
+        assert_eq!(fleet.post(path, &merged(steering.clone(), more)).await.status, 200);
+    }
+    let legs: Vec<_> = fleet.engines().flat_map(|engine| engine.legs()).collect();
+    assert_eq!(legs.len(), 5);
+    assert!(legs.iter().all(|leg| !leg.body.to_string().contains("smuggled")), "{legs:?}");
+}
