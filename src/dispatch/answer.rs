@@ -4,6 +4,9 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use http::{HeaderMap, StatusCode};
 
+use super::Failure;
+use crate::openai::{Route, sse};
+
 #[derive(Debug, Clone)]
 pub struct Reply {
     pub status: StatusCode,
@@ -24,6 +27,24 @@ pub struct Piece {
     /// How many of them carry output.
     pub outputs: u64,
     pub flow: Flow,
+}
+
+impl Piece {
+    pub fn keep_alive() -> Self {
+        Self { bytes: sse::KEEP_ALIVE, outputs: 0, flow: Flow::Continues }
+    }
+
+    /// The error event for a failure that comes after the stream's status has been sent.
+    pub fn broken(route: Route, failure: &Failure) -> Self {
+        let (bytes, reason) = match failure {
+            Failure::Proxy(error) => (sse::failure_event(route, error), error.message.clone()),
+            Failure::Engine(reply) => (
+                sse::error_event(route, &reply.body),
+                format!("An engine answered {}.", reply.status),
+            ),
+        };
+        Self { bytes, outputs: 0, flow: Flow::Broken(reason) }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use http::{HeaderMap, Method, Uri};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::connection::Connection;
-use super::exchange::{Output, exchange};
+use super::exchange::{Output, Reading, exchange};
 use super::failure::{LegError, LegFailure};
 use super::job::engine_request;
 use super::relay::{Source, Verdict, relay};
@@ -122,6 +122,12 @@ pub async fn call(
     call: &Call,
 ) -> Result<Answer, Failure> {
     let settings = app.settings();
+    let reading = Reading {
+        route: None,
+        ids: call.ids.clone(),
+        max_bytes: settings.max_payload_size.get(),
+        keep_alives: None,
+    };
     let once = || async {
         let connection =
             Connection::open(instance.addresses.http, settings.connect_timeout_secs.0).await?;
@@ -129,7 +135,7 @@ pub async fn call(
         body.share(&call.body, &call.body);
         let request =
             engine_request(instance, call.method.clone(), call.uri.clone(), &call.headers, body);
-        exchange(connection, request, &call.ids, settings.max_payload_size.get()).await
+        exchange(connection, request, &reading).await
     };
     // These calls hold no blocks, so one that met a closed connection can simply be repeated.
     let twice = async {

@@ -1,15 +1,20 @@
 //! One HTTP exchange with an engine, up to its whole reply or its first token.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HeaderName, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::Value;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 
 use super::Reply;
 use super::connection::{Connection, EngineBody, LegBody};
 use super::failure::LegError;
-use crate::openai::IdRewrite;
 use crate::openai::sse::{self, Framer, Kind};
+use crate::openai::{IdRewrite, Route, is_aborted_reply};
 use crate::telemetry::LegSpan;
 
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
@@ -17,6 +22,21 @@ pub const OVERSIZED: LegError = LegError::Malformed("a reply over max_payload_si
 /// The others describe the engine's own connection, or show its request id.
 static RELAYED_HEADERS: [HeaderName; 4] =
     [CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, HeaderName::from_static("endpoint-load-metrics")];
+
+/// vLLM writes an abort straight after the event that opens an answer. But a parser may hold back
+/// a healthy answer for long, so an opening that stands alone for this time counts as a token.
+const WAIT_AFTER_OPENING: Duration = Duration::from_millis(250);
+
+/// How a reply is to be read.
+pub struct Reading {
+    /// `None` for a call that generates nothing.
+    pub route: Option<Route>,
+    /// Applied to the body of an error.
+    pub ids: IdRewrite,
+    pub max_bytes: usize,
+    /// Told of each keep-alive that comes before the first token.
+    pub keep_alives: Option<Arc<Notify>>,
+}
 
 pub enum Output {
     Whole(Reply),
@@ -34,12 +54,11 @@ pub struct OpenStream {
     pub span: LegSpan,
 }
 
-/// Any status but 2xx is an error. `ids` is applied to such a reply's body.
+/// Any status but 2xx is an error.
 pub async fn exchange(
     connection: Box<Connection>,
     request: http::Request<LegBody>,
-    ids: &IdRewrite,
-    max_bytes: usize,
+    reading: &Reading,
 ) -> Result<Output, LegError> {
     let (http::response::Parts { status, headers: all, .. }, body) =
         connection.send(request).await?.into_parts();
@@ -50,20 +69,21 @@ pub async fn exchange(
     let is_stream =
         headers.get(CONTENT_TYPE).is_some_and(|x| x.as_bytes().starts_with(b"text/event-stream"));
     let mut reply = if is_stream && status.is_success() {
-        match first_token(body, headers, max_bytes).await? {
+        match first_token(body, headers, reading).await? {
             Ok(stream) => return Ok(Output::Stream(stream)),
             Err(error) => error,
         }
     } else {
-        Reply { status, headers, body: read_whole(body, max_bytes).await? }
+        Reply { status, headers, body: read_whole(body, reading.max_bytes).await? }
     };
     if reply.status.is_success() {
-        return Ok(Output::Whole(reply));
+        let aborted = reading.route.is_some_and(|route| is_aborted_reply(route, &reply.body));
+        return if aborted { Err(LegError::Aborted) } else { Ok(Output::Whole(reply)) };
     }
     if !reply.status.is_client_error() && !reply.status.is_server_error() {
         return Err(LegError::Malformed("a redirect"));
     }
-    reply.body = ids.apply(reply.body);
+    reply.body = reading.ids.apply(reply.body);
     Err(LegError::Status(Box::new(reply)))
 }
 
@@ -87,36 +107,52 @@ async fn read_whole(mut body: EngineBody, max_bytes: usize) -> Result<Bytes, Leg
 async fn first_token(
     mut body: EngineBody,
     headers: HeaderMap,
-    max_bytes: usize,
+    reading: &Reading,
 ) -> Result<Result<Box<OpenStream>, Reply>, LegError> {
-    let (mut framer, mut preamble) = (Framer::default(), Vec::new());
-    let withdrawn =
-        |error, preamble: &[u8]| if preamble.is_empty() { error } else { LegError::Withdrawn };
-    while let Some(chunk) = body.chunk().await.map_err(|error| withdrawn(error, &preamble))? {
-        let run = framer.push(chunk);
-        match sse::events(&run).find(|event| event.kind() != Kind::Preamble) {
-            Some(event) if event.kind() == Kind::Error => return Ok(Err(error_reply(event))),
-            Some(_) => {
-                let first = if preamble.is_empty() {
-                    run.clone()
-                } else {
-                    [&preamble, &run[..]].concat().into()
-                };
-                return Ok(Ok(Box::new(OpenStream {
-                    headers,
-                    body,
-                    framer,
-                    first,
-                    span: LegSpan::default(),
-                })));
+    let mut framer = Framer::default();
+    let mut held = Vec::new();
+    let mut has_preamble = false;
+    let mut opened: Option<Instant> = None;
+    'reading: loop {
+        let chunk = match opened {
+            None => body.chunk().await,
+            Some(opened) => match timeout_at(opened + WAIT_AFTER_OPENING, body.chunk()).await {
+                Ok(chunk) => chunk,
+                Err(_) => break,
+            },
+        };
+        let run = match chunk {
+            Ok(Some(chunk)) => framer.push(chunk),
+            _ if has_preamble => return Err(LegError::Withdrawn),
+            Ok(None) => {
+                return Err(LegError::Broken("the stream ended before its first token".into()));
             }
-            None => preamble.extend_from_slice(&run),
+            Err(error) => return Err(error),
+        };
+        let mut events = sse::events(&run);
+        while let Some(event) = events.next() {
+            match event.kind() {
+                Kind::Error => return Ok(Err(error_reply(event))),
+                Kind::Aborted => return Err(LegError::Aborted),
+                Kind::KeepAlive => {
+                    reading.keep_alives.iter().for_each(|client| client.notify_one());
+                    continue;
+                }
+                Kind::Preamble => has_preamble = true,
+                Kind::Output if event.only_opens() => opened = opened.or(Some(Instant::now())),
+                Kind::Output | Kind::End => {
+                    [event].into_iter().chain(events).for_each(|x| held.extend_from_slice(x.0));
+                    break 'reading;
+                }
+            }
+            held.extend_from_slice(event.0);
         }
-        if preamble.len() + framer.unfinished().len() > max_bytes {
+        if held.len() + framer.unfinished().len() > reading.max_bytes {
             return Err(OVERSIZED);
         }
     }
-    Err(withdrawn(LegError::Broken("the stream ended before its first token".into()), &preamble))
+    let first = held.into();
+    Ok(Ok(Box::new(OpenStream { headers, body, framer, first, span: LegSpan::default() })))
 }
 
 fn error_reply(event: sse::Event) -> Reply {

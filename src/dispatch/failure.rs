@@ -22,6 +22,8 @@ pub enum LegError {
     /// vLLM does this to a `/v1/responses` stream that it finds invalid.
     #[error("ended the stream before its first token, perhaps because the request is invalid")]
     Withdrawn,
+    #[error("aborted the request, as it does while it shuts down")]
+    Aborted,
     #[error("answered {}", .0.status)]
     Status(Box<Reply>),
     #[error("did not hand over its KV: {0}")]
@@ -92,7 +94,9 @@ impl LegError {
             _ if self.is_rejection() => Retry::Never,
             _ if self.is_refusal() => Retry::Free,
             Self::Stale | Self::WouldReject => Retry::Free,
-            Self::Broken(_) | Self::Withdrawn | Self::Late(Lateness::Unstarted) => Retry::Counted,
+            Self::Broken(_) | Self::Withdrawn | Self::Aborted | Self::Late(Lateness::Unstarted) => {
+                Retry::Counted
+            }
             Self::Late(_) => Retry::Free,
             _ => Retry::Budgeted,
         }
@@ -115,7 +119,7 @@ impl LegError {
         match self {
             Self::Unreachable(_) => "unreachable",
             Self::Stale => "stale_connection",
-            Self::Broken(_) | Self::Withdrawn => "broken_connection",
+            Self::Broken(_) | Self::Withdrawn | Self::Aborted => "broken_connection",
             Self::Status(_) => "error_status",
             Self::Handoff(_) => "no_handoff",
             Self::Malformed(_) => "malformed_reply",

@@ -8,7 +8,7 @@ use http::HeaderMap;
 
 use super::{Answer, Failure, Flow, Job, Piece, direct, sequence};
 use crate::error::ApiError;
-use crate::openai::{Route, StreamMerger, merge_replies, sse};
+use crate::openai::{StreamMerger, merge_replies, sse};
 
 /// Sequences of one request that run at once.
 const CONCURRENCY: usize = 64;
@@ -76,25 +76,26 @@ fn part_stream(
     }
 }
 
-fn broken(route: Route, failure: &Failure) -> Piece {
-    let (bytes, reason) = match failure {
-        Failure::Proxy(error) => (sse::failure_event(route, error), error.message.clone()),
-        Failure::Engine(reply) => {
-            (sse::error_event(route, &reply.body), format!("An engine answered {}.", reply.status))
-        }
-    };
-    Piece { bytes, outputs: 0, flow: Flow::Broken(reason) }
-}
-
 async fn merge_streams(job: Arc<Job>) -> Result<Answer, Failure> {
     let (route, mut merger) = (job.request.route, StreamMerger::new(job.request.samples));
     let parts: Vec<_> = job.request.parts().enumerate().collect();
     let mut awaited = parts.len().min(CONCURRENCY);
+    // Merging drops the parts' own keep-alives, so the server is told to send one.
+    let keep_alives = job.keep_alives.clone();
+    let note_silence = move |next: &Result<Progress, Failure>| {
+        if let (Ok(Progress::Events(_, piece)), Some(client)) = (next, &keep_alives)
+            && piece.outputs == 0
+            && piece.flow == Flow::Continues
+        {
+            client.notify_one();
+        }
+    };
     let start = move |(index, part)| {
         let answer = Box::pin(sequence::serve(job.clone(), part));
         stream::once(answer).flat_map(move |answer| part_stream(index, answer))
     };
-    let mut progress = stream::iter(parts).map(start).flatten_unordered(CONCURRENCY);
+    let mut progress =
+        stream::iter(parts).map(start).flatten_unordered(CONCURRENCY).inspect(note_silence);
 
     // One vLLM checks every prompt before it answers, so a rejection should be a status here too.
     let (mut headers, mut held, mut held_bytes) = (HeaderMap::new(), Vec::new(), 0);
@@ -118,10 +119,10 @@ async fn merge_streams(job: Arc<Job>) -> Result<Answer, Failure> {
                 (Some(bytes), Some(error)) => {
                     Piece { bytes: [&bytes, error.0].concat().into(), ..piece }
                 }
-                (None, _) => broken(route, &unmergeable()),
+                (None, _) => Piece::broken(route, &unmergeable()),
             })
         }
-        Some(Err(failure)) => Some(broken(route, &failure)),
+        Some(Err(failure)) => Some(Piece::broken(route, &failure)),
         None => Some(Piece { bytes: merger.finish(), outputs: 0, flow: Flow::Complete }),
     };
     let all = stream::iter(held).chain(progress).map(Some).chain(stream::iter([None]));

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST, HeaderName};
 use http::{HeaderMap, HeaderValue, Method, Uri};
+use tokio::sync::Notify;
 
 use super::connection::{Connection, LegBody};
-use super::exchange::{JSON, Output, exchange};
+use super::exchange::{JSON, Output, Reading, exchange};
 use super::failure::LegError;
 use super::stored::Stored;
 use crate::app::App;
@@ -39,6 +40,8 @@ pub struct Job {
     pub session: Option<u64>,
     pub pinned: Option<Pinned>,
     pub trail: Arc<Trail>,
+    /// For a stream: told when an engine sends a keep-alive that no relay passes on.
+    pub keep_alives: Option<Arc<Notify>>,
     /// Held for as long as the body is.
     pub _buffer: Reservation,
 }
@@ -108,9 +111,14 @@ impl Job {
             headers.insert(DP_RANK, pick.rank.into());
         }
         let span = self.app.telemetry.start_leg(&self.trail, pick, headers);
-        let (ids, max_bytes) = (self.rewrite_of(id), self.app.settings().max_payload_size.get());
+        let reading = Reading {
+            route: Some(self.request.route),
+            ids: self.rewrite_of(id),
+            max_bytes: self.app.settings().max_payload_size.get(),
+            keep_alives: self.keep_alives.clone(),
+        };
         async move {
-            let mut output = exchange(connection, request, &ids, max_bytes).await;
+            let mut output = exchange(connection, request, &reading).await;
             match &mut output {
                 Ok(Output::Stream(stream)) => stream.span = span,
                 Ok(Output::Whole(_)) => {}

@@ -37,7 +37,7 @@ struct Relay<L> {
     source: Source,
     stream: Box<OpenStream>,
     silence: Pin<Box<Sleep>>,
-    last_heard: Instant,
+    last_output: Instant,
     complete: bool,
     broken: bool,
     _lease: L,
@@ -50,12 +50,12 @@ pub fn relay<L: Send + Unpin + 'static>(
 ) -> Answer {
     let headers = std::mem::take(&mut stream.headers);
     let silence = Box::pin(tokio::time::sleep(source.app.settings().stream_idle_timeout_secs.0));
-    let last_heard = Instant::now();
+    let last_output = Instant::now();
     let relay = Relay {
         source,
         stream,
         silence,
-        last_heard,
+        last_output,
         complete: false,
         broken: false,
         _lease: lease,
@@ -68,7 +68,7 @@ impl<L> Relay<L> {
     fn poll_silence(&mut self, cx: &mut Context) -> Poll<LegError> {
         loop {
             ready!(self.silence.as_mut().poll(cx));
-            let deadline = self.last_heard + self.source.app.settings().stream_idle_timeout_secs.0;
+            let deadline = self.last_output + self.source.app.settings().stream_idle_timeout_secs.0;
             if deadline <= self.silence.deadline() {
                 return Poll::Ready(LegError::TimedOut("stream_idle_timeout_secs"));
             }
@@ -89,7 +89,6 @@ impl<L> Relay<L> {
                     Bytes::copy_from_slice(std::mem::take(&mut self.stream.framer).unfinished());
                 return Poll::Ready(Ok((Event(&rest).kind() == Kind::End).then_some(rest)));
             };
-            self.last_heard = Instant::now();
             run = self.stream.framer.push(chunk);
             if self.stream.framer.unfinished().len()
                 > self.source.app.settings().max_payload_size.get()
@@ -128,22 +127,25 @@ impl<L> Relay<L> {
     }
 }
 
-/// Reads a run of events, and cuts it after an error so that no `[DONE]` follows one.
-fn survey(run: Bytes) -> Piece {
-    let (mut outputs, mut flow, mut length) = (0, Flow::Continues, 0);
+/// Reads a run of events, and cuts it at a failure so that no `[DONE]` follows one.
+/// The flag says that the engine aborted the request.
+fn survey(run: Bytes) -> (Piece, bool) {
+    let mut piece = Piece { bytes: Bytes::new(), outputs: 0, flow: Flow::Continues };
+    let mut length = 0;
     for event in sse::events(&run) {
-        length += event.0.len();
         match event.kind() {
-            Kind::Output => outputs += 1,
-            Kind::Preamble => {}
-            Kind::End => flow = Flow::Complete,
+            Kind::Output => piece.outputs += 1,
+            Kind::Preamble | Kind::KeepAlive => {}
+            Kind::End => piece.flow = Flow::Complete,
+            Kind::Aborted => return (Piece { bytes: run.slice(..length), ..piece }, true),
             Kind::Error => {
-                let flow = Flow::Broken("The engine sent an error event.".into());
-                return Piece { bytes: run.slice(..length), outputs, flow };
+                piece.flow = Flow::Broken("The engine sent an error event.".into());
+                return (Piece { bytes: run.slice(..length + event.0.len()), ..piece }, false);
             }
         }
+        length += event.0.len();
     }
-    Piece { bytes: run, outputs, flow }
+    (Piece { bytes: run, ..piece }, false)
 }
 
 impl<L: Unpin> Stream for Relay<L> {
@@ -164,7 +166,15 @@ impl<L: Unpin> Stream for Relay<L> {
             }
             Err(error) => return Poll::Ready(Some(this.break_off(side, &error))),
         };
-        let mut piece = survey(run);
+        let (mut piece, aborted) = survey(run);
+        if piece.outputs > 0 {
+            this.last_output = Instant::now();
+        }
+        if aborted {
+            let failure = this.break_off(side, &LegError::Aborted);
+            piece.bytes = [piece.bytes, failure.bytes].concat().into();
+            piece.flow = failure.flow;
+        }
         match this.poll_verdict(cx) {
             Poll::Ready(Ok(usage)) => piece.bytes = usage.apply_to_events(piece.bytes),
             Poll::Ready(Err(error)) => {
@@ -172,7 +182,9 @@ impl<L: Unpin> Stream for Relay<L> {
             }
             // Tokens flow, but usage and a clean finish need prefill's word.
             Poll::Pending
-                if piece.flow == Flow::Complete || PrefillUsage::is_mentioned(&piece.bytes) =>
+                if !aborted
+                    && (piece.flow == Flow::Complete
+                        || PrefillUsage::is_mentioned(&piece.bytes)) =>
             {
                 this.stream.first = piece.bytes;
                 return Poll::Pending;

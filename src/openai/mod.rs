@@ -1,5 +1,6 @@
 //! The client-facing APIs, with no I/O: what a request needs, and how legs and replies are edited.
 
+mod abort;
 mod legs;
 mod merge;
 mod plan;
@@ -12,6 +13,7 @@ mod single_instance;
 pub mod sse;
 mod usage;
 
+pub use abort::is_aborted_reply;
 pub use legs::Leg;
 pub use merge::{StreamMerger, merge_replies};
 pub use plan::{Engines, Plan, serves_plain};

@@ -2,8 +2,10 @@
 
 use bytes::{Bytes, BytesMut};
 
-use super::Route;
+use super::{Route, abort};
 use crate::error::ApiError;
+
+pub const KEEP_ALIVE: Bytes = Bytes::from_static(b": keep-alive\n\n");
 
 /// Whether the newline at `at` ends a blank line.
 fn ends_event(bytes: &[u8], at: usize) -> bool {
@@ -49,8 +51,12 @@ pub fn events(mut run: &[u8]) -> impl Iterator<Item = Event<'_>> {
 pub enum Kind {
     /// Sent before the request is scheduled, so it proves nothing.
     Preamble,
+    /// A comment or a ping. An engine's API server sends them even when the engine has hung.
+    KeepAlive,
     Output,
     Error,
+    /// The engine gave the request up.
+    Aborted,
     /// The stream is complete.
     End,
 }
@@ -82,15 +88,27 @@ impl<'a> Event<'a> {
         };
         match (self.field(b"event:"), self.data()) {
             (Some(b"error" | b"response.failed"), _) => Kind::Error,
+            (Some(b"response.completed" | b"message_delta"), Some(data))
+                if abort::is_aborted_ending(data) =>
+            {
+                Kind::Aborted
+            }
             (Some(b"response.completed" | b"response.incomplete" | b"message_stop"), _) => {
                 Kind::End
             }
-            (Some(b"response.created" | b"response.in_progress" | b"ping"), _) => Kind::Preamble,
-            (_, None) => Kind::Preamble,
+            (Some(b"response.created" | b"response.in_progress"), _) => Kind::Preamble,
+            (Some(b"ping"), _) | (_, None) => Kind::KeepAlive,
             (_, Some(b"[DONE]")) => Kind::End,
             (_, Some(data)) if opens_with_error(data) => Kind::Error,
+            (None, Some(data)) if abort::has_aborted_choice(data) => Kind::Aborted,
             (_, Some(_)) => Kind::Output,
         }
+    }
+
+    /// Whether it announces the answer and holds none of it.
+    pub fn only_opens(self) -> bool {
+        self.field(b"event:") == Some(b"message_start")
+            || self.data().is_some_and(abort::names_only_a_role)
     }
 }
 
@@ -121,7 +139,7 @@ mod tests {
             ("data: {\"text\":\"{\\\"error\\\"\"}\n\n", Kind::Output),
             ("data: { \"error\": {}}\r\n\r\n", Kind::Error),
             ("data:[DONE]\n\n", Kind::End),
-            (": keep-alive\n\n", Kind::Preamble),
+            (": keep-alive\n\n", Kind::KeepAlive),
             ("event: response.created\ndata: {}\n\n", Kind::Preamble),
             ("event: message_stop\ndata: {}\n\n", Kind::End),
         ] {

@@ -10,11 +10,12 @@ use http::StatusCode;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::keep_alive::KeepAlive;
 use super::{HANDOFF_HEADER, PIN_HEADER, admin, body, headers, respond, shutdown};
 use crate::app::App;
-use crate::dispatch::{self, Answer, Failure, Flow, Job, Piece};
+use crate::dispatch::{self, Answer, Failure, Job, Piece};
 use crate::error::ApiError;
-use crate::openai::{Limits, Request, Route, generated_tokens, sse};
+use crate::openai::{Limits, Request, Route, generated_tokens};
 use crate::telemetry::{Observation, Trail};
 
 /// A larger body is parsed off the serving thread, whose streams would stall.
@@ -24,15 +25,15 @@ pub async fn generate(app: Arc<App>, route: Route, request: HttpRequest) -> Resp
     let mut observation = Observation::begin(&app, route.path(), request.headers());
     let (trail, pinned) = (observation.trail.clone(), request.headers().contains_key(PIN_HEADER));
     let deadline = app.settings().request_timeout_secs.map(|limit| Instant::now() + limit.0);
-    let result = match (prepare(app, route, request, trail.clone()).await, deadline) {
-        (Ok(job), None) => dispatch::serve(job).await,
-        (Ok(job), Some(deadline)) => Box::pin(serve_until(deadline, job)).await,
-        (Err(error), _) => Err(error.into()),
+    let result = match prepare(app, route, request, trail.clone()).await {
+        Ok(job) => match KeepAlive::of(&job) {
+            Some(keep_alive) => Box::pin(keep_alive.around(Box::pin(serve(job, deadline)))).await,
+            None => serve(job, deadline).await,
+        },
+        Err(error) => Err(error.into()),
     };
-    match &result {
-        Ok(Answer::Whole(reply)) => observation.count_output(generated_tokens(&reply.body)),
-        Ok(Answer::Stream(..)) => observation.first_token(),
-        Err(_) => {}
+    if let Ok(Answer::Whole(reply)) = &result {
+        observation.count_output(generated_tokens(&reply.body));
     }
     let mut response = respond::finish(observation, result, route.dialect());
     if let Some(took) = pinned.then(|| trail.notes().handoff_time).flatten() {
@@ -88,7 +89,15 @@ async fn prepare(
         .then(|| headers::session(&head.headers).or_else(in_body))
         .flatten();
     let headers = headers::for_engines(&app, &head.headers);
-    Ok(Arc::new(Job { app, request, headers, session, pinned, trail, _buffer }))
+    let keep_alives = request.stream.then(Arc::default);
+    Ok(Arc::new(Job { app, request, headers, session, pinned, trail, keep_alives, _buffer }))
+}
+
+async fn serve(job: Arc<Job>, deadline: Option<Instant>) -> Result<Answer, Failure> {
+    match deadline {
+        None => dispatch::serve(job).await,
+        Some(deadline) => Box::pin(serve_until(deadline, job)).await,
+    }
 }
 
 async fn serve_until(deadline: Instant, job: Arc<Job>) -> Result<Answer, Failure> {
@@ -100,8 +109,7 @@ async fn serve_until(deadline: Instant, job: Arc<Job>) -> Result<Answer, Failure
     match timeout_at(deadline, dispatch::serve(job)).await.map_err(|_| expired.clone())?? {
         Answer::Stream(headers, pieces) => {
             let timer = Box::pin(sleep_until(deadline));
-            let bytes = sse::failure_event(route, &expired);
-            let mut last = Some(Piece { bytes, outputs: 0, flow: Flow::Broken(expired.message) });
+            let mut last = Some(Piece::broken(route, &expired.into()));
             let mut pieces = pieces.take_until(timer);
             let limited = stream::poll_fn(move |cx| {
                 pieces

@@ -5,6 +5,7 @@ mod auth;
 mod body;
 mod generate;
 mod headers;
+mod keep_alive;
 mod listener;
 mod passthrough;
 mod proxy;

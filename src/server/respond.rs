@@ -118,7 +118,7 @@ impl http_body::Body for ClientStream {
             }
         };
         let Some(Piece { bytes, outputs, flow }) = piece else { return Poll::Ready(None) };
-        observation.count_output(outputs);
+        observation.count_events(outputs);
         match flow {
             Flow::Continues => {}
             Flow::Complete => observation.outcome = Outcome::Ok,

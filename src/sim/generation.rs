@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use axum::Json;
 use axum::body::Body;
@@ -49,16 +50,21 @@ impl Drop for Generation {
 
 impl Generation {
     pub fn new(life: Arc<Life>, api: Api, leg: Leg) -> Self {
+        let fault = life.faults.lock().pop_front();
+        let aborted_after = match fault {
+            Some(Fault::AbortAfter(tokens)) => Some(tokens),
+            _ => None,
+        };
         let envelope = Envelope {
             api,
             id: api.reply_id(&leg),
             model: leg.body["model"].as_str().unwrap_or(&life.spec.models[0]).into(),
             prompt_tokens: api.prompts(&leg.body).iter().map(text::count_tokens).sum(),
             cached_tokens: 0,
-            tokens: api.limit(&leg.body),
+            tokens: aborted_after.unwrap_or(api.limit(&leg.body)),
+            aborted: aborted_after.is_some(),
         };
         life.running.fetch_add(1, Relaxed);
-        let fault = life.faults.lock().pop_front();
         Self { life, leg, envelope, fault, transfer: None, kv: None, sent: 0 }
     }
 
@@ -102,7 +108,7 @@ impl Generation {
         while self.sent < self.envelope.tokens {
             answer += &self.next_token().await;
         }
-        let by_length = self.ends_by_length();
+        let by_length = self.ends_by_length() && !self.envelope.aborted;
         if let (Some(transfer), Some(kv)) = (&mut self.transfer, self.kv) {
             echo = transfer.finish(kv, by_length, self.fault);
         }
@@ -176,10 +182,14 @@ impl Generation {
 
     /// The next bytes of the stream, and whether more follow.
     async fn next_event(&mut self) -> (io::Result<String>, bool) {
-        if self.kv.is_none()
-            && let Err(reason) = self.obtain_kv().await
-        {
-            return (Ok(format!("data: {}\n\ndata: [DONE]\n\n", error_body(500, reason))), false);
+        if self.kv.is_none() {
+            if let Err(reason) = self.obtain_kv().await {
+                let events = format!("data: {}\n\ndata: [DONE]\n\n", error_body(500, reason));
+                return (Ok(events), false);
+            }
+            if let Some(opening) = self.envelope.opening() {
+                return (Ok(opening), true);
+            }
         }
         match self.fault {
             Some(Fault::SilentAfter(tokens)) if tokens == self.sent => std::future::pending().await,
@@ -195,7 +205,8 @@ impl Generation {
             ),
             _ => {
                 let token = self.next_token().await;
-                (Ok(self.envelope.token(&token, self.sent == self.envelope.tokens)), true)
+                let last = self.sent == self.envelope.tokens && !self.envelope.aborted;
+                (Ok(self.envelope.token(&token, last)), true)
             }
         }
     }
@@ -203,10 +214,15 @@ impl Generation {
     fn stream(mut self) -> Response {
         self.transfer.iter_mut().for_each(Transfer::leave_handler);
         let preamble = stream::iter(self.envelope.preamble().map(Ok));
+        let keep_alive = self.life.spec.keep_alive.unwrap_or(Duration::MAX);
         let events = stream::unfold(Some(self), async |generation| {
             let mut generation = generation?;
             let (bytes, more) = generation.next_event().await;
             Some((bytes, more.then_some(generation)))
+        });
+        let events = stream::unfold(events.boxed(), move |mut events| async move {
+            let next = tokio::time::timeout(keep_alive, events.next()).await;
+            Some((next.unwrap_or_else(|_| Some(Ok(": keep-alive\n\n".into())))?, events))
         });
         (
             [("content-type", "text/event-stream; charset=utf-8")],

@@ -99,6 +99,7 @@ pub struct Envelope {
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub tokens: u64,
+    pub aborted: bool,
 }
 
 fn named(name: &str, mut data: Value) -> String {
@@ -133,8 +134,8 @@ impl Envelope {
     }
 
     fn choice(&self, text: &str, streamed: bool, last: bool) -> Value {
-        let mut choice =
-            json!({"index": 0, "logprobs": null, "finish_reason": last.then_some("length")});
+        let reason = last.then_some(if self.aborted { "abort" } else { "length" });
+        let mut choice = json!({"index": 0, "logprobs": null, "finish_reason": reason});
         match (self.api, streamed) {
             (Api::Chat, true) => choice["delta"] = json!({"content": text}),
             (Api::Chat, false) => choice["message"] = json!({"role": "assistant", "content": text}),
@@ -164,6 +165,16 @@ impl Envelope {
             .then(|| named("response.created", json!({"response": {"id": self.id}})))
     }
 
+    /// What is sent with the engine's first output, be that a token or an abort.
+    pub fn opening(&self) -> Option<String> {
+        let role = json!([{"index": 0, "delta": {"role": "assistant", "content": ""}}]);
+        match self.api {
+            Api::Chat => Some(format!("data: {}\n\n", self.with_choices(true, role))),
+            Api::Messages => Some(named("message_start", json!({"message": {"id": self.id}}))),
+            _ => None,
+        }
+    }
+
     pub fn token(&self, text: &str, last: bool) -> String {
         match self.api {
             Api::Responses => named("response.output_text.delta", json!({"delta": text})),
@@ -175,17 +186,20 @@ impl Envelope {
     pub fn ending(&self, include_usage: bool) -> String {
         let mut usage = self.with_choices(true, json!([]));
         usage["usage"] = self.usage();
-        match self.api {
-            Api::Responses => named(
-                "response.completed",
-                json!({"response": {"id": self.id, "usage": self.usage()}}),
-            ),
-            Api::Messages => {
-                named("message_delta", json!({"usage": self.usage()}))
-                    + &named("message_stop", json!({}))
+        let has_choices = !matches!(self.api, Api::Responses | Api::Messages);
+        let abort = (self.aborted && has_choices).then(|| self.token("", true));
+        abort.unwrap_or_default()
+            + &match self.api {
+                Api::Responses => named(
+                    "response.completed",
+                    json!({"response": {"id": self.id, "usage": self.usage()}}),
+                ),
+                Api::Messages => {
+                    named("message_delta", json!({"usage": self.usage()}))
+                        + &named("message_stop", json!({}))
+                }
+                _ if include_usage => format!("data: {usage}\n\ndata: [DONE]\n\n"),
+                _ => "data: [DONE]\n\n".into(),
             }
-            _ if include_usage => format!("data: {usage}\n\ndata: [DONE]\n\n"),
-            _ => "data: [DONE]\n\n".into(),
-        }
     }
 }

@@ -34,6 +34,8 @@ pub struct Spec {
     /// The time of a prefill, and of each token.
     pub step: Duration,
     pub ping_every: Duration,
+    /// `--sse-keep-alive-interval`.
+    pub keep_alive: Option<Duration>,
 }
 
 impl Spec {
@@ -59,6 +61,7 @@ impl Spec {
             defer_timeout: Duration::from_secs(60),
             step: Duration::ZERO,
             ping_every: Duration::from_secs(3),
+            keep_alive: None,
         }
     }
 

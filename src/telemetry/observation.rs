@@ -82,9 +82,13 @@ impl Observation {
         }
     }
 
-    pub fn first_token(&mut self) {
-        let took = *self.first_token.insert(self.began.elapsed());
-        self.app.telemetry.metrics.record_first_token(took);
+    /// For a stream, whose keep-alives may come before its first token.
+    pub fn count_events(&mut self, outputs: u64) {
+        if outputs > 0 && self.first_token.is_none() {
+            let took = *self.first_token.insert(self.began.elapsed());
+            self.app.telemetry.metrics.record_first_token(took);
+        }
+        self.count_output(outputs);
     }
 
     pub fn count_output(&mut self, tokens: u64) {

@@ -13,6 +13,7 @@ mod chaos;
 mod command_line;
 mod deadlines;
 mod fan_out;
+mod keep_alives;
 mod late_handoffs;
 mod legs;
 mod limits;

@@ -137,3 +137,21 @@ async fn a_rank_that_keeps_failing_is_ejected_and_comes_back() {
             .contains(&fleet.prefills[0].address.to_string())
     );
 }
+
+#[tokio::test]
+async fn an_answer_that_the_engine_aborted_is_retried_on_every_route() {
+    for read in MODES {
+        let fleet = Fleet::pair(read).await;
+        for (path, prompt, body) in [false, true].into_iter().flat_map(crate::routes::requests) {
+            fleet.decodes[0].inject(Fault::AbortAfter(0));
+            let right = crate::sim::text::expected(&body[prompt], 0, 4);
+            assert_eq!(fleet.post(path, &body).await.text(), right, "{path} {body}");
+        }
+        fleet.decodes[0].inject(Fault::AbortAfter(2));
+        fleet.assert_completes(json!({})).await;
+        fleet.prefills[0].inject(Fault::AbortAfter(0));
+        fleet.assert_completes(json!({"max_tokens": 1})).await;
+        assert_eq!(fleet.total("retries_total").await, 10.0);
+        fleet.assert_clean().await;
+    }
+}

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::sim::{Spec, text};
 use crate::support::*;
 
-fn requests(stream: bool) -> [(&'static str, &'static str, Value); 4] {
+pub fn requests(stream: bool) -> [(&'static str, &'static str, Value); 4] {
     let messages = json!([{"role": "user", "content": "<eos>"}]);
     [
         (

@@ -48,7 +48,9 @@ async fn a_failure_after_the_first_byte_is_an_error_event_and_an_abort() {
         (Fault::CutAfter(2), 1),
         (Fault::EndAfter(2), 1),
         (Fault::SilentAfter(2), 1),
+        (Fault::AbortAfter(2), 1),
         (Fault::CutAfter(2), 3),
+        (Fault::AbortAfter(2), 3),
     ] {
         fleet.decodes[0].inject(fault);
         let answer = fleet.complete(&completion(json!({"stream": true, "n": n}))).await;
