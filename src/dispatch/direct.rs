@@ -64,8 +64,8 @@ pub async fn generate<L: Send + Unpin + 'static>(
     let id = RequestId::new(kv, kv, job.next_nonce());
     job.trail.note_attempt(&id, &pick, None);
     let mut ids = job.rewrite_of(&id);
-    let leg =
-        Leg::Plain { previous_response: previous.as_ref().map(|(stored, _)| stored.id.json()) };
+    let quoted = |(stored, _): &(&Stored, _)| format!("\"{}\"", stored.name()).into();
+    let leg = Leg::Plain { previous_response: previous.as_ref().map(quoted) };
     if let Some((stored, public_id)) = previous {
         ids = ids.with(&stored.id, public_id.into());
     }
@@ -88,7 +88,7 @@ pub async fn generate<L: Send + Unpin + 'static>(
         }
         failed(error)
     })?;
-    job.remember_response(&pick.instance, &id, &ids);
+    job.remember_response(&pick.instance, &id, &ids, &output);
     Ok(answer(&job.app, job.request.route, pick, ids, output, lease))
 }
 

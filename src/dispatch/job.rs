@@ -15,7 +15,7 @@ use crate::app::App;
 use crate::fleet::Instance;
 use crate::json::Rope;
 use crate::moriio::{Nonce, RequestId};
-use crate::openai::{IdRewrite, Leg, Part, Request, Route};
+use crate::openai::{IdRewrite, Leg, Part, RESPONSE_PREFIX, Request, Route};
 use crate::schedule::Pick;
 use crate::server::Reservation;
 use crate::telemetry::Trail;
@@ -68,7 +68,7 @@ pub fn engine_request(
 impl Job {
     /// The id that the client sees in place of the engines' ids.
     pub fn public_id(&self) -> Bytes {
-        let prefix = if self.request.route == Route::Responses { "resp_" } else { "" };
+        let prefix = if self.request.route == Route::Responses { RESPONSE_PREFIX } else { "" };
         [prefix, self.trail.id.as_str()].concat().into()
     }
 
@@ -81,11 +81,29 @@ impl Job {
         IdRewrite::default().with(id, self.public_id())
     }
 
-    pub fn remember_response(&self, instance: &Arc<Instance>, id: &RequestId, ids: &IdRewrite) {
-        if self.request.route == Route::Responses {
-            let stored = Stored { instance: instance.clone(), id: id.clone(), ids: ids.clone() };
-            self.app.stored.remember(&self.public_id(), stored);
+    pub fn remember_response(
+        &self,
+        instance: &Arc<Instance>,
+        id: &RequestId,
+        ids: &IdRewrite,
+        output: &Output,
+    ) {
+        if self.request.route != Route::Responses {
+            return;
         }
+        let first_bytes = match output {
+            Output::Whole(reply) => &reply.body,
+            Output::Stream(stream) => &stream.first,
+        };
+        let prefixed = format!("{RESPONSE_PREFIX}{id}");
+        let is_prefixed = memchr::memmem::find(first_bytes, prefixed.as_bytes()).is_some();
+        let stored = Stored {
+            instance: instance.clone(),
+            id: id.clone(),
+            prefix: if is_prefixed { RESPONSE_PREFIX } else { "" },
+            ids: ids.clone(),
+        };
+        self.app.stored.remember(&self.public_id(), stored);
     }
 
     pub async fn connect(&self, pick: &Pick) -> Result<Box<Connection>, LegError> {

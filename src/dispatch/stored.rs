@@ -19,11 +19,18 @@ const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 pub struct Stored {
     pub instance: Arc<Instance>,
     pub id: RequestId,
+    /// What the engine put before `id`.
+    pub prefix: &'static str,
     /// Covers this response's id, and that of the one which it continues.
     pub ids: IdRewrite,
 }
 
 impl Stored {
+    /// The id under which the engine stored it.
+    pub fn name(&self) -> String {
+        format!("{}{}", self.prefix, self.id)
+    }
+
     /// Another engine at the same address has neither the response nor, perhaps, the same version.
     pub fn holder(&self, app: &App) -> Result<Arc<Instance>, ApiError> {
         let mut fleet = app.fleet();

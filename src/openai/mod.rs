@@ -19,6 +19,6 @@ pub use merge::{StreamMerger, merge_replies};
 pub use plan::{Engines, Plan, serves_plain};
 pub use prompt::Prompt;
 pub use request::{Limits, Part, Request};
-pub use rewrite::IdRewrite;
+pub use rewrite::{IdRewrite, RESPONSE_PREFIX};
 pub use route::Route;
 pub use usage::{PrefillUsage, generated_tokens};

@@ -1,11 +1,16 @@
 //! Keeps cluster addresses out of replies.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
 use memchr::memmem::Finder;
 
 use crate::moriio::RequestId;
+
+/// Starts a response's id. vLLM's Rust front end adds it to the id that it is given, and its
+/// Python front end does not.
+pub const RESPONSE_PREFIX: &str = "resp_";
 
 static MARKER: LazyLock<Finder> = LazyLock::new(|| Finder::new(RequestId::MARKER));
 
@@ -16,26 +21,41 @@ pub struct IdRewrite {
 }
 
 impl IdRewrite {
+    /// `public` is never the longer: `wire` holds the same nonce and two addresses.
     pub fn with(mut self, wire: &RequestId, public: Bytes) -> Self {
         self.pairs.push((wire.bytes(), public));
         self
     }
 
+    /// The first of the proxy's ids in `text`, and what takes its place.
+    fn find(&self, text: &[u8]) -> Option<(Range<usize>, &[u8])> {
+        MARKER.find_iter(text).find_map(|at| {
+            let (wire, public) =
+                self.pairs.iter().find(|(wire, _)| text[at..].starts_with(wire))?;
+            let prefix = RESPONSE_PREFIX.as_bytes();
+            let bare = public.strip_prefix(prefix).filter(|_| text[..at].ends_with(prefix));
+            Some((at..at + wire.len(), bare.unwrap_or(public)))
+        })
+    }
+
+    /// Works in place, as a reply can be hundreds of megabytes.
     pub fn apply(&self, text: Bytes) -> Bytes {
-        let (mut out, mut copied) = (Vec::new(), 0);
-        for at in MARKER.find_iter(&text) {
-            let known = self.pairs.iter().find(|(wire, _)| text[at..].starts_with(wire));
-            if let (Some((wire, public)), Some(before)) = (known, text.get(copied..at)) {
-                out.reserve(text.len() - copied);
-                out.extend_from_slice(before);
-                out.extend_from_slice(public);
-                copied = at + wire.len();
-            }
-        }
-        if copied == 0 {
+        let mut next = self.find(&text);
+        if next.is_none() {
             return text;
         }
-        out.extend_from_slice(&text[copied..]);
-        out.into()
+        let mut text = Vec::from(text);
+        let mut read = 0;
+        let mut written = 0;
+        while let Some((wire, public)) = next.filter(|(wire, public)| public.len() <= wire.len()) {
+            text.copy_within(read..read + wire.start, written);
+            written += wire.start;
+            text[written..][..public.len()].copy_from_slice(public);
+            written += public.len();
+            read += wire.end;
+            next = self.find(&text[read..]);
+        }
+        text.drain(written..read);
+        text.into()
     }
 }

@@ -185,7 +185,7 @@ pub async fn stored_response(
             let stored = app.stored.find(&id)?;
             let action = if head.method == http::Method::POST { "/cancel" } else { "" };
             let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
-            let uri = format!("/v1/responses/{}{action}{query}", stored.id).parse();
+            let uri = format!("/v1/responses/{}{action}{query}", stored.name()).parse();
             let uri = uri.map_err(|_| ApiError::bad_request("The query is not valid."))?;
             call(&app, &stored.holder(&app)?, &Call { uri, ids: stored.ids.clone(), ..request })
                 .await

@@ -55,9 +55,10 @@ impl Generation {
             Some(Fault::AbortAfter(tokens)) => Some(tokens),
             _ => None,
         };
+        let prefixes_id = api == Api::Responses && life.spec.rust_front_end;
         let envelope = Envelope {
             api,
-            id: api.reply_id(&leg),
+            id: format!("{}{}", if prefixes_id { "resp_" } else { "" }, api.reply_id(&leg)),
             model: leg.body["model"].as_str().unwrap_or(&life.spec.models[0]).into(),
             prompt_tokens: api.prompts(&leg.body).iter().map(text::count_tokens).sum(),
             cached_tokens: 0,
@@ -115,7 +116,10 @@ impl Generation {
         if let Some(Fault::LateReply(delay)) = self.fault {
             tokio::time::sleep(delay).await;
         }
-        let reply = self.envelope.whole(&answer, echo);
+        let mut reply = self.envelope.whole(&answer, echo);
+        if self.life.spec.reply_padding > 0 {
+            reply["padding"] = "x".repeat(self.life.spec.reply_padding).into();
+        }
         if self.envelope.api == Api::Responses && self.leg.body["store"] != false {
             remember(&self.life.stored, reply.clone());
         }

@@ -28,6 +28,9 @@ pub struct Spec {
     /// A cap on every answer, as `--override-generation-config` sets.
     pub max_new_tokens: u64,
     pub speculates: bool,
+    pub rust_front_end: bool,
+    /// Bytes of logprobs and the like in a reply that is not streamed.
+    pub reply_padding: usize,
     /// False is `--disable-log-stats`.
     pub keeps_stats: bool,
     pub defer_timeout: Duration,
@@ -57,6 +60,8 @@ impl Spec {
             context_parallel: 1,
             max_new_tokens: u64::MAX,
             speculates: false,
+            rust_front_end: false,
+            reply_padding: 0,
             keeps_stats: true,
             defer_timeout: Duration::from_secs(60),
             step: Duration::ZERO,

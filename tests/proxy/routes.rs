@@ -53,7 +53,13 @@ async fn an_unsafe_route_falls_back_or_is_refused_in_its_own_dialect() {
 
 #[tokio::test]
 async fn a_stored_response_is_fetched_and_continued_where_it_lives() {
-    let fleet = Fleet::of(3, READ, &[], |_| ()).await;
+    for rust_front_end in [false, true] {
+        continue_responses(Fleet::of(3, READ, &[], |x| x.rust_front_end = rust_front_end).await)
+            .await;
+    }
+}
+
+async fn continue_responses(fleet: Fleet) {
     let mut previous = Value::Null;
     for turn in ["a", "b", "c"] {
         let answer = fleet
@@ -61,6 +67,7 @@ async fn a_stored_response_is_fetched_and_continued_where_it_lives() {
             .await;
         assert_eq!(answer.text(), text::expected(&turn.into(), 0, 16));
         previous = answer.json()["id"].take();
+        assert_eq!(previous.as_str().unwrap().matches("resp_").count(), 1);
         let fetched = fleet.get(&format!("/v1/responses/{}", previous.as_str().unwrap())).await;
         assert_eq!((&fetched.json()["id"], fetched.text()), (&previous, answer.text()));
     }

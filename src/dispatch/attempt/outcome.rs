@@ -24,7 +24,7 @@ impl Attempt {
         let (job, usage) = (&self.job, self.prefilled().map(|prefilled| prefilled.usage));
         let id = self.decode_id.as_ref().unwrap_or(&self.id);
         let ids = job.rewrite_of(id);
-        job.remember_response(&self.decode_at.instance, id, &ids);
+        job.remember_response(&self.decode_at.instance, id, &ids, &output);
         let mut lease = self.decode_lease.take();
         lease.as_mut().map(DecodeLease::started);
         let handoff_time = usage.map(|_| self.stage_began.elapsed()).unwrap_or_default();
