@@ -39,16 +39,12 @@ thread_local! {
     static IDLE: RefCell<Idle> = RefCell::default();
 }
 
-/// Runs on every serving thread.
-pub async fn close_idle_connections() {
-    loop {
-        tokio::time::sleep(IDLE_LIMIT / 3).await;
-        IDLE.with_borrow_mut(|idle| {
-            idle.values_mut()
-                .for_each(|pool| pool.retain(|(since, _)| since.elapsed() < IDLE_LIMIT));
-            idle.retain(|_, pool| !pool.is_empty());
-        });
-    }
+/// Closes those of this thread that have been idle for too long.
+pub fn close_idle_connections() {
+    IDLE.with_borrow_mut(|idle| {
+        idle.values_mut().for_each(|pool| pool.retain(|(since, _)| since.elapsed() < IDLE_LIMIT));
+        idle.retain(|_, pool| !pool.is_empty());
+    });
 }
 
 /// Whether the instance is gone, as opposed to this machine being short of ports or descriptors.

@@ -18,7 +18,8 @@ use crate::openai::{IdRewrite, Route, is_aborted_reply};
 use crate::telemetry::LegSpan;
 
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
-pub const OVERSIZED: LegError = LegError::Malformed("a reply over max_payload_size");
+/// Room for a usage figure to grow by a few digits, without the reply being moved.
+const ROOM_FOR_EDITS: usize = 256;
 /// The others describe the engine's own connection, or show its request id.
 static RELAYED_HEADERS: [HeaderName; 4] =
     [CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE, HeaderName::from_static("endpoint-load-metrics")];
@@ -88,17 +89,21 @@ pub async fn exchange(
 }
 
 async fn read_whole(mut body: EngineBody, max_bytes: usize) -> Result<Bytes, LegError> {
-    let expected = body.length().map_or(0, |length| length.min(1 << 22) as usize);
-    let (first, mut whole) = (body.chunk().await?.unwrap_or_default(), Vec::new());
+    let declared = usize::try_from(body.length().unwrap_or(0)).unwrap_or(usize::MAX);
+    if declared > max_bytes {
+        return Err(LegError::Oversized);
+    }
+    let first = body.chunk().await?.unwrap_or_default();
+    let mut whole = Vec::new();
     while let Some(chunk) = body.chunk().await? {
         if whole.is_empty() {
-            whole.reserve(expected);
+            whole.try_reserve_exact(declared + ROOM_FOR_EDITS).map_err(|_| LegError::Oversized)?;
             whole.extend_from_slice(&first);
         }
-        whole.extend_from_slice(&chunk);
-        if whole.len() > max_bytes {
-            return Err(OVERSIZED);
+        if whole.len() + chunk.len() > max_bytes {
+            return Err(LegError::Oversized);
         }
+        whole.extend_from_slice(&chunk);
     }
     Ok(if whole.is_empty() { first } else { whole.into() })
 }
@@ -148,7 +153,7 @@ async fn first_token(
             held.extend_from_slice(event.0);
         }
         if held.len() + framer.unfinished().len() > reading.max_bytes {
-            return Err(OVERSIZED);
+            return Err(LegError::Oversized);
         }
     }
     let first = held.into();

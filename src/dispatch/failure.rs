@@ -28,6 +28,8 @@ pub enum LegError {
     Status(Box<Reply>),
     #[error("did not hand over its KV: {0}")]
     Handoff(#[from] HandoffError),
+    #[error("sent a reply over max_payload_size")]
+    Oversized,
     #[error("sent {0}")]
     Malformed(&'static str),
     #[error("did not answer within {0}")]
@@ -92,6 +94,8 @@ impl LegError {
     pub fn retry(&self) -> Retry {
         match self {
             _ if self.is_rejection() => Retry::Never,
+            // Any engine would generate as much again.
+            Self::Oversized => Retry::Never,
             _ if self.is_refusal() => Retry::Free,
             Self::Stale | Self::WouldReject => Retry::Free,
             Self::Broken(_) | Self::Withdrawn | Self::Aborted | Self::Late(Lateness::Unstarted) => {
@@ -109,7 +113,7 @@ impl LegError {
                 reply.status.is_server_error() && reply.status != StatusCode::SERVICE_UNAVAILABLE
             }
             Self::Late(lateness) => *lateness == Lateness::Unstarted,
-            Self::Stale | Self::Withdrawn | Self::WouldReject => false,
+            Self::Stale | Self::Withdrawn | Self::WouldReject | Self::Oversized => false,
             _ => true,
         }
     }
@@ -122,7 +126,7 @@ impl LegError {
             Self::Broken(_) | Self::Withdrawn | Self::Aborted => "broken_connection",
             Self::Status(_) => "error_status",
             Self::Handoff(_) => "no_handoff",
-            Self::Malformed(_) => "malformed_reply",
+            Self::Malformed(_) | Self::Oversized => "malformed_reply",
             Self::TimedOut(_) => "timeout",
             Self::Late(_) => "late_handoff",
             Self::WouldReject => "too_long",

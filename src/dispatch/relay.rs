@@ -9,7 +9,7 @@ use futures_util::{Stream, StreamExt};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep};
 
-use super::exchange::{OVERSIZED, OpenStream};
+use super::exchange::OpenStream;
 use super::failure::LegError;
 use super::{Answer, Flow, Piece};
 use crate::app::App;
@@ -93,7 +93,7 @@ impl<L> Relay<L> {
             if self.stream.framer.unfinished().len()
                 > self.source.app.settings().max_payload_size.get()
             {
-                return Poll::Ready(Err(OVERSIZED));
+                return Poll::Ready(Err(LegError::Oversized));
             }
         }
         Poll::Ready(Ok(Some(run)))

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde_json::Value;
 
 use super::sse::{self, Kind};
-use crate::json::{self, Object};
+use crate::json::{self, Object, Rope, literal};
 
 /// Adds every number in `part` to its place in `total`.
 fn add(total: &mut Value, part: &Value) {
@@ -38,17 +38,24 @@ fn add_usage(total: &mut Value, reply: &Object, first_sample: bool) {
 }
 
 /// A part's choices, without brackets, under its index in the whole request.
-fn renumbered(reply: &Object, index: usize) -> Option<Vec<Bytes>> {
+fn renumbered(reply: &Object, index: usize) -> Option<Vec<Rope>> {
     let choices = reply.shared("choices")?;
     let renumber = |place| {
         let choice = Object::parse(choices.slice(place)).ok()?;
-        Some(choice.edited(&[("index", Some(json::number(index)))]))
+        Some(choice.splice(&[("index", Some(json::number(index)))]))
     };
     json::elements(&choices, 16)?.into_iter().map(renumber).collect()
 }
 
-fn list(items: &[Bytes]) -> Bytes {
-    [&b"["[..], &items.join(&b","[..]), b"]"].concat().into()
+/// The pieces of a JSON list.
+fn list(items: Vec<Rope>) -> Vec<Bytes> {
+    let mut pieces = vec![literal("[")];
+    for (index, item) in items.into_iter().enumerate() {
+        pieces.extend((index > 0).then_some(literal(",")));
+        pieces.extend(item.into_pieces());
+    }
+    pieces.push(literal("]"));
+    pieces
 }
 
 /// `replies` are in the order of the parts. `None` means that one is not a completion.
@@ -61,7 +68,14 @@ pub fn merge_replies(replies: Vec<Bytes>, samples: usize) -> Option<Bytes> {
         first.get_or_insert(reply);
     }
     let usage = usage.to_string().into();
-    Some(first?.edited(&[("choices", Some(list(&choices))), ("usage", Some(usage))]))
+    // The choices can be large, so they are copied once, straight into their place.
+    let envelope = first?.edited(&[("choices", Some(literal("[]"))), ("usage", Some(usage))]);
+    let place = Object::parse(envelope.clone()).ok()?.shared("choices")?;
+    let start = place.as_ptr().addr() - envelope.as_ptr().addr();
+    let mut pieces = list(choices);
+    pieces.insert(0, envelope.slice(..start));
+    pieces.push(envelope.slice(start + place.len()..));
+    Some(pieces.concat().into())
 }
 
 /// Interleaves streams, keeping each one's usage and `[DONE]` back for the end.
@@ -91,7 +105,8 @@ impl StreamMerger {
                 add_usage(&mut self.usage, &chunk, index.is_multiple_of(self.samples));
                 self.usage_event = Some(chunk);
             } else {
-                let edits = [("created", self.created.clone()), ("choices", Some(list(&choices)))];
+                let choices = list(choices).concat().into();
+                let edits = [("created", self.created.clone()), ("choices", Some(choices))];
                 out.extend_from_slice(&sse::data_event(&chunk.edited(&edits)));
             }
         }

@@ -1,5 +1,6 @@
 //! Puts prefill's cache figures in a reply. Decode counts the transferred KV as cache hits.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
@@ -81,22 +82,28 @@ impl PrefillUsage {
         }
     }
 
-    fn corrected(&self, object: &Object) -> Option<Bytes> {
-        if let Some(mut usage) = object.decode::<Value>("usage").filter(Value::is_object) {
-            self.correct(&mut usage);
-            return Some(object.edited(&[("usage", Some(usage.to_string().into()))]));
-        }
+    /// Where in `reply` its usage is, and what should stand there.
+    fn correction(&self, reply: &Bytes) -> Option<(Range<usize>, String)> {
+        let whole = Object::parse(reply.clone()).ok()?;
         // Stream events wrap the reply.
-        ["response", "message"].into_iter().find_map(|key| {
-            Some(object.edited(&[(key, Some(self.corrected(&object.child(key)?)?))]))
-        })
+        let wrapped =
+            || ["response", "message"].iter().find_map(|x| whole.child(x)?.shared("usage"));
+        let raw = whole.shared("usage").or_else(wrapped)?;
+        let mut usage = serde_json::from_slice(&raw).ok().filter(Value::is_object)?;
+        self.correct(&mut usage);
+        let start = raw.as_ptr().addr() - reply.as_ptr().addr();
+        Some((start..start + raw.len(), usage.to_string()))
     }
 
+    /// Works in place, as a reply can be hundreds of megabytes.
     pub fn apply(&self, reply: Bytes) -> Bytes {
         if self.cached.is_none() || !Self::is_mentioned(&reply) {
             return reply;
         }
-        Object::parse(reply.clone()).ok().and_then(|x| self.corrected(&x)).unwrap_or(reply)
+        let Some((place, usage)) = self.correction(&reply) else { return reply };
+        let mut reply = Vec::from(reply);
+        reply.splice(place, usage.into_bytes());
+        reply.into()
     }
 
     pub fn apply_to_events(&self, run: Bytes) -> Bytes {

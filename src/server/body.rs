@@ -18,8 +18,8 @@ use crate::error::ApiError;
 
 /// An upload earns a second for each of these, so a large one can be slow and a trickle cannot.
 const BYTES_PER_EXTRA_SECOND: usize = 64 << 10;
-/// A declared length is only a claim.
-const MOST_ALLOCATED_AHEAD: usize = 4 << 20;
+/// A declared length is only a claim, so room is made for it once this share of it has come.
+const DECLARED_BYTES_PER_RECEIVED: usize = 1024;
 const DISCARD_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
@@ -120,11 +120,13 @@ async fn collect(app: &App, body: &mut Body) -> Result<(Bytes, Reservation), Api
             return Err(too_large());
         }
         reservation.grow(chunk.len())?;
-        if whole.is_empty() && declared > 0 {
-            if chunk.len() == declared {
-                return Ok((chunk, reservation));
-            }
-            whole.reserve(declared.min(MOST_ALLOCATED_AHEAD));
+        if whole.is_empty() && declared > 0 && chunk.len() == declared {
+            return Ok((chunk, reservation));
+        }
+        // Growing by doubling would leave a copy of each smaller size behind.
+        if (whole.len() + chunk.len()).saturating_mul(DECLARED_BYTES_PER_RECEIVED) >= declared {
+            let no_memory = |_| ApiError::overloaded("The proxy is out of memory. Retry later.");
+            whole.try_reserve_exact(declared.saturating_sub(whole.len())).map_err(no_memory)?;
         }
         whole.extend_from_slice(&chunk);
     }

@@ -2,12 +2,23 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 
 use crate::dispatch::close_idle_connections;
 
 const MOST_BY_DEFAULT: usize = 16;
+const TIDY_EVERY: Duration = Duration::from_secs(1);
+
+async fn tidy() {
+    loop {
+        tokio::time::sleep(TIDY_EVERY).await;
+        close_idle_connections();
+        // The allocator returns freed memory only as it allocates, so never once the proxy is idle.
+        mimalloc::collect(false);
+    }
+}
 
 struct Thread {
     runtime: Handle,
@@ -26,9 +37,7 @@ impl Threads {
             let runtime = Builder::new_current_thread().enable_all().build()?;
             let thread = Thread { runtime: runtime.handle().clone(), connections: Arc::new(()) };
             let name = format!("serve-{number}");
-            std::thread::Builder::new()
-                .name(name)
-                .spawn(move || runtime.block_on(close_idle_connections()))?;
+            std::thread::Builder::new().name(name).spawn(move || runtime.block_on(tidy()))?;
             Ok(thread)
         };
         (0..count).map(start).collect::<io::Result<_>>().map(Self)

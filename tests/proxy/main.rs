@@ -17,6 +17,7 @@ mod keep_alives;
 mod late_handoffs;
 mod legs;
 mod limits;
+mod memory;
 mod operator;
 mod registration;
 mod rejections;
