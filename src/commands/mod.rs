@@ -20,7 +20,7 @@ pub use verify::VerifyOptions;
 use crate::cli::{self, Invocation};
 use crate::config::Config;
 use crate::server::Proxy;
-use crate::telemetry::{Telemetry, start_logging};
+use crate::telemetry::{LogWriter, Telemetry, start_logging};
 
 type Outcome = Result<ExitCode, String>;
 
@@ -57,9 +57,13 @@ pub fn run(invocation: Invocation) -> Outcome {
 }
 
 fn with_proxy(config: Arc<Config>, then: impl AsyncFnOnce(Proxy) -> Outcome) -> Outcome {
-    start_logging(&config.settings);
     let telemetry = Telemetry::new(&config.settings)?;
-    block_on(async { then(Proxy::start(config, telemetry).await?).await })
+    let log = LogWriter::start(telemetry.metrics.dropped_log_lines.clone())
+        .map_err(|error| format!("cannot start: {error}"))?;
+    start_logging(&config.settings, log.clone());
+    let outcome = block_on(async { then(Proxy::start(config, telemetry).await?).await });
+    log.finish();
+    outcome
 }
 
 fn block_on(command: impl Future<Output = Outcome>) -> Outcome {

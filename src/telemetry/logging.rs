@@ -1,11 +1,13 @@
 //! The log, and the lines that launch scripts wait for.
 
 use std::io::IsTerminal;
+use std::sync::Arc;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use super::LogWriter;
 use crate::config::{LogFormat, Settings};
 use crate::fleet::{Health, Member};
 use crate::moriio::Role;
@@ -13,13 +15,16 @@ use crate::moriio::Role;
 /// The target of lines that are written at every log level, because scripts depend on them.
 pub const ANNOUNCE: &str = "announce";
 
-pub fn start_logging(settings: &Settings) {
+pub fn start_logging(settings: &Settings, writer: Arc<LogWriter>) {
     // Libraries stay at warnings: their debug lines can hold headers.
     let filter = Targets::new()
         .with_default(settings.log_level.min(LevelFilter::WARN))
         .with_target(env!("CARGO_CRATE_NAME"), settings.log_level)
         .with_target(ANNOUNCE, LevelFilter::INFO);
-    let lines = tracing_subscriber::fmt::layer().with_target(false).log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(writer)
+        .with_target(false)
+        .log_internal_errors(false);
     let lines = match settings.log_format {
         LogFormat::Text => lines.with_ansi(std::io::stdout().is_terminal()).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),

@@ -24,6 +24,7 @@ pub struct Metrics {
     pub(super) retries: Family<Labels<1>, Counter>,
     pub(super) releases: Family<Labels<1>, Counter>,
     pub rejected_pings: Counter,
+    pub dropped_log_lines: Counter,
     pub(super) prompt_tokens: Counter,
     pub(super) expected_hit_tokens: Counter,
     pub output_tokens: Counter,
@@ -64,6 +65,12 @@ impl Metrics {
                 Family::default(),
             ),
             rejected_pings: add(r, "rejected_pings", "Pings that were dropped", Counter::default()),
+            dropped_log_lines: add(
+                r,
+                "dropped_log_lines",
+                "Log lines that standard output did not take",
+                Counter::default(),
+            ),
             prompt_tokens: add(
                 r,
                 "prompt_tokens",

@@ -2,6 +2,7 @@
 
 mod failures;
 mod fleet_metrics;
+mod log_writer;
 mod logging;
 mod metrics;
 mod observation;
@@ -15,6 +16,7 @@ use http::HeaderMap;
 
 pub use failures::FailureLog;
 pub use fleet_metrics::render_metrics;
+pub use log_writer::LogWriter;
 pub use logging::{ANNOUNCE, log_state_change, start_logging};
 pub use observation::{Observation, Outcome};
 pub use spans::LegSpan;

@@ -99,3 +99,20 @@ async fn spans_are_exported_and_parent_the_engines() {
         assert!(trace == TRACE && span != "b7ad6b7169203331" && hex.contains(span), "{parent}");
     }
 }
+
+#[tokio::test]
+async fn a_log_that_nobody_reads_loses_lines_and_stops_nothing() {
+    let fleet = Fleet::pair(READ).await;
+    let unread = fleet.stop_reading_log();
+    eventually("lines are dropped", async || {
+        for _ in 0..500 {
+            let request = fleet.request("/v1/completions", &json!([]));
+            assert_eq!(Answer::to(request.header("x-request-id", "a")).await.status, 400);
+        }
+        fleet.metric("dropped_log_lines_total").await > Some(0.0)
+    })
+    .await;
+    fleet.assert_completes(json!({})).await;
+    drop(unread);
+    fleet.logged("log lines: standard output was not being read").await;
+}

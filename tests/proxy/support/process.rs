@@ -69,6 +69,11 @@ impl Proxy {
         proxy
     }
 
+    /// Nothing reads the proxy's standard output while the guard lives.
+    pub fn stop_reading_log(&self) -> impl Drop {
+        self.log.lock()
+    }
+
     pub fn lines_with(&self, text: &str) -> Vec<String> {
         self.log.lock().iter().filter(|line| line.contains(text)).cloned().collect()
     }
