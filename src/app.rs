@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 
 use crate::config::{Config, Settings};
@@ -20,6 +21,8 @@ pub struct App {
     fleet: Mutex<Fleet>,
     pub placer: Arc<Placer>,
     pub rejections: Mutex<Rejections>,
+    /// When lists of models were last wanted afresh. Each instance's monitor watches it.
+    pub models_wanted: watch::Sender<Instant>,
     pub telemetry: Telemetry,
     pub notifier: Notifier,
     pub retry_budget: Mutex<RetryBudget>,
@@ -40,6 +43,7 @@ impl App {
             fleet: Mutex::default(),
             placer: Placer::new(config.scheduling()),
             rejections: Mutex::default(),
+            models_wanted: watch::Sender::new(Instant::now()),
             telemetry,
             notifier,
             retry_budget: Mutex::new(RetryBudget::new(Instant::now())),

@@ -2,6 +2,7 @@
 
 mod gate;
 mod intake;
+mod models;
 mod monitor;
 mod probe;
 mod rejections;
@@ -13,6 +14,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+pub use models::refresh_models;
 pub use rejections::Rejections;
 pub use resolve::lookup;
 pub use socket::{Delivery, dealer};

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::time::{sleep, timeout_at};
+
 use super::probe::Prober;
 use super::resolve::resolve;
 use crate::app::App;
@@ -13,6 +15,8 @@ const PROBE_EVERY: Duration = Duration::from_secs(1);
 const PROBE_WHEN_DOWN_EVERY: Duration = Duration::from_millis(250);
 /// Adapters are loaded and unloaded while an engine runs.
 const RELEARN_EVERY: Duration = Duration::from_secs(10);
+/// Any client can make the proxy ask for models, by naming one that does not exist.
+const LEAST_TIME_BETWEEN_LISTS: Duration = Duration::from_millis(100);
 
 pub struct Monitor {
     app: Arc<App>,
@@ -29,6 +33,7 @@ impl Monitor {
     }
 
     pub async fn run(mut self) {
+        let mut models_wanted = self.app.models_wanted.subscribe();
         loop {
             let state = self
                 .app
@@ -56,9 +61,30 @@ impl Monitor {
                 }
                 Err(outage) => member.record_outage(outage, Instant::now()),
             });
-            tokio::time::sleep(if checked.is_ok() { PROBE_EVERY } else { PROBE_WHEN_DOWN_EVERY })
-                .await;
+            if checked.is_err() {
+                sleep(PROBE_WHEN_DOWN_EVERY).await;
+                continue;
+            }
+            let next_probe = tokio::time::Instant::now() + PROBE_EVERY;
+            while tokio::time::Instant::now() < next_probe
+                && let Ok(Ok(())) = timeout_at(next_probe, models_wanted.changed()).await
+            {
+                self.refresh_models().await;
+                sleep(LEAST_TIME_BETWEEN_LISTS).await;
+            }
         }
+    }
+
+    async fn refresh_models(&mut self) {
+        let asked = Instant::now();
+        let addresses = self.instance.addresses.clone();
+        if let Ok(models @ Some(_)) = self.prober.models(&self.instance, addresses.http).await {
+            self.update(addresses, Profile { models, ..self.instance.profile.clone() });
+        }
+        self.app.change_member(&self.instance, |member| {
+            member.instance = self.instance.clone();
+            member.models_asked = asked;
+        });
     }
 
     async fn check(&mut self) -> Result<(), Outage> {
@@ -106,6 +132,11 @@ impl Monitor {
             capacity: report.capacity.unwrap_or(known.capacity),
             speculates: report.speculates || known.speculates,
         };
+        self.update(addresses, profile);
+        Ok(())
+    }
+
+    fn update(&mut self, addresses: Addresses, profile: Profile) {
         let old = &self.instance;
         if profile != old.profile || addresses != old.addresses {
             let (ping, assumed) = (old.registration.clone(), self.app.settings().engine_version);
@@ -113,7 +144,6 @@ impl Monitor {
             self.instance =
                 Arc::new(Instance::new(old.id, ping, settings, addresses, profile, assumed));
         }
-        Ok(())
     }
 
     async fn read_report(&mut self, addresses: &Addresses) -> Result<EngineReport, Outage> {

@@ -10,6 +10,7 @@ use tokio::sync::{Notify, oneshot};
 use super::Pinned;
 use super::lease::Lease;
 use crate::app::App;
+use crate::discovery::refresh_models;
 use crate::error::ApiError;
 use crate::schedule::{Ask, Options, QueuePlace, Scheduler};
 
@@ -94,6 +95,12 @@ impl Placer {
         let _queued = Queued(self, place);
         self.update(|_, _| ());
         self.queued.notify_one();
+        if self.inspect(|x| !x.has_pair(ask.model.as_deref()) && x.has_pair(None)) {
+            tokio::select! {
+                Ok(lease) = &mut receiver => return Ok(lease),
+                () = refresh_models(app) => {}
+            }
+        }
         let mut pair_seen = now;
         loop {
             if let Ok(lease) = receiver.try_recv() {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use http::StatusCode;
 use tokio::sync::oneshot;
 
 use super::attempt::Attempt;
@@ -121,6 +122,25 @@ fn stand_in(lateness: Lateness, decode: &Pick, may_pair_again: bool) -> Option<R
     }
 }
 
+/// An engine may load an adapter when it is first named, so a prefill judges a name that none lists.
+async fn serve_unlisted(
+    job: &Arc<Job>,
+    part: &Part,
+    ask: Ask,
+    unlisted: ApiError,
+) -> Result<Answer, Failure> {
+    if !job.app.placer.inspect(|scheduler| scheduler.has_pair(None)) {
+        return Err(unlisted.into());
+    }
+    // It will nearly always be refused, so it counts as no prompt and waits behind none.
+    let ask = Ask { model: None, prompt: Arc::default(), output_tokens: None, retry: true, ..ask };
+    let lease = job.app.placer.acquire(&job.app, &ask).await?;
+    match plan(job, &lease, Some(Role::Prefill)) {
+        Ok(Plan::PrefillAlone) => Ok(try_once(job, part, lease, Plan::PrefillAlone).await?),
+        _ => Err(unlisted.into()),
+    }
+}
+
 pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
     let (app, mut ask) = (&*job.app, ask(&job, &part));
     let mut alone = job.pinned.as_ref().filter(|pinned| pinned.alone).map(|_| Role::Prefill);
@@ -130,7 +150,12 @@ pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
         let asked = Instant::now();
         let lease = match &job.pinned {
             Some(pinned) => app.placer.pin(&ask, pinned)?,
-            None => app.placer.acquire(app, &ask).await?,
+            None => match app.placer.acquire(app, &ask).await {
+                Err(unlisted) if unlisted.status == StatusCode::NOT_FOUND => {
+                    return Box::pin(serve_unlisted(&job, &part, ask, unlisted)).await;
+                }
+                placed => placed?,
+            },
         };
         app.telemetry.record_placement(
             &job.trail,

@@ -38,6 +38,8 @@ pub struct Member {
     /// When it was last found to have died, and so to have lost its blocks.
     pub died: Option<Instant>,
     pub warning: Option<String>,
+    /// When it was last asked for its models.
+    pub models_asked: Instant,
     last_healthy: Instant,
     missed_probes: u32,
 }
@@ -135,6 +137,7 @@ impl Fleet {
             last_progress: now,
             died: None,
             warning: None,
+            models_asked: now,
             last_healthy: now,
             missed_probes: 0,
         };

@@ -1,5 +1,6 @@
 //! The HTTP side: listeners, routes, authentication and shutdown.
 
+mod adapters;
 mod admin;
 mod auth;
 mod body;

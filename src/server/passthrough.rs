@@ -12,11 +12,12 @@ use http::request::Parts;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{Reservation, auth, body, generate, headers, respond};
+use super::{Reservation, adapters, auth, body, generate, headers, respond};
 use crate::app::App;
+use crate::discovery::refresh_models;
 use crate::dispatch::{Answer, Call, Failure, Reply, call};
 use crate::error::ApiError;
-use crate::fleet::{Health, Instance};
+use crate::fleet::{Health, Instance, Member};
 use crate::json::Object;
 use crate::telemetry::Observation;
 
@@ -62,6 +63,9 @@ async fn observed(
 /// The serving instances that have `model`, in random order, after a short wait for one.
 async fn candidates(app: &App, model: Option<&str>) -> Result<Vec<Arc<Instance>>, ApiError> {
     let deadline = Instant::now() + app.settings().pair_wait_secs.0;
+    if model.is_some_and(|model| app.fleet().alternatives_to(model).is_some()) {
+        refresh_models(app).await;
+    }
     loop {
         {
             let fleet = app.fleet();
@@ -109,27 +113,46 @@ pub async fn to_one(app: Arc<App>, route: &'static str, request: Request) -> Res
     .await
 }
 
+fn healthy_instances(app: &App) -> Vec<Arc<Instance>> {
+    let is_healthy = |member: &&Member| member.health == Health::Healthy;
+    app.fleet().members().filter(is_healthy).map(|member| member.instance.clone()).collect()
+}
+
+async fn worst_answer(app: &Arc<App>, instances: &[Arc<Instance>], request: Call) -> Served {
+    let request = Call { timeout: SLOW_CALL, ..request };
+    let results = join_all(instances.iter().map(|instance| call(app, instance, &request))).await;
+    // One failure is the answer. So is one engine that says it could not do it.
+    let declined = |result: &Served| match result {
+        Ok(Answer::Whole(reply)) => {
+            Object::parse(reply.body.clone()).is_ok_and(|x| x.decode("success") == Some(false))
+        }
+        _ => false,
+    };
+    let worst = results.into_iter().max_by_key(|result| (result.is_err(), declined(result)));
+    worst.unwrap_or_else(|| Err(ApiError::unavailable("No instance is healthy.").into()))
+}
+
 pub async fn to_all(app: Arc<App>, route: &'static str, request: Request) -> Response {
-    observed(&app, route, request, async |Received { head, call: request, _buffer }| {
+    observed(&app, route, request, async |Received { head, call, _buffer }| {
         auth::require_admin(&app, &head)?;
-        let healthy = |x: &&crate::fleet::Member| x.health == Health::Healthy;
-        let instances: Vec<_> =
-            app.fleet().members().filter(healthy).map(|x| x.instance.clone()).collect();
-        let request = Call { timeout: SLOW_CALL, ..request };
-        let results =
-            join_all(instances.iter().map(|instance| call(&app, instance, &request))).await;
+        let answer = worst_answer(&app, &healthy_instances(&app), call).await;
         if route == "/reset_prefix_cache" {
             app.placer.inspect(|scheduler| scheduler.forget_prefixes());
         }
-        // One failure is the answer. So is one engine that says it could not do it.
-        let declined = |result: &Served| match result {
-            Ok(Answer::Whole(reply)) => {
-                Object::parse(reply.body.clone()).is_ok_and(|x| x.decode("success") == Some(false))
-            }
-            _ => false,
-        };
-        let worst = results.into_iter().max_by_key(|result| (result.is_err(), declined(result)));
-        worst.unwrap_or_else(|| Err(ApiError::unavailable("No instance is healthy.").into()))
+        answer
+    })
+    .await
+}
+
+/// Loads or unloads an adapter, and answers once requests for it will be routed accordingly.
+pub async fn change_adapter(app: Arc<App>, route: &'static str, request: Request) -> Response {
+    observed(&app, route, request, async |Received { head, call, _buffer }| {
+        auth::require_admin(&app, &head)?;
+        refresh_models(&app).await;
+        let instances = adapters::targets(healthy_instances(&app), route, &call.body)?;
+        let answer = worst_answer(&app, &instances, call).await;
+        refresh_models(&app).await;
+        answer
     })
     .await
 }

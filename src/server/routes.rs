@@ -11,7 +11,7 @@ use http::{Method, StatusCode};
 use serde_json::json;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::{Status, admin, auth, body, generate, passthrough};
+use super::{Status, adapters, admin, auth, body, generate, passthrough};
 use crate::app::App;
 use crate::error::ApiError;
 use crate::openai::Route;
@@ -19,6 +19,19 @@ use crate::telemetry::render_metrics;
 
 const UI_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
                          connect-src 'self'; img-src data:; frame-ancestors 'none'";
+
+/// These need only a tokenizer, so any instance of the model can answer.
+const POSTS_TO_ONE: [&str; 9] = [
+    "/tokenize",
+    "/detokenize",
+    "/v1/messages/count_tokens",
+    "/v1/completions/render",
+    "/v1/completions/derender",
+    "/v1/chat/completions/render",
+    "/v1/chat/completions/derender",
+    "/v1/messages/render",
+    "/v1/responses/render",
+];
 
 pub fn all(app: &Arc<App>) -> Router {
     let mut guarded = Router::new()
@@ -32,7 +45,7 @@ pub fn all(app: &Arc<App>) -> Router {
         let handler = move |State(app), request| generate::generate(app, route, request);
         guarded = guarded.route(route.path(), post(handler));
     }
-    for path in ["/tokenize", "/detokenize", "/v1/messages/count_tokens"] {
+    for path in POSTS_TO_ONE {
         guarded = guarded
             .route(path, post(move |State(app), request| passthrough::to_one(app, path, request)));
     }
@@ -44,6 +57,10 @@ pub fn all(app: &Arc<App>) -> Router {
         guarded = guarded
             .route(path, post(move |State(app), request| passthrough::to_all(app, path, request)));
     }
+    for path in [adapters::LOAD, adapters::UNLOAD] {
+        let handler = move |State(app), request| passthrough::change_adapter(app, path, request);
+        guarded = guarded.route(path, post(handler));
+    }
     let mut guarded = guarded.fallback(not_found).method_not_allowed_fallback(wrong_method);
     if app.config.api_key.is_some() {
         guarded = guarded.layer(middleware::from_fn_with_state(app.clone(), auth::require_api_key));
@@ -54,6 +71,8 @@ pub fn all(app: &Arc<App>) -> Router {
         // vllm-router's names for them.
         .route("/liveness", get(health))
         .route("/readiness", get(ready))
+        // SageMaker's name, which vLLM answers with 200 only while it can serve.
+        .route("/ping", get(ready).post(ready))
         .route("/metrics", get(metrics))
         .route("/ui", get(([(CONTENT_SECURITY_POLICY, UI_POLICY)], Html(include_str!("ui.html")))))
         .method_not_allowed_fallback(wrong_method);

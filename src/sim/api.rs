@@ -92,6 +92,13 @@ pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<R
             json!({"version": spec.reported_version.clone().unwrap_or(format!("0.{}.0", spec.minor))}),
         ),
         "/v1/models" => json(models(&life)),
+        "/v1/load_lora_adapter" | "/v1/unload_lora_adapter" => {
+            let name = leg.body["lora_name"].as_str().unwrap_or_default();
+            let mut models = life.models.lock();
+            models.retain(|model| model != name);
+            models.extend((!leg.path.contains("unload")).then(|| name.to_owned()));
+            "Success".into_response()
+        }
         "/detokenize" => {
             let known = leg.body["tokens"][0].as_u64() < Some(validation::VOCABULARY);
             json(json!({"prompt": if known { "word" } else { "" }}))

@@ -6,6 +6,7 @@ mod sim;
 mod support;
 
 mod access;
+mod adapters;
 mod blocks;
 mod capacity;
 mod captures;

@@ -85,19 +85,20 @@ async fn other_routes_go_to_one_to_all_or_nowhere() {
         (sent("/tokenize"), &fleet.get("/version").await.json()["version"]),
         (1, &json!("0.35.0"))
     );
+    for api in ["completions", "chat/completions"] {
+        for path in [format!("/v1/{api}/render"), format!("/v1/{api}/derender")] {
+            assert_eq!((fleet.post(&path, &json!({})).await.status, sent(&path)), (200, 1));
+        }
+    }
+    assert_eq!(fleet.get("/ping").await.status, 200);
+    assert_eq!(fleet.post("/ping", &json!({})).await.status, 200);
     for path in ["/start_profile", "/stop_profile", "/reset_prefix_cache"] {
         assert_eq!(
             (Answer::to(fleet.client.post(fleet.url(path))).await.status, sent(path)),
             (200, 4)
         );
     }
-    for path in [
-        "/sleep",
-        "/collective_rpc",
-        "/v1/load_lora_adapter",
-        "/invocations",
-        "/v1/chat/completions/batch",
-    ] {
+    for path in ["/sleep", "/collective_rpc", "/invocations", "/v1/chat/completions/batch"] {
         let answer = fleet.post(path, &json!({})).await;
         assert!(answer.status == 404 && answer.message().contains(path) && sent(path) == 0);
     }
