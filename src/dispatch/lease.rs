@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Placer;
+use crate::openai::PrefillUsage;
 use crate::schedule::{DecodeLoad, Evidence, Pending, Pick, Placement, PrefillEnd, Stage};
 
 pub struct Lease {
@@ -41,7 +42,13 @@ pub struct PrefillLease {
 }
 
 impl PrefillLease {
-    pub fn computed(mut self) {
+    pub fn computed(mut self, usage: PrefillUsage) {
+        if let Some((cached, prompt)) = usage.cached.zip(usage.prompt_tokens) {
+            let share = cached as f64 / prompt.max(1) as f64;
+            self.placer.inspect(|scheduler| {
+                scheduler.prefill_load(&self.pick).map(|load| load.record_hit(self.ticket, share))
+            });
+        }
         self.end = PrefillEnd::Computed;
     }
 

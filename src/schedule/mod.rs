@@ -4,6 +4,7 @@
 
 mod breaker;
 mod decode_load;
+mod homes;
 mod hot_prefixes;
 mod pace;
 mod placement;

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::decode_load::DecodeLoad;
+use super::homes::{CacheId, Homes};
 use super::hot_prefixes::HotPrefixes;
 use super::pools::Group;
 use super::prefill_load::PrefillLoad;
@@ -24,6 +25,27 @@ pub struct Affinity {
     elsewhere: usize,
     /// A prefix so popular that every rank ought to hold it.
     pub hot: usize,
+    /// The cache that last got more of the prompt than any index has, and how many blocks.
+    former: Option<(CacheId, usize)>,
+}
+
+impl Affinity {
+    /// How many blocks a rank was once sent, if its index may have forgotten some.
+    pub fn once_sent(&self, load: &PrefillLoad) -> usize {
+        self.former.filter(|(cache, _)| load.cache_id == Some(*cache)).map_or(0, |(_, sent)| sent)
+    }
+
+    fn consider(&mut self, prefill: usize, matched: usize) {
+        if matched > self.matched {
+            if self.home != Some(prefill) {
+                self.elsewhere = self.matched;
+            }
+            self.home = Some(prefill);
+            self.matched = matched;
+        } else if self.home != Some(prefill) {
+            self.elsewhere = self.elsewhere.max(matched);
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -42,6 +64,7 @@ pub struct Survey<'a> {
     /// Their decodes are kept for another model's request, which is waiting for room.
     pub reserved: &'a [Group],
     pub hot: &'a HotPrefixes,
+    pub homes: &'a Homes,
     pub options: &'a Options,
     /// Windows are at least this wide, so that a long queue reaches the engines' batches.
     pub least_window: u64,
@@ -81,12 +104,16 @@ impl Survey<'_> {
             if matched > found.hot && self.hot.is_hot(blocks[matched - 1]) {
                 found.hot = matched;
             }
-            if matched > found.matched {
-                (found.home, found.elsewhere, found.matched) =
-                    (Some(index), found.matched, matched);
-            } else if found.home != Some(index) {
-                found.elsewhere = found.elsewhere.max(matched);
-            }
+            found.consider(index, matched);
+        }
+        found.former = self.homes.find(blocks, found.matched);
+        let was_home = |index: &usize| found.once_sent(&self.prefills[*index].load) > 0;
+        if let Some(index) = found.former.and_then(|_| self.all_prefills().find(was_home)) {
+            let load = &self.prefills[index].load;
+            found.consider(
+                index,
+                load.expected_blocks(load.cache.matched(blocks), found.once_sent(load)),
+            );
         }
         found
     }
@@ -140,9 +167,10 @@ impl Survey<'_> {
         &self,
         group: &Group,
         ask: &Ask,
-        hot: usize,
+        affinity: Affinity,
         since: Instant,
     ) -> Option<usize> {
+        let hot = affinity.hot;
         let candidates = self.soundest(self.prefills, &group.prefills, ask);
         if self.options.prefill_policy != Policy::CacheAware {
             return self.options.prefill_policy.choose(self.prefills, candidates, ask.session);
@@ -150,8 +178,9 @@ impl Survey<'_> {
         let patient = self.is_patient(ask, since);
         let scored = candidates.filter_map(|index| {
             let Worker { load, last_used, .. } = &self.prefills[index];
-            let (remaining, matched) =
-                (load.remaining(self.now), load.cache.matched(&ask.prompt.blocks));
+            let remaining = load.remaining(self.now);
+            let indexed = load.cache.matched(&ask.prompt.blocks);
+            let matched = load.expected_blocks(indexed, affinity.once_sent(load));
             let open = ask.retry || self.is_open(load, remaining);
             // A busy rank is worth waiting for only if it holds something that others lack.
             let queued = if open { remaining } else { remaining + self.claimed(index) };
@@ -176,7 +205,7 @@ impl Survey<'_> {
         for group in self.groups.iter().filter(|x| least.is_none_or(|least| penalty(x) == least)) {
             let Some(decode) = self.choose_decode(group, ask, tokens) else { continue };
             otherwise = Choice::WaitForPrefill;
-            if let Some(prefill) = self.choose_prefill(group, ask, affinity.hot, since) {
+            if let Some(prefill) = self.choose_prefill(group, ask, affinity, since) {
                 let order = (self.decodes[decode].load.tokens(), self.decodes[decode].last_used);
                 best = best.into_iter().chain([(order, prefill, decode)]).min();
             }

@@ -1,16 +1,27 @@
 //! The work outstanding on one prefill rank.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Instant;
 
+use super::homes::CacheId;
 use super::pace::Pace;
 use super::prefix_index::PrefixIndex;
 use super::workers::Load;
+
+/// Until a rank's replies say otherwise, and for good if they never tell of cache hits.
+const FIRST_RETENTION: f64 = 0.5;
+/// Some conversations always go back, so that a rank whose cache has grown can show it.
+const LEAST_RETENTION: f64 = 1.0 / 32.0;
+/// The weight of the latest reply.
+const RETENTION_WEIGHT: f64 = 0.25;
 
 #[derive(Debug)]
 struct Job {
     tokens: u64,
     sent: Instant,
+    /// The part of its prompt, from 0 to 1, that this rank once had and the index has forgotten.
+    forgotten: Range<f64>,
 }
 
 #[derive(Debug, Default)]
@@ -20,6 +31,10 @@ pub struct PrefillLoad {
     tokens: u64,
     pace: Pace,
     pub cache: PrefixIndex,
+    /// `None` until its first prompt.
+    pub cache_id: Option<CacheId>,
+    /// How much the engine has turned out to hold of what the index has forgotten.
+    retention: Option<f64>,
 }
 
 impl PrefillLoad {
@@ -34,9 +49,27 @@ impl PrefillLoad {
         self.pace.window()
     }
 
-    pub fn start(&mut self, ticket: u64, tokens: u64, now: Instant) {
+    /// The blocks to count as cached, when the index has `indexed` and the rank once got `sent`.
+    pub fn expected_blocks(&self, indexed: usize, sent: usize) -> usize {
+        let retention = self.retention.unwrap_or(FIRST_RETENTION).max(LEAST_RETENTION);
+        indexed + (sent.saturating_sub(indexed) as f64 * retention).ceil() as usize
+    }
+
+    /// `cached` is the share of a job's prompt that the engine did not have to compute.
+    pub fn record_hit(&mut self, ticket: u64, cached: f64) {
+        let Some(Job { forgotten, .. }) = self.jobs.get(&ticket) else { return };
+        // Bytes map to tokens too loosely to say anything of a small part.
+        if forgotten.end - forgotten.start >= 0.25 {
+            let held =
+                ((cached - forgotten.start) / (forgotten.end - forgotten.start)).clamp(0.0, 1.0);
+            let retention = self.retention.get_or_insert(FIRST_RETENTION);
+            *retention += RETENTION_WEIGHT * (held - *retention);
+        }
+    }
+
+    pub fn start(&mut self, ticket: u64, tokens: u64, forgotten: Range<f64>, now: Instant) {
         self.tokens += tokens;
-        self.jobs.insert(ticket, Job { tokens, sent: now });
+        self.jobs.insert(ticket, Job { tokens, sent: now, forgotten });
     }
 
     /// Keeps counting the request, but not its tokens.
@@ -65,6 +98,9 @@ impl Load for PrefillLoad {
     }
 
     fn restarted(&mut self) {
-        (self.cache, self.pace) = Default::default();
+        self.cache = PrefixIndex::default();
+        self.cache_id = None;
+        self.retention = None;
+        self.pace = Pace::default();
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::decode_load::{DecodeLimits, DecodeLoad, Evidence, Stage};
+use super::homes::Homes;
 use super::hot_prefixes::HotPrefixes;
 use super::placement::{Affinity, Choice, Survey, decode_tokens};
 use super::pools::Pools;
@@ -66,6 +67,7 @@ pub struct Scheduler<T> {
     decodes: Workers<DecodeLoad>,
     pools: Pools,
     hot: HotPrefixes,
+    homes: Homes,
     sizes: Sizes,
     /// One for each model that has requests waiting.
     lines: BTreeMap<Option<Arc<str>>, Line<T>>,
@@ -86,6 +88,7 @@ impl<T> Scheduler<T> {
             decodes: Workers::default(),
             pools: Pools::default(),
             hot: HotPrefixes::default(),
+            homes: Homes::default(),
             sizes: Sizes::default(),
             lines: BTreeMap::new(),
             waiting: 0,
@@ -131,7 +134,19 @@ impl<T> Scheduler<T> {
         let (hot, options, claims) = (&self.hot, &self.options, Vec::new());
         let ahead = self.next_for_decode.as_ref().filter(|next| next.as_deref() != model);
         let reserved = ahead.map_or(&[][..], |next| self.pools.groups(next.as_deref()));
-        Survey { prefills, decodes, groups, reserved, hot, options, least_window, claims, now }
+        let homes = &self.homes;
+        Survey {
+            prefills,
+            decodes,
+            groups,
+            reserved,
+            hot,
+            homes,
+            options,
+            least_window,
+            claims,
+            now,
+        }
     }
 
     /// Places a request if nothing is ahead of it and a pair is free. Otherwise it comes back.
@@ -265,12 +280,18 @@ impl<T> Scheduler<T> {
         self.sequence += 1;
         let (ticket, ranks) = (self.sequence, self.prefills.0.len());
         let (prefill, decode) = (&mut self.prefills.0[prefill], &mut self.decodes.0[decode]);
-        let uncached = ask.prompt.uncached(prefill.load.cache.matched(&ask.prompt.blocks));
+        let indexed = prefill.load.cache.matched(&ask.prompt.blocks);
+        let once_sent = affinity.once_sent(&prefill.load);
+        let uncached = ask.prompt.uncached(prefill.load.expected_blocks(indexed, once_sent));
+        let share = |blocks| ask.prompt.tokens_in(blocks) as f64 / ask.prompt.tokens.max(1) as f64;
         if self.options.prefill_policy == Policy::CacheAware {
             prefill.load.cache.insert(&ask.prompt, prefill.pick.instance.cache_tokens());
+            // No two caches have the same first ticket.
+            let cache = *prefill.load.cache_id.get_or_insert(ticket as u32);
+            self.homes.record(&ask.prompt.blocks, cache);
         }
         let decode_tokens = decode_tokens(ask, affinity);
-        prefill.load.start(ticket, uncached, now);
+        prefill.load.start(ticket, uncached, share(indexed)..share(once_sent), now);
         decode.load.start(decode_tokens);
         prefill.last_used = ticket;
         if ask.output_tokens.is_some() {
@@ -336,6 +357,7 @@ impl<T> Scheduler<T> {
     }
 
     pub fn forget_prefixes(&mut self) {
+        self.homes = Homes::default();
         self.prefills.0.iter_mut().for_each(|worker| worker.load.cache = Default::default());
     }
 

@@ -231,7 +231,7 @@ fn the_index_is_bounded_and_a_restart_clears_it() {
             .map(|block| xxhash_rust::xxh3::xxh3_64(&(number << 32 | block).to_le_bytes()));
         let (_, placement) = submit(scheduler, ask(65_536, blocks.collect()), now).unwrap();
         scheduler.end_prefill(&placement.prefill, placement.ticket, PrefillEnd::Dropped, now);
-        placement.expected_hit_tokens > 0
+        placement.expected_hit_tokens > 60_000
     };
     // The default capacity holds eight of these, and one has been used again.
     let hits = [0, 1, 2, 3, 4, 5, 6, 7, 0, 8, 9, 1].map(|number| hit(&mut scheduler, number));
@@ -241,6 +241,18 @@ fn the_index_is_bounded_and_a_restart_clears_it() {
     member.record_healthy(now);
     scheduler.follow(&fleet);
     assert!(!hit(&mut scheduler, 1));
+}
+
+#[test]
+fn replies_teach_how_much_a_rank_keeps_of_what_its_index_forgot() {
+    for (cached, expected) in [(1.0, 90..101), (0.0, 1..10)] {
+        let mut load = super::prefill_load::PrefillLoad::default();
+        for ticket in 0..8 {
+            load.start(ticket, 1, 0.0..1.0, Instant::now());
+            load.record_hit(ticket, cached);
+        }
+        assert!(expected.contains(&load.expected_blocks(0, 100)));
+    }
 }
 
 #[test]

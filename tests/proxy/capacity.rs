@@ -1,4 +1,4 @@
-//! How much a decode rank is given at once.
+//! What the proxy makes of the KV capacity that a rank reports.
 
 use serde_json::json;
 
@@ -29,4 +29,23 @@ async fn a_rank_is_filled_to_the_capacity_that_it_states() {
 #[tokio::test]
 async fn a_capacity_that_is_not_stated_holds_nothing_back() {
     assert_eq!(admitted(23, 1, 256_000, 8).await, 16);
+}
+
+#[tokio::test]
+async fn a_conversation_that_the_index_has_forgotten_goes_back_to_its_prefill() {
+    // Each prefill's index holds about one conversation.
+    let small = |spec: &mut crate::sim::Spec| spec.kv_tokens = 3000;
+    let fleet = Fleet::of(3, READ, &[], small).await;
+    let mut conversations: Vec<_> = (0..10).map(|_| fresh_prompt().repeat(200)).collect();
+    for _ in 0..3 {
+        for conversation in &mut conversations {
+            *conversation += &fresh_prompt().repeat(10);
+            fleet.assert_completes(json!({"prompt": conversation})).await;
+        }
+    }
+    for conversation in &conversations {
+        let is_turn =
+            |leg: &crate::sim::Leg| conversation.starts_with(leg.body["prompt"].as_str().unwrap());
+        assert_eq!(fleet.prefills.iter().filter(|x| x.legs().iter().any(is_turn)).count(), 1);
+    }
 }

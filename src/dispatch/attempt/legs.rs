@@ -9,7 +9,6 @@ use tokio::time::Instant;
 use crate::dispatch::connection::Connection;
 use crate::dispatch::exchange::Output;
 use crate::dispatch::failure::LegError;
-use crate::dispatch::lease::PrefillLease;
 use crate::json::Object;
 use crate::moriio::{Handoff, HandoffError, Mode, RequestId, Side, decode_params, prefill_params};
 use crate::openai::{Leg, PrefillUsage};
@@ -124,7 +123,7 @@ impl Attempt {
         let took = std::mem::replace(&mut self.stage_began, Instant::now()).elapsed();
         match result {
             Ok(prefilled) => {
-                lease.into_iter().for_each(PrefillLease::computed);
+                lease.into_iter().for_each(|lease| lease.computed(prefilled.usage));
                 self.job.app.telemetry.record_prefill(&self.job.trail, took);
                 verdict.map(|stream| stream.send(Ok(prefilled.usage)));
                 self.prefill = PrefillLeg::HandedOver(prefilled);
