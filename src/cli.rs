@@ -1,12 +1,14 @@
 //! The command line, and how flags, variables and the config file are layered.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use clap::error::ErrorKind;
 use clap::{Arg, ArgMatches, Args, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{DemoOptions, DrainOptions, Remote, VerifyOptions};
-use crate::config::{Config, ConfigFile, Settings};
+use crate::config::{Config, ConfigFile, RouterLine, Settings};
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -140,8 +142,8 @@ fn layered(mut command: Command, file: &ConfigFile) -> Command {
 }
 
 /// Exits, as clap does, on `--help` and on a mistake in a flag.
-fn parse_with(file: &ConfigFile) -> (Cli, ArgMatches) {
-    let matches = layered(command(), file).get_matches();
+fn parse_with(args: &[OsString], file: &ConfigFile) -> (Cli, ArgMatches) {
+    let matches = layered(command(), file).get_matches_from(args);
     (Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), matches)
 }
 
@@ -154,8 +156,10 @@ pub fn parse() -> Result<Invocation, String> {
             return Err(format!("MORIIO_PROXY_{key} is empty; give it a value, or unset it"));
         }
     }
+    let (args, router_line) = RouterLine::translate(std::env::args_os().collect())
+        .unwrap_or_else(|error| clap::Error::raw(ErrorKind::InvalidValue, error + "\n").exit());
     // Twice: first to find the file, then with its values as the defaults.
-    let (first, _) = parse_with(&ConfigFile::default());
+    let (first, _) = parse_with(&args, &ConfigFile::default());
     let path = match first.action {
         None => first.serving.config,
         Some(Action::Demo { serving, .. }) => serving.config,
@@ -166,9 +170,10 @@ pub fn parse() -> Result<Invocation, String> {
         .map(|path| ConfigFile::read(&path, &settings_command()))
         .transpose()?
         .unwrap_or_default();
-    let (cli, matches) = parse_with(&file);
+    let (cli, matches) = parse_with(&args, &file);
     let config = |serving: Serving| {
-        Config::new(serving.settings, file.instances, std::env::var("OPENAI_API_KEY").ok())
+        let openai_key = std::env::var("OPENAI_API_KEY").ok();
+        Config::new(serving.settings, file.instances, openai_key, router_line)
     };
     Ok(match cli.action {
         None => Invocation::Serve(config(cli.serving)?),

@@ -34,6 +34,7 @@ fn line(arg: &Arg, config: &Config, matches: &ArgMatches) -> String {
 
 pub fn as_toml(config: &Config, matches: &ArgMatches) -> String {
     let (mut text, settings) = ("config_version = 1\n".to_owned(), settings_command());
+    text.extend(config.warnings().iter().map(|warning| format!("# Warning: {warning}\n")));
     let mut heading = None;
     for arg in settings.get_arguments() {
         if std::mem::replace(&mut heading, arg.get_help_heading()) != heading {

@@ -1,6 +1,8 @@
 //! Settings, from flags, variables and a TOML file.
 
 mod file;
+mod notes;
+mod router;
 mod settings;
 mod values;
 
@@ -9,6 +11,7 @@ use std::sync::Arc;
 use http::HeaderValue;
 
 pub use file::ConfigFile;
+pub use router::RouterLine;
 use settings::WriteOrder;
 pub use settings::{LogFormat, Settings};
 pub use values::Secret;
@@ -29,6 +32,7 @@ pub struct Config {
     pub admin_key: Option<Secret>,
     /// Replaces the client's `Authorization` on the way to an engine.
     pub engine_authorization: Option<HeaderValue>,
+    router_line: RouterLine,
 }
 
 impl Config {
@@ -37,6 +41,7 @@ impl Config {
         settings: Settings,
         instances: Vec<InstanceSettings>,
         openai_key: Option<String>,
+        router_line: RouterLine,
     ) -> Result<Arc<Self>, String> {
         let s = &settings;
         if s.tls_cert.is_some() != s.tls_key.is_some() {
@@ -55,7 +60,14 @@ impl Config {
             key => key,
         };
         let engine_authorization = engine_key.as_ref().and_then(Secret::bearer);
-        Ok(Arc::new(Self { settings, instances, api_key, admin_key, engine_authorization }))
+        Ok(Arc::new(Self {
+            settings,
+            instances,
+            api_key,
+            admin_key,
+            engine_authorization,
+            router_line,
+        }))
     }
 
     pub fn port(&self) -> u16 {
@@ -94,29 +106,5 @@ impl Config {
             max_sequences,
             s.defer_timeout_secs.0,
         )
-    }
-
-    /// Says of each vllm-router flag in use that has no effect here, why.
-    pub fn idle_flags(&self) -> impl Iterator<Item = &'static str> {
-        let s = &self.settings;
-        let notes = [
-            (
-                !s.prefill.is_empty(),
-                "--prefill has no effect: only an instance's ping has its KV ports",
-            ),
-            (
-                !s.decode.is_empty(),
-                "--decode has no effect: only an instance's ping has its KV ports",
-            ),
-            (
-                s.intra_node_data_parallel_size.is_some(),
-                "--intra-node-data-parallel-size has no effect: DP sizes come from pings, and pods from [[instance]] tables",
-            ),
-            (
-                s.prometheus_host.is_some() && s.prometheus_port.is_none(),
-                "--prometheus-host has no effect without --prometheus-port: /metrics is on the main port",
-            ),
-        ];
-        notes.into_iter().filter(|(used, _)| *used).map(|(_, note)| note)
     }
 }

@@ -36,7 +36,10 @@ impl Proxy {
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!("cannot raise the descriptor limit: {error}");
         }
-        config.idle_flags().for_each(|note| tracing::warn!("{note}"));
+        config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        if let Some(advice) = config.policy_advice() {
+            tracing::info!("{advice}");
+        }
         let failed = |error: std::io::Error| format!("cannot start: {error}");
         let (settings, zmq) = (&config.settings, zmq::Context::new());
         let signals = Signals::listen().map_err(failed)?;

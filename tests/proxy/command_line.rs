@@ -1,5 +1,7 @@
 //! Flags, variables, files, and the documents that list them.
 
+mod router_flags;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::json;

@@ -1,0 +1,59 @@
+//! What an operator is told about the settings at start.
+//!
+//! Launch scripts count lines with `Add Prefill`, `Registered Decode` and the like, so no note may
+//! have those words.
+
+use super::Config;
+use super::router::DP_SIZES;
+use crate::schedule::Policy;
+
+const NO_KV_PORTS: &str = "only an instance's ping has its KV ports";
+const IDLE_METRICS_HOST: &str =
+    "--prometheus-host has no effect without --prometheus-port: /metrics is on the main port";
+const OPEN_HOST: &str =
+    "the default --host differs from vllm-router's: it is every interface, not 127.0.0.1";
+
+impl Config {
+    /// Of each flag that has no effect here, or another than in vllm-router.
+    pub fn warnings(&self) -> Vec<String> {
+        let s = &self.settings;
+        let line = &self.router_line;
+        let idle = [
+            (!s.prefill.is_empty(), "--prefill", NO_KV_PORTS),
+            (!s.decode.is_empty(), "--decode", NO_KV_PORTS),
+            (
+                s.intra_node_data_parallel_size.is_some(),
+                "--intra-node-data-parallel-size",
+                DP_SIZES,
+            ),
+        ];
+        let used = idle.into_iter().filter(|(used, ..)| *used);
+        let mut warnings: Vec<_> =
+            used.map(|(_, flag, reason)| format!("{flag} has no effect: {reason}")).collect();
+        if s.prometheus_host.is_some() && s.prometheus_port.is_none() {
+            warnings.push(IDLE_METRICS_HOST.into());
+        }
+        warnings.extend(line.warnings.iter().cloned());
+        if line.recognized && !line.sets_host && s.host.as_str() == "0.0.0.0" {
+            warnings.push(OPEN_HOST.into());
+        }
+        warnings
+    }
+
+    /// What the default policy would do for each role that is pinned to another.
+    pub fn policy_advice(&self) -> Option<String> {
+        let options = self.scheduling();
+        let roles = [
+            (
+                options.prefill_policy,
+                "choose prefill by cached prefix and queued tokens, with short prompts first",
+            ),
+            (options.decode_policy, "choose decode by its load in tokens"),
+        ];
+        let pinned = roles.into_iter().filter(|(policy, _)| *policy != Policy::CacheAware);
+        let gains: Vec<_> = pinned.map(|(_, gain)| gain).collect();
+        (!gains.is_empty()).then(|| {
+            format!("a policy is pinned; left out, cache_aware would {}", gains.join(", and "))
+        })
+    }
+}

@@ -1,0 +1,165 @@
+//! Turns a vllm-router command line into one of ours.
+//!
+//! Its flags never reach clap, so they are in no help, completion, variable or file key.
+
+mod table;
+mod words;
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::Path;
+
+pub use table::DP_SIZES;
+use table::{FLAGS, Fate, POLICIES, POLICY_FLAGS, REFUSED_VALUES, Takes};
+use words::Words;
+
+/// Settings here that only a line written for vllm-router has.
+const TELLTALES: [&str; 6] = [
+    "--vllm-pd-disaggregation",
+    "--vllm-discovery-address",
+    "--kv-connector",
+    "--prefill",
+    "--decode",
+    "--intra-node-data-parallel-size",
+];
+
+/// Flags that both programs have, with different meanings.
+const FALSE_FRIENDS: [(&str, &str); 4] = [
+    (
+        "--api-key",
+        "clients must present it too. For a key that only engines get, use --engine-api-key",
+    ),
+    (
+        "--service-discovery-port",
+        "it is the port that engines ping, unless --vllm-discovery-address is set, and not the pods' HTTP port",
+    ),
+    (
+        "--max-concurrent-requests",
+        "a stream counts until it ends, and past the limit the answer is 429 at once",
+    ),
+    (
+        "--queue-timeout-secs",
+        "it limits how long the queue for the engines may stand still, and not one request's wait",
+    ),
+];
+
+const HEALTH: &str = "/health differs from vllm-router's: it is 200 before there is a pair. To wait for one, poll /readiness";
+const KEY_VALIDATION: &str =
+    "API_KEY_VALIDATION_URLS has no effect: only --api-key makes clients present a key";
+
+/// What there is to say about a command line. It holds no value from the line, so no secret.
+#[derive(Debug, Default)]
+pub struct RouterLine {
+    /// Whether the line was written for vllm-router.
+    pub recognized: bool,
+    pub sets_host: bool,
+    pub warnings: Vec<String>,
+}
+
+impl RouterLine {
+    /// `args` starts with the program's name. Returns them as clap is to see them.
+    pub fn translate(mut args: Vec<OsString>) -> Result<(Vec<OsString>, Self), String> {
+        let first_flag = match args.get(1).map(|first| first.to_string_lossy()) {
+            Some(first) if first == "config" => 2,
+            Some(first) if !first.starts_with('-') => return Ok((args, Self::default())),
+            _ => args.len().min(1),
+        };
+        let mut words = Words(args.split_off(first_flag));
+        let program = args.first().and_then(|path| Path::new(path).file_name());
+        let mut line = Self {
+            recognized: program.is_some_and(|name| name == "vllm-router")
+                || TELLTALES.iter().any(|flag| words.has(flag)),
+            sets_host: words.has("--host"),
+            warnings: Vec::new(),
+        };
+        refuse_values(&words)?;
+        args.extend(line.take_flags(&mut words)?);
+        line.rename_policies(&mut words);
+        if line.recognized {
+            line.adapt_shared_flags(&mut words)?;
+            line.warn_of_differences(&words);
+        }
+        args.append(&mut words.0);
+        Ok((args, line))
+    }
+
+    fn warn_idle(&mut self, flag: &str, reason: &str) {
+        self.warnings.push(format!("{flag} has no effect: {reason}"));
+    }
+
+    /// Removes the flags that only vllm-router has. Returns those of ours that they become.
+    fn take_flags(&mut self, words: &mut Words) -> Result<Vec<OsString>, String> {
+        let mut ours = Vec::new();
+        let mut set_by = HashMap::new();
+        for (flags, fate) in FLAGS {
+            for &(flag, takes) in *flags {
+                let Some(values) = words.take(flag, takes)? else { continue };
+                self.recognized = true;
+                match *fate {
+                    Fate::Idle(reason) => self.warn_idle(flag, reason),
+                    _ if takes == Takes::List && values.is_empty() => {
+                        self.warn_idle(flag, "its list is empty, which here means none");
+                    }
+                    Fate::Refused(reason) => return Err(format!("{flag} is refused: {reason}")),
+                    Fate::Mapped { to, convert } => {
+                        let winner =
+                            if words.has(to) { to } else { *set_by.entry(to).or_insert(flag) };
+                        if winner == flag {
+                            let values =
+                                convert(&values).map_err(|why| format!("{flag}: {why}"))?;
+                            ours.extend(values.iter().map(|value| format!("{to}={value}").into()));
+                        } else {
+                            self.warn_idle(flag, &format!("{winner} takes its place"));
+                        }
+                    }
+                }
+            }
+        }
+        Ok(ours)
+    }
+
+    fn rename_policies(&mut self, words: &mut Words) {
+        for flag in POLICY_FLAGS {
+            for (theirs, ours) in POLICIES {
+                if words.value(flag).is_some_and(|name| name == theirs) {
+                    self.recognized = true;
+                    self.warnings
+                        .push(format!("{flag} {theirs} is taken as {ours}, the nearest here"));
+                }
+                words.change(flag, |name| (name == theirs).then(|| ours.into()));
+            }
+        }
+    }
+
+    /// Values that vllm-router takes, and that the settings of the same names do not.
+    fn adapt_shared_flags(&mut self, words: &mut Words) -> Result<(), String> {
+        // ZMQ's name for every interface.
+        words.change("--vllm-discovery-address", |address| {
+            address.strip_prefix("*:").map(|port| format!("0.0.0.0:{port}"))
+        });
+        if words.value("--queue-timeout-secs").is_some_and(|seconds| seconds == "0") {
+            words.take("--queue-timeout-secs", Takes::One)?;
+            self.warn_idle("--queue-timeout-secs 0", "it would fail every request that waits");
+        }
+        Ok(())
+    }
+
+    fn warn_of_differences(&mut self, words: &Words) {
+        for (flag, meaning) in FALSE_FRIENDS.iter().filter(|(flag, _)| words.has(flag)) {
+            self.warnings.push(format!("{flag} differs from vllm-router's: {meaning}"));
+        }
+        self.warnings.push(HEALTH.into());
+        if std::env::var_os("API_KEY_VALIDATION_URLS").is_some_and(|urls| !urls.is_empty()) {
+            self.warnings.push(KEY_VALIDATION.into());
+        }
+    }
+}
+
+fn refuse_values(words: &Words) -> Result<(), String> {
+    for (flag, refused, reason) in REFUSED_VALUES {
+        if words.value(flag).is_some_and(|value| value == refused) {
+            return Err(format!("{flag} {refused} is refused: {reason}"));
+        }
+    }
+    Ok(())
+}
