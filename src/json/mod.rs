@@ -6,10 +6,12 @@
 pub mod lax;
 mod masks;
 mod object;
+mod outline;
 mod rope;
 mod scan;
 
 pub use object::{Edit, Object};
+pub use outline::{Node, outline};
 pub use rope::Rope;
 pub use scan::{JsonError, elements};
 

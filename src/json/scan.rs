@@ -34,7 +34,7 @@ pub(super) fn skip_space(text: &[u8], mut at: usize) -> usize {
     at
 }
 
-fn value(text: &[u8], at: usize, depth: usize) -> Scanned {
+pub(super) fn value(text: &[u8], at: usize, depth: usize) -> Scanned {
     match text.get(at) {
         Some(b'"') => string(text, at),
         Some(b'{') => object(text, at, depth, &mut |_, _| Ok(())),
