@@ -41,11 +41,11 @@ impl Route {
     /// The fields that make up the prompt, in the order that templates print them.
     pub(super) fn prompt_keys(self) -> &'static [&'static str] {
         match self {
-            Self::Completions => &["prompt"],
+            Self::Completions => &["prompt_embeds", "prompt", "suffix"],
             Self::Chat => &["tools", "documents", "messages"],
-            Self::Responses => &["tools", "instructions", "input"],
+            Self::Responses => &["tools", "instructions", "previous_input_messages", "input"],
             Self::Messages => &["tools", "system", "messages"],
-            Self::Generate => &["token_ids"],
+            Self::Generate => &["token_ids", "content_parts"],
         }
     }
 
