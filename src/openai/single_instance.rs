@@ -2,70 +2,85 @@
 //! that could give the two legs different tokens. Nothing in vLLM compares them, and a difference
 //! corrupts the answer or kills decode.
 
-use bytes::Bytes;
 use memchr::memmem;
 
 use super::Route;
-use crate::json::{self, Object, lax};
+use super::prompt::each_item;
+use super::prompt::media::{self, Media};
+use crate::json::{self, Node, Object, lax};
 
-/// A longer list is not looked into, and is taken to hold anything.
-const MOST_ITEMS: usize = 65_536;
-/// Messages hold parts, and a tool's result holds parts again.
-const DEEPEST_PART: usize = 3;
+/// Above this size a chat may be thousands of messages, and a search is faster than reading them.
+const SEARCH_FIRST_FROM: usize = 64 << 10;
 
 fn is_set(body: &Object, key: &str) -> bool {
     // What cannot be read is for the engine to reject.
     body.get(key).is_some_and(|raw| lax::boolean(raw) != Some(false))
 }
 
-fn kind(item: &Object) -> String {
-    item.decode("type").unwrap_or_default()
+/// A list that is too intricate to read is taken to hold anything.
+fn any_item(list: Option<&[u8]>, test: impl Fn(Node) -> bool) -> bool {
+    let mut found = false;
+    let unread = each_item(list.unwrap_or_default(), |item| found = found || test(item));
+    found || !unread.is_empty()
 }
 
-fn any_item(list: Option<Bytes>, test: &dyn Fn(&Object) -> bool) -> bool {
-    let Some(list) = list else { return false };
-    let items = json::elements(&list, MOST_ITEMS).unwrap_or_default();
-    let too_long = items.len() == MOST_ITEMS;
-    let mut objects = items.into_iter().filter(|item| list[item.start] == b'{');
-    too_long || objects.any(|item| Object::parse(list.slice(item)).map_or(true, |item| test(&item)))
+fn any_child(holder: Node, key: &str, test: impl FnMut(Node) -> bool) -> bool {
+    holder.get(key).is_some_and(|list| list.children().any(test))
 }
 
-fn any_part(list: Option<Bytes>, depth: usize, test: &dyn Fn(&Object) -> bool) -> bool {
-    let below = |item: &Object| {
-        ["content", "output"].iter().any(|key| any_part(item.shared(key), depth - 1, test))
-    };
-    depth > 0 && any_item(list, &|item| test(item) || below(item))
+/// Messages hold parts, and a tool's result holds parts again.
+fn any_part(holder: Node, test: &impl Fn(Node) -> bool) -> bool {
+    let below = |key| any_child(holder, key, |part| test(part) || any_part(part, test));
+    below("content") || below("output")
 }
 
-/// Looks into the prompt only if it has `hint`, the end of a key or value that `test` needs.
-fn prompt_has(route: Route, body: &Object, hint: &str, test: &dyn Fn(&Object) -> bool) -> bool {
-    let prompt =
-        body.shared(route.parts_key()).filter(|raw| memmem::find(raw, hint.as_bytes()).is_some());
-    any_part(prompt, DEEPEST_PART, test)
+/// Whether a chat can hold a URL or a uuid. An escape can spell any key.
+fn may_refer_to_media(messages: &[u8]) -> bool {
+    let has = |hint: &str| memmem::find(messages, hint.as_bytes()).is_some();
+    messages.len() < SEARCH_FIRST_FROM || has("url\"") || has("uuid\"") || has("\\u00")
 }
 
-/// Each engine fetches it for itself, and may be given something else.
-fn is_remote_media(part: &Object) -> bool {
-    let remote = |url: &[u8]| url.starts_with(b"\"") && !url.starts_with(b"\"data:");
-    ["image_url", "audio_url", "video_url", "file_url", "url", "source"].iter().any(
-        |key| match part.child(key) {
-            Some(holder) => holder.get("url").is_some_and(remote),
-            None => *key != "source" && part.get(key).is_some_and(remote),
-        },
-    )
+/// Each engine fetches a URL for itself, and may be given something else. Media that is only
+/// named must be in the engine's own cache, and nothing sends a request to the decode that has it.
+fn media_may_differ(route: Route, part: Node, split_remote_media: bool) -> bool {
+    let given = || media::in_part(route, part);
+    let fetched = !split_remote_media && given().any(|media| matches!(media, Media::Remote(_)));
+    fetched || (media::uuid(route, part).is_some() && given().next().is_none())
 }
 
-/// The engine runs such a tool itself and generates again, with the same transfer params.
-fn has_built_in_tool(holder: &Object) -> bool {
-    any_item(holder.shared("tools"), &|tool| {
-        !matches!(kind(tool).as_str(), "function" | "custom" | "namespace")
-    })
+/// With a tool server, the engine runs one of these itself and generates again, with the same
+/// transfer params. It runs no other type, and never dials the server that an `mcp` tool names.
+fn is_built_in(tool: Node) -> bool {
+    let key = if *tool.keyword("type") == *b"mcp" { "server_label" } else { "type" };
+    matches!(&*tool.keyword(key), b"web_search_preview" | b"code_interpreter" | b"container")
 }
 
 /// Each engine makes up an id for it, which some templates print.
-fn lacks_id(call: &Object) -> bool {
-    matches!(kind(call).as_str(), "tool_use" | "tool_search_call")
-        && call.get("id").or(call.get("call_id")).is_none()
+fn lacks_id(route: Route, item: Node) -> bool {
+    let lacks = |key| item.get(key).is_none();
+    match (route, &*item.keyword("type")) {
+        (Route::Messages, b"tool_use") => lacks("id"),
+        (Route::Responses, b"tool_search_call" | b"tool_search_output") => {
+            lacks("id") && lacks("call_id")
+        }
+        _ => false,
+    }
+}
+
+fn prompt_needs_one_instance(route: Route, body: &Object, split_remote_media: bool) -> bool {
+    let items = body.get(route.parts_key()).filter(|items| match route {
+        Route::Completions => false,
+        Route::Chat => may_refer_to_media(items),
+        _ => items.starts_with(b"["),
+    });
+    let differs =
+        |part: Node| lacks_id(route, part) || media_may_differ(route, part, split_remote_media);
+    any_item(items, |item| match route {
+        Route::Generate => differs(item),
+        // The tools that an input item declares or loads join the request's own.
+        Route::Responses if any_child(item, "tools", is_built_in) => true,
+        _ => lacks_id(route, item) || any_part(item, &differs),
+    })
 }
 
 /// The field that keeps the request on one instance.
@@ -74,84 +89,147 @@ pub fn feature(route: Route, body: &Object, split_remote_media: bool) -> Option<
     let own = match route {
         Route::Completions | Route::Chat => {
             let listed = |raw| json::elements(raw, 2).map_or(1, |items| items.len());
-            let embeds = body.get("prompt_embeds").map_or(0, listed);
+            let embeds = body.get("prompt_embeds").filter(|_| route == Route::Completions);
+            let several = embeds.map_or(0, listed) > usize::from(body.get("prompt").is_none());
             // Older versions truncate to what the limit leaves, and the legs' limits differ.
             let to_fit = body
                 .get("truncate_prompt_tokens")
                 .and_then(lax::integer)
                 .is_some_and(|tokens| tokens < 0);
             found("use_beam_search", is_set(body, "use_beam_search"))
-                .or(found("prompt_embeds", embeds > usize::from(body.get("prompt").is_none())))
+                .or(found("prompt_embeds", several))
                 .or(found("truncate_prompt_tokens", to_fit))
         }
         Route::Responses => {
+            // vLLM truncates for anything but `disabled`, and so for null.
             let to_fit = body.raw("truncation").is_some_and(|raw| raw != b"\"disabled\"");
             found("background", is_set(body, "background"))
                 .or(found("truncation", to_fit))
-                .or(found("tools", has_built_in_tool(body)))
-                .or(found(
-                    "input",
-                    any_item(body.shared("input"), &|x| has_built_in_tool(x) || lacks_id(x)),
-                ))
+                .or(found("tools", any_item(body.get("tools"), is_built_in)))
         }
         Route::Messages => {
-            // Prefill would parse its one token as the tool's arguments, and answer 400.
-            let forced = body
-                .child("tool_choice")
-                .is_some_and(|x| matches!(kind(&x).as_str(), "tool" | "any"));
-            found("tool_choice", forced)
-                .or(found("messages", prompt_has(route, body, "tool_use\"", &lacks_id)))
+            // Prefill would parse its one token as the named tool's arguments, and answer 400.
+            // Under `any`, a token that is no call is only ignored.
+            let is_named = |choice: Node| *choice.keyword("type") == *b"tool";
+            found("tool_choice", any_item(body.get("tool_choice"), is_named))
         }
-        Route::Generate => None,
+        Route::Generate => {
+            found("features", body.get("features").is_some_and(media::omits_tensors))
+        }
     };
     own.or_else(|| {
-        let fetches = !split_remote_media
-            && route != Route::Completions
-            && prompt_has(route, body, "url\"", &is_remote_media);
-        found(route.parts_key(), fetches)
+        found(route.parts_key(), prompt_needs_one_instance(route, body, split_remote_media))
     })
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Route::*;
     use super::*;
 
+    fn of(route: Route, body: &str) -> Option<&'static str> {
+        feature(route, &Object::parse(body.to_owned().into()).unwrap(), false)
+    }
+
+    fn with_part(route: Route, part: &str) -> String {
+        match route {
+            Generate => format!(r#"{{"content_parts":[{part}]}}"#),
+            _ => format!(r#"{{"{}":[{{"content":[{part}]}}]}}"#, route.parts_key()),
+        }
+    }
+
     #[test]
-    fn features_are_found() {
-        use Route::*;
-        let url = r#"{"messages":[{"content":[{"image_url":{"url":"http://127.0.0.1/a"}}]}]}"#;
+    fn only_the_tools_that_vllm_runs_leave_the_pair() {
+        for (tool, leaves) in [
+            (r#""web_search_preview""#, true),
+            (r#""code_interpreter""#, true),
+            (r#""function","type":"c\u006fntainer""#, true),
+            (r#""mcp","server_label":"code_interpreter""#, true),
+            (r#""mcp","server_label":"docs""#, false),
+            (r#""function","name":"code_interpreter","server_label":"container""#, false),
+            (r#""web_search""#, false),
+            (r#""web_search_preview_2025_03_11""#, false),
+            (r#""local_shell""#, false),
+            (r#""tool_search""#, false),
+            (r#""not_invented_yet""#, false),
+        ] {
+            let tools = format!(r#""tools":[{{"type":{tool}}}]"#);
+            assert_eq!(of(Responses, &format!("{{{tools}}}")), leaves.then_some("tools"), "{tool}");
+            let added = format!(r#"{{"input":[{{"type":"additional_tools",{tools}}}]}}"#);
+            assert_eq!(of(Responses, &added), leaves.then_some("input"), "{tool}");
+        }
+    }
+
+    #[test]
+    fn parts_that_could_differ_between_engines_leave_the_pair() {
+        let source = r#""source":{"type":"url","url":"http://127.0.0.1"}"#;
+        let result =
+            |kind| format!(r#"{{"type":"tool_result","content":[{{"type":"{kind}",{source}}}]}}"#);
+        for (route, part, leaves) in [
+            (Chat, r#"{"image_url":{"url":"http://127.0.0.1/a"}}"#, true),
+            (Chat, r#"{"image_url":"data:,","video_url":"file:///a"}"#, true),
+            (Chat, r#"{"image_url":{"url":"DATA:image/png;base64,AA"}}"#, false),
+            (Chat, r#"{"type":"text","text":"{\"url\":\"a\"}","url":"http://127.0.0.1"}"#, false),
+            (Chat, r#"{"image_url":null,"uuid":"a"}"#, true),
+            (Chat, r#"{"input_audio":{"data":""},"uuid":"a"}"#, true),
+            (Chat, r#"{"image_embeds":"AA","uuid":"a"}"#, false),
+            (Responses, r#"{"type":"input_image","image_url":"http://127.0.0.1"}"#, true),
+            (Generate, r#"{"type":"image_url","url":"http://127.0.0.1"}"#, true),
+            (Generate, r#"{"type":"image_url","url":"data:,"}"#, false),
+            (Messages, &result("image"), true),
+            (Messages, &result("document"), false),
+            (Messages, r#"{"type":"tool_use","id":"a","input":{"url":"b"}}"#, false),
+            (Messages, r#"{"type":"tool_use","call_id":"a"}"#, true),
+            (Messages, r#"{"type":"tool\u005fuse","id":""}"#, true),
+        ] {
+            let expected = leaves.then_some(route.parts_key());
+            assert_eq!(of(route, &with_part(route, part)), expected, "{part}");
+        }
+    }
+
+    #[test]
+    fn the_search_of_a_long_chat_misses_nothing() {
+        let text = format!(r#""{}""#, "a".repeat(SEARCH_FIRST_FROM));
+        assert_eq!(of(Chat, &with_part(Chat, &text)), None);
+        for part in [
+            r#"{"image_url":"http://127.0.0.1"}"#,
+            r#"{"image_ur\u006c":"http://127.0.0.1"}"#,
+            r#"{"image_embeds":null,"uuid":"a"}"#,
+        ] {
+            let body = with_part(Chat, &format!("{text},{part}"));
+            assert_eq!(of(Chat, &body), Some("messages"), "{part}");
+        }
+    }
+
+    #[test]
+    fn other_features_are_found() {
+        let features =
+            |more| format!(r#"{{"features":{{"mm_hashes":{{"image":["a","b"]}}{more}}}}}"#);
+        let one_sent = r#","kwargs_data":{"image":["AA",null]}"#;
+        let both_sent =
+            format!(r#"{one_sent},"kwargs_refs":{{"image":[null,{{"uri":"s3://a/b"}}]}}"#);
         for (route, body, expected) in [
-            (Chat, url, Some("messages")),
-            (Chat, &url.replace("http://", "data:"), None),
-            (Chat, r#"{"messages":[{"content":"{\"url\":\"http://127.0.0.1\"}"}]}"#, None),
             (Completions, r#"{"prompt_embeds":["a"]}"#, None),
             (Completions, r#"{"prompt_embeds":"a","prompt":"b"}"#, Some("prompt_embeds")),
-            (
-                Messages,
-                r#"{"messages":[{"content":[{"content":[{"source":{"url":"http://127.0.0.1"}}]}]}]}"#,
-                Some("messages"),
-            ),
-            (
-                Messages,
-                r#"{"messages":[{"content":[{"type":"tool_use","id":"a","input":{"url":"b"}}]}]}"#,
-                None,
-            ),
-            (Messages, r#"{"messages":[{"content":[{"type":"tool_use"}]}]}"#, Some("messages")),
+            (Chat, r#"{"prompt_embeds":["a","b"]}"#, None),
+            (Chat, r#"{"messages":[{"content":"a","uuid":"b"}]}"#, None),
             (Messages, r#"{"tool_choice":{"type":"tool"}}"#, Some("tool_choice")),
-            (Responses, r#"{"tools":[{"type":"function","type":"mcp"}]}"#, Some("tools")),
-            (
-                Responses,
-                r#"{"input":[{"type":"additional_tools","tools":[{"type":"mcp"}]}]}"#,
-                Some("input"),
-            ),
+            (Messages, r#"{"tool_choice":{"type":"any"}}"#, None),
             (Responses, r#"{"truncation":null}"#, Some("truncation")),
+            (Responses, r#"{"input":[{"type":"tool_search_call","call_id":"a"}]}"#, None),
+            (Responses, r#"{"input":[{"type":"tool_search_call","id":null}]}"#, Some("input")),
+            (Responses, r#"{"input":[{"type":"tool_search_output"}]}"#, Some("input")),
+            (Generate, &features(""), Some("features")),
+            (Generate, &features(one_sent), Some("features")),
+            (Generate, &features(&both_sent), None),
         ] {
-            assert_eq!(
-                feature(route, &Object::parse(body.to_owned().into()).unwrap(), false),
-                expected,
-                "{body}"
-            );
+            assert_eq!(of(route, body), expected, "{body}");
         }
-        assert_eq!(feature(Chat, &Object::parse(url.into()).unwrap(), true), None);
+    }
+
+    #[test]
+    fn trusted_urls_get_a_pair() {
+        let body = with_part(Chat, r#"{"image_url":"http://127.0.0.1"}"#);
+        assert_eq!(feature(Chat, &Object::parse(body.into()).unwrap(), true), None);
     }
 }

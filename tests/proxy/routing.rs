@@ -1,5 +1,8 @@
 //! The policies, as the engines see them.
 
+mod agents;
+mod media;
+
 use futures_util::future::join_all;
 use serde_json::json;
 
