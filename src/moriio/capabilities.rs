@@ -132,6 +132,10 @@ pub struct Capabilities {
     /// `/v1/messages` has `min_tokens`, without which a hand-over cannot be forced.
     pub messages_route: bool,
     pub generate_route: bool,
+    /// The connector can measure a prompt that is embeddings and no token ids.
+    pub transfers_embeds: bool,
+    /// Truncation to fit leaves the same prompt whatever the output limit is.
+    pub truncates_apart_from_limit: bool,
 }
 
 impl From<Versions> for Capabilities {
@@ -169,6 +173,8 @@ impl From<Versions> for Capabilities {
             survives_missed_write: v.since(28),
             messages_route: v.since(34),
             generate_route: v.since(29),
+            transfers_embeds: v.since(31),
+            truncates_apart_from_limit: v.since(33),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Chooses how a given pair of engines can serve a request safely.
 
 use super::request::Obstacle;
-use super::{Request, Route};
+use super::{Request, Route, single_instance};
 use crate::error::ApiError;
 use crate::moriio::{Capabilities, Mode, Role};
 
@@ -96,14 +96,18 @@ impl Request {
             return Ok(Plan::PrefillAlone);
         }
         let splittable = engines.can_disaggregate(self.route);
-        if (self.obstacle.is_some() || !splittable) && engines.prefill_serves_plain() {
+        let on_this_version = [engines.prefill, engines.decode]
+            .into_iter()
+            .find_map(|engine| single_instance::feature_on(engine, self.route, &self.body));
+        let obstacle = on_this_version.map(Obstacle::Feature).or(self.obstacle);
+        if (obstacle.is_some() || !splittable) && engines.prefill_serves_plain() {
             return Ok(Plan::PrefillAlone);
         }
         if !splittable {
             return Err(needs_one_instance(&format!("On this version, {}", self.route.path())));
         }
         let scoring = !self.stream && self.limit.is_some_and(|limit| limit <= 1);
-        match self.obstacle {
+        match obstacle {
             Some(Obstacle::PromptLogprobs) if scoring => Ok(Plan::PrefillAnswers),
             Some(Obstacle::PromptLogprobs) => {
                 Err(needs_one_instance("Prompt logprobs with a stream or a limit above 1"))
@@ -162,6 +166,12 @@ mod tests {
             (Completions, scoring, Write, "0.27", Some(PrefillAnswers)),
             (Completions, scoring, Write, "0.28", Some(PrefillAlone)),
             (Completions, r#"{"use_beam_search":true}"#, Write, "0.27", None),
+            (Chat, r#"{"truncate_prompt_tokens":-1}"#, Read, "0.32", Some(PrefillAlone)),
+            (Chat, r#"{"truncate_prompt_tokens":-1}"#, Read, "0.33", Some(InSequence)),
+            (Responses, r#"{"truncation":null}"#, Read, "0.32", Some(PrefillAlone)),
+            (Responses, r#"{"truncation":"auto"}"#, Read, "0.33", Some(InSequence)),
+            (Completions, r#"{"prompt_embeds":"a"}"#, Read, "0.30", Some(PrefillAlone)),
+            (Completions, r#"{"prompt_embeds":"a"}"#, Read, "0.31", Some(InSequence)),
             (Responses, "{}", Write, "0.35", Some(InSequence)),
             (Responses, "{}", Read, "0.23", Some(PrefillAlone)),
             (Messages, "{}", Read, "0.22", Some(PrefillAlone)),

@@ -274,11 +274,10 @@ pub(super) mod tests {
             (Completions, r#"{"stop":["a",""]}"#, Some(Invalid("stop"))),
             (Completions, r#"{"n":2,"temperature":0}"#, Some(Invalid("n"))),
             (Completions, r#"{"truncate_prompt_tokens":9}"#, None),
-            (Chat, r#"{"truncate_prompt_tokens":-1}"#, Some(Feature("truncate_prompt_tokens"))),
             (Chat, r#"{"echo":true}"#, Some(PromptLogprobs)),
             (Chat, r#"{"max_tokens":1,"max_completion_tokens":9}"#, None),
             (Responses, r#"{"tools":[{"type":"function"}]}"#, None),
-            (Responses, r#"{"tools":[{"type":"mcp"}]}"#, Some(Feature("tools"))),
+            (Responses, r#"{"tools":[{"type":"code_interpreter"}]}"#, Some(Feature("tools"))),
             (Generate, r#"{"sampling_params":{"prompt_logprobs":0}}"#, Some(PromptLogprobs)),
         ] {
             assert_eq!(parse(route, body).unwrap().obstacle, obstacle, "{body}");

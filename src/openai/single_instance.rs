@@ -8,6 +8,7 @@ use super::Route;
 use super::prompt::each_item;
 use super::prompt::media::{self, Media};
 use crate::json::{self, Node, Object, lax};
+use crate::moriio::Capabilities;
 
 /// Above this size a chat may be thousands of messages, and a search is faster than reading them.
 const SEARCH_FIRST_FROM: usize = 64 << 10;
@@ -83,7 +84,31 @@ fn prompt_needs_one_instance(route: Route, body: &Object, split_remote_media: bo
     })
 }
 
-/// The field that keeps the request on one instance.
+/// The field that asks for the prompt to be cut down to what fits.
+fn truncation_to_fit(route: Route, body: &Object) -> Option<&'static str> {
+    match route {
+        Route::Completions | Route::Chat => {
+            let tokens = lax::integer(body.get("truncate_prompt_tokens")?)?;
+            (tokens < 0).then_some("truncate_prompt_tokens")
+        }
+        // vLLM truncates for anything but `disabled`, and so for null.
+        Route::Responses => (body.raw("truncation")? != b"\"disabled\"").then_some("truncation"),
+        Route::Messages | Route::Generate => None,
+    }
+}
+
+/// The field that keeps the request on one instance of this version, though not of every version.
+pub fn feature_on(engine: &Capabilities, route: Route, body: &Object) -> Option<&'static str> {
+    let completions = route == Route::Completions;
+    if completions && !engine.transfers_embeds && body.get("prompt_embeds").is_some() {
+        return Some("prompt_embeds");
+    }
+    // The legs' limits differ, so they would be cut differently.
+    let unlimited = completions && matches!(body.raw("max_tokens"), Some(b"null" | b"0"));
+    truncation_to_fit(route, body).filter(|_| unlimited || !engine.truncates_apart_from_limit)
+}
+
+/// The field that keeps the request on one instance of any version.
 pub fn feature(route: Route, body: &Object, split_remote_media: bool) -> Option<&'static str> {
     let found = |key, present: bool| present.then_some(key);
     let own = match route {
@@ -91,22 +116,11 @@ pub fn feature(route: Route, body: &Object, split_remote_media: bool) -> Option<
             let listed = |raw| json::elements(raw, 2).map_or(1, |items| items.len());
             let embeds = body.get("prompt_embeds").filter(|_| route == Route::Completions);
             let several = embeds.map_or(0, listed) > usize::from(body.get("prompt").is_none());
-            // Older versions truncate to what the limit leaves, and the legs' limits differ.
-            let to_fit = body
-                .get("truncate_prompt_tokens")
-                .and_then(lax::integer)
-                .is_some_and(|tokens| tokens < 0);
             found("use_beam_search", is_set(body, "use_beam_search"))
                 .or(found("prompt_embeds", several))
-                .or(found("truncate_prompt_tokens", to_fit))
         }
-        Route::Responses => {
-            // vLLM truncates for anything but `disabled`, and so for null.
-            let to_fit = body.raw("truncation").is_some_and(|raw| raw != b"\"disabled\"");
-            found("background", is_set(body, "background"))
-                .or(found("truncation", to_fit))
-                .or(found("tools", any_item(body.get("tools"), is_built_in)))
-        }
+        Route::Responses => found("background", is_set(body, "background"))
+            .or(found("tools", any_item(body.get("tools"), is_built_in))),
         Route::Messages => {
             // Prefill would parse its one token as the named tool's arguments, and answer 400.
             // Under `any`, a token that is no call is only ignored.
@@ -215,7 +229,6 @@ mod tests {
             (Chat, r#"{"messages":[{"content":"a","uuid":"b"}]}"#, None),
             (Messages, r#"{"tool_choice":{"type":"tool"}}"#, Some("tool_choice")),
             (Messages, r#"{"tool_choice":{"type":"any"}}"#, None),
-            (Responses, r#"{"truncation":null}"#, Some("truncation")),
             (Responses, r#"{"input":[{"type":"tool_search_call","call_id":"a"}]}"#, None),
             (Responses, r#"{"input":[{"type":"tool_search_call","id":null}]}"#, Some("input")),
             (Responses, r#"{"input":[{"type":"tool_search_output"}]}"#, Some("input")),
