@@ -65,8 +65,10 @@ impl PrefillUsage {
             figure(FIGURES[2].0).saturating_add(figure(FIGURES[2].1))
         };
         let before = in_cache(usage);
+        // Before 0.24, a prefill that had nothing cached gives no figure.
+        let cached = self.cached.unwrap_or(0);
         for (read, written) in FIGURES {
-            for (path, figure) in [(read, self.cached), (written, self.created)] {
+            for (path, figure) in [(read, Some(cached)), (written, self.created)] {
                 if let (Some(slot @ Value::Number(_)), Some(n)) = (usage.pointer_mut(path), figure)
                 {
                     *slot = n.into();
@@ -74,7 +76,7 @@ impl PrefillUsage {
             }
         }
         if let Some(turns) = usage.pointer_mut("/input_tokens_details/cached_tokens_per_turn/0") {
-            *turns = json!(self.cached);
+            *turns = json!(cached);
         }
         let after = in_cache(usage);
         if let Some(input) = usage.get("input_tokens").and_then(Value::as_u64) {
@@ -97,7 +99,7 @@ impl PrefillUsage {
 
     /// Works in place, as a reply can be hundreds of megabytes.
     pub fn apply(&self, reply: Bytes) -> Bytes {
-        if self.cached.is_none() || !Self::is_mentioned(&reply) {
+        if *self == Self::default() || !Self::is_mentioned(&reply) {
             return reply;
         }
         let Some((place, usage)) = self.correction(&reply) else { return reply };
@@ -107,7 +109,7 @@ impl PrefillUsage {
     }
 
     pub fn apply_to_events(&self, run: Bytes) -> Bytes {
-        if self.cached.is_none() || !Self::is_mentioned(&run) {
+        if *self == Self::default() || !Self::is_mentioned(&run) {
             return run;
         }
         let mut out = Vec::with_capacity(run.len());

@@ -100,6 +100,8 @@ pub struct Envelope {
     pub cached_tokens: u64,
     pub tokens: u64,
     pub aborted: bool,
+    /// Before 0.24, no cache hit is no figure.
+    pub omits_zero_cached: bool,
 }
 
 fn named(name: &str, mut data: Value) -> String {
@@ -119,7 +121,7 @@ impl Envelope {
             }
             _ => {
                 json!({"prompt_tokens": prompt, "total_tokens": prompt + tokens, "completion_tokens": tokens,
-                "prompt_tokens_details": {"cached_tokens": cached}})
+                "prompt_tokens_details": (cached > 0 || !self.omits_zero_cached).then(|| json!({"cached_tokens": cached}))})
             }
         }
     }

@@ -75,8 +75,9 @@ async fn the_request_deadline_breaks_a_stream_loudly() {
 
 #[tokio::test]
 async fn cached_tokens_are_prefills_figure() {
-    for (read, stream) in [(READ, false), (READ, true), (WRITE, false), (WRITE, true)] {
-        let fleet = Fleet::of(1, read, &[], |spec| spec.minor = if read { 30 } else { 35 }).await;
+    let fleets = [(READ, 23), (READ, 30), (WRITE, 35)];
+    for ((read, minor), stream) in fleets.into_iter().flat_map(|x| [(x, false), (x, true)]) {
+        let fleet = Fleet::of(1, read, &[], |spec| spec.minor = minor).await;
         fleet.prefills[0].inject(Fault::LateReply(Duration::from_millis(100)));
         let options = stream.then(|| json!({"include_usage": true}));
         let answer =
