@@ -32,6 +32,7 @@ pub fn engines<'a>(prefill: &'a Pick, decode: &'a Pick) -> Engines<'a> {
         decode: &decode.capabilities,
         any_dp: prefill.topology.dp_size() > 1 || decode.topology.dp_size() > 1,
         context: decode.context_length(),
+        same_context: decode.context_length().is_some_and(|x| prefill.context_length() == Some(x)),
         decode_speculates: decode.profile.speculates,
     }
 }

@@ -13,6 +13,8 @@ pub struct Engines<'a> {
     pub any_dp: bool,
     /// Decode's `max_model_len`.
     pub context: Option<u64>,
+    /// Prefill's is known to be the same.
+    pub same_context: bool,
     /// Speculative decoding refuses `min_p` and `logit_bias`, and prefill often runs without it.
     pub decode_speculates: bool,
 }
@@ -96,10 +98,8 @@ impl Request {
             return Ok(Plan::PrefillAlone);
         }
         let splittable = engines.can_disaggregate(self.route);
-        let on_this_version = [engines.prefill, engines.decode]
-            .into_iter()
-            .find_map(|engine| single_instance::feature_on(engine, self.route, &self.body));
-        let obstacle = on_this_version.map(Obstacle::Feature).or(self.obstacle);
+        let on_this_pair = single_instance::feature_on(engines, self.route, &self.body);
+        let obstacle = on_this_pair.map(Obstacle::Feature).or(self.obstacle);
         if (obstacle.is_some() || !splittable) && engines.prefill_serves_plain() {
             return Ok(Plan::PrefillAlone);
         }
@@ -184,6 +184,7 @@ mod tests {
                 decode: &engine,
                 any_dp: false,
                 context: Some(1024),
+                same_context: true,
                 decode_speculates: false,
             };
             let plan = parse(route, body).unwrap().plan(&engines);

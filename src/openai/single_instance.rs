@@ -4,11 +4,10 @@
 
 use memchr::memmem;
 
-use super::Route;
 use super::prompt::each_item;
 use super::prompt::media::{self, Media};
+use super::{Engines, Route};
 use crate::json::{self, Node, Object, lax};
-use crate::moriio::Capabilities;
 
 /// Above this size a chat may be thousands of messages, and a search is faster than reading them.
 const SEARCH_FIRST_FROM: usize = 64 << 10;
@@ -97,18 +96,25 @@ fn truncation_to_fit(route: Route, body: &Object) -> Option<&'static str> {
     }
 }
 
-/// The field that keeps the request on one instance of this version, though not of every version.
-pub fn feature_on(engine: &Capabilities, route: Route, body: &Object) -> Option<&'static str> {
+/// The field that keeps the request from this pair, though not from every pair.
+pub fn feature_on(engines: &Engines, route: Route, body: &Object) -> Option<&'static str> {
+    let sides = [engines.prefill, engines.decode];
     let completions = route == Route::Completions;
-    if completions && !engine.transfers_embeds && body.get("prompt_embeds").is_some() {
+    if completions
+        && body.get("prompt_embeds").is_some()
+        && !sides.iter().all(|x| x.transfers_embeds)
+    {
         return Some("prompt_embeds");
     }
-    // The legs' limits differ, so they would be cut differently.
+    // Each engine cuts to its own context length, and some leave room for their leg's limit.
     let unlimited = completions && matches!(body.raw("max_tokens"), Some(b"null" | b"0"));
-    truncation_to_fit(route, body).filter(|_| unlimited || !engine.truncates_apart_from_limit)
+    let cut_alike = engines.same_context
+        && !unlimited
+        && sides.iter().all(|side| side.truncates_apart_from_limit);
+    truncation_to_fit(route, body).filter(|_| !cut_alike)
 }
 
-/// The field that keeps the request on one instance of any version.
+/// The field that keeps the request on one instance, whatever the pair.
 pub fn feature(route: Route, body: &Object, split_remote_media: bool) -> Option<&'static str> {
     let found = |key, present: bool| present.then_some(key);
     let own = match route {

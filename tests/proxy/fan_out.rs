@@ -83,7 +83,6 @@ async fn what_a_transfer_cannot_serve_runs_on_prefill_alone() {
             json!({"echo": true, "logprobs": 1, "stream": true}),
             json!({"prompt_logprobs": 0}),
             json!({"use_beam_search": true, "n": 2}),
-            json!({"truncate_prompt_tokens": -1}),
             json!({"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": true}}),
         ] {
             fleet.assert_completes(more).await;
@@ -109,5 +108,18 @@ async fn old_write_still_scores_and_refuses_the_rest() {
         let refused = fleet.complete(&completion(json!({"use_beam_search": true}))).await;
         assert!(refused.status == 400 && refused.message().contains("0.28"), "{refused:?}");
         fleet.assert_clean().await;
+    }
+}
+
+#[tokio::test]
+async fn truncation_to_fit_has_a_pair_only_where_both_engines_cut_alike() {
+    for (minor, decode_context, decode_legs) in [(32, 4096, 0), (35, 2048, 0), (35, 4096, 1)] {
+        let fleet = Fleet::of(1, READ, &[], |spec| {
+            spec.minor = minor;
+            spec.max_model_len = if spec.prefill { 4096 } else { decode_context };
+        })
+        .await;
+        fleet.assert_completes(json!({"truncate_prompt_tokens": -1})).await;
+        assert_eq!(fleet.decodes[0].legs().len(), decode_legs);
     }
 }
