@@ -1,4 +1,4 @@
-//! Seeded chaos: faults, kills, restarts and disconnects at every stage, all at once.
+//! Seeded chaos: faults, kills, restarts, disconnects and late hand-offs, all at once.
 //!
 //! One pair is spared, so every request has a healthy pair to end up on.
 
@@ -6,7 +6,8 @@ use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use fastrand::Rng;
-use futures_util::{StreamExt, stream};
+use futures_util::future::{OptionFuture, join};
+use futures_util::{FutureExt, StreamExt, stream};
 use serde_json::json;
 
 use crate::sim::{Fault, text};
@@ -14,6 +15,19 @@ use crate::support::*;
 
 const CLIENTS: usize = 32;
 const REQUESTS_PER_KILL: usize = 150;
+const SHORT_DEFER_TIMEOUT: Duration = Duration::from_secs(3);
+/// Long enough for prefill to free a hand-off's blocks.
+const TOO_LONG: Duration = Duration::from_millis(3200);
+const REQUESTS_PER_LATE_LEG: usize = 100;
+const REQUESTS_PER_PAUSE: usize = 10_000;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Handoffs {
+    /// None expires, so any block that is left at the end has leaked.
+    InTime,
+    /// Some are overtaken until they expire, or expire while the proxy is paused.
+    Late,
+}
 
 #[derive(Debug, Default)]
 struct Tally {
@@ -27,9 +41,11 @@ fn random_fault(rng: &mut Rng, on_prefill: bool) -> Fault {
     let stall = Fault::Stall(Duration::from_millis(rng.u64(..200)));
     let own = match on_prefill {
         true => {
-            [Fault::NoHandoff, Fault::EmptyHandoff, Fault::LateReply(Duration::from_millis(30))]
+            vec![Fault::NoHandoff, Fault::EmptyHandoff, Fault::LateReply(Duration::from_millis(30))]
         }
-        false => [Fault::CutAfter(2), Fault::EndAfter(1), Fault::CutAfter(0)],
+        false => {
+            vec![Fault::CutAfter(2), Fault::EndAfter(1), Fault::CutAfter(0), Fault::AbortAfter(0)]
+        }
     };
     let common = [Fault::Status(500), Fault::Status(503), Fault::Reset, Fault::ErrorEvent, stall];
     rng.choice([&own[..], &common].concat()).unwrap()
@@ -77,12 +93,28 @@ fn footprint(pid: u32) -> String {
     )
 }
 
-async fn chaos(read: bool, minor: u32, requests: usize, seed: u64) {
-    let mut fleet =
-        Fleet::of(3, read, &["--max-attempts=6", "--first-token-timeout-secs=15"], |spec| {
-            (spec.minor, spec.max_model_len, spec.step) = (minor, 4096, Duration::from_millis(1));
-        })
-        .await;
+/// Stops the proxy until every hand-off that it knew of has expired.
+async fn pause(proxy: &Proxy) {
+    proxy.signal("STOP");
+    // The length of the pause is the fault, so there is no condition to wait for.
+    tokio::time::sleep(TOO_LONG).await;
+    proxy.signal("CONT");
+}
+
+async fn chaos(read: bool, minor: u32, handoffs: Handoffs, requests: usize, seed: u64) {
+    let late = handoffs == Handoffs::Late;
+    let defer_timeout = if late { SHORT_DEFER_TIMEOUT } else { PATIENCE };
+    let defer_flag = format!("--defer-timeout-secs={}", defer_timeout.as_secs());
+    let flags = ["--max-attempts=6", "--first-token-timeout-secs=15", &defer_flag];
+    let mut fleet = Fleet::of(3, read, &flags, |spec| {
+        spec.minor = minor;
+        spec.max_model_len = 4096;
+        spec.step = Duration::from_millis(1);
+        spec.defer_timeout = defer_timeout;
+    })
+    .await;
+    // Another replica's legs wait on this decode all the time.
+    fleet.decodes[0].defer_for_others(2);
     let victims = RefCell::new(
         [fleet.prefills.split_off(1), fleet.decodes.split_off(1)]
             .into_iter()
@@ -98,10 +130,17 @@ async fn chaos(read: bool, minor: u32, requests: usize, seed: u64) {
         if number % REQUESTS_PER_KILL == 50 {
             kills.send(rng.usize(..4)).unwrap();
         }
+        if late && number % REQUESTS_PER_LATE_LEG == 20 {
+            let decodes = victims.borrow();
+            let decodes = decodes.iter().filter(|victim| !victim.spec().prefill);
+            // Later legs are admitted before this one.
+            decodes.take(1).for_each(|decode| decode.inject(Fault::Stall(TOO_LONG)));
+        }
         if number > 0 && number % 10_000 == 0 {
             println!("{number} requests: {}", footprint(fleet.pid()));
         }
-        client(&fleet, rng.fork(), &tally)
+        let paused = (late && number % REQUESTS_PER_PAUSE == 300).then(|| pause(&fleet));
+        join(OptionFuture::from(paused), client(&fleet, rng.fork(), &tally)).map(drop)
     });
     let restarts = async {
         while let Some(index) = killed.recv().await {
@@ -123,7 +162,7 @@ async fn chaos(read: bool, minor: u32, requests: usize, seed: u64) {
         if engine.spec().prefill { &mut fleet.prefills } else { &mut fleet.decodes }.push(engine);
     }
     // Earlier versions cannot free every failed transfer: see docs/failures.md.
-    if minor >= if read { 28 } else { 33 } {
+    if !late && minor >= if read { 28 } else { 33 } {
         fleet.assert_clean().await
     } else {
         fleet.assert_idle().await
@@ -133,20 +172,29 @@ async fn chaos(read: bool, minor: u32, requests: usize, seed: u64) {
         fleet.total("retries_total").await,
         footprint(fleet.pid())
     );
+    let late_handoffs = fleet.metric(r#"retries_total{cause="late_handoff"}"#).await;
+    assert!(!(late && read) || late_handoffs > Some(0.0));
     assert!(tally.answered.get() > requests / 2 && fleet.total("retries_total").await > 0.0);
 }
 
 #[tokio::test]
 async fn read_fleets_keep_the_invariants() {
     for minor in [19, 21, 23, 25, 28, 31, 35] {
-        chaos(READ, minor, 400, minor.into()).await;
+        chaos(READ, minor, Handoffs::InTime, 400, minor.into()).await;
     }
 }
 
 #[tokio::test]
 async fn write_fleets_keep_the_invariants() {
     for minor in [19, 21, 23, 25, 28, 33, 35] {
-        chaos(WRITE, minor, 400, minor.into()).await;
+        chaos(WRITE, minor, Handoffs::InTime, 400, minor.into()).await;
+    }
+}
+
+#[tokio::test]
+async fn late_hand_offs_keep_the_invariants() {
+    for (read, minor) in [(READ, 25), (READ, 31), (READ, 35), (WRITE, 30), (WRITE, 35)] {
+        chaos(read, minor, Handoffs::Late, 400, minor.into()).await;
     }
 }
 
@@ -154,6 +202,6 @@ async fn write_fleets_keep_the_invariants() {
 #[ignore = "takes minutes; run it with --release and --nocapture"]
 async fn soak() {
     for read in MODES {
-        chaos(read, 35, 100_000, 1).await;
+        chaos(read, 35, Handoffs::InTime, 100_000, 1).await;
     }
 }
