@@ -36,7 +36,7 @@ pub enum LegError {
     TimedOut(&'static str),
     #[error(transparent)]
     Late(Lateness),
-    #[error("would reject the request as too long, which can crash its version")]
+    #[error("cannot be sent a prompt of this length, which can crash or hang its version")]
     WouldReject,
 }
 

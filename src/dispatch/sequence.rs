@@ -14,7 +14,7 @@ use crate::app::App;
 use crate::error::ApiError;
 use crate::fleet::{Instance, Outage};
 use crate::moriio::{Mode, Role};
-use crate::openai::{Engines, Part, Plan};
+use crate::openai::{Engines, Part, Plan, needs_one_instance};
 use crate::schedule::{Ask, Pick};
 
 /// Bounds the retries that cost no try.
@@ -67,9 +67,9 @@ fn ask(job: &Job, part: &Part) -> Ask {
 }
 
 /// `alone` is the role that should serve the sequence with no transfer, if it can.
-fn plan(job: &Job, lease: &Lease, alone: Option<Role>) -> Result<Plan, ApiError> {
+fn plan(job: &Job, part: &Part, lease: &Lease, alone: Option<Role>) -> Result<Plan, ApiError> {
     let engines = engines(&lease.prefill.pick, &lease.decode.pick);
-    match job.request.plan(&engines)? {
+    match job.request.plan(part, &engines)? {
         _ if alone == Some(Role::Decode) && engines.decode_serves_plain() => Ok(Plan::DecodeAlone),
         _ if alone.is_some() && engines.prefill_serves_plain() => Ok(Plan::PrefillAlone),
         _ if alone.is_some() && job.pinned.is_some() => {
@@ -136,7 +136,7 @@ async fn serve_unlisted(
     // It will nearly always be refused, so it counts as no prompt and waits behind none.
     let ask = Ask { model: None, prompt: Arc::default(), output_tokens: None, retry: true, ..ask };
     let lease = job.app.placer.acquire(&job.app, &ask).await?;
-    match plan(job, &lease, Some(Role::Prefill)) {
+    match plan(job, part, &lease, Some(Role::Prefill)) {
         Ok(Plan::PrefillAlone) => Ok(try_once(job, part, lease, Plan::PrefillAlone).await?),
         _ => Err(unlisted.into()),
     }
@@ -164,7 +164,7 @@ pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
             ask.prompt.tokens,
             lease.expected_hit_tokens,
         );
-        let mut plan = plan(&job, &lease, alone)?;
+        let mut plan = plan(&job, &part, &lease, alone)?;
         let engines = engines(&lease.prefill.pick, &lease.decode.pick);
         if preflight::is_needed(&job, &engines) {
             let decode = &lease.decode.pick;
@@ -186,6 +186,9 @@ pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
             ask.avoid.extend((!blameless).then_some(at.instance.id));
         }
         let stand_in = match error {
+            LegError::WouldReject if !can_stand_in => {
+                return Err(needs_one_instance("A prompt of one token").about("prompt").into());
+            }
             // Prefill gives the very error, or the very answer, that one vLLM would.
             LegError::WouldReject => Some(Role::Prefill),
             LegError::Late(lateness) if can_stand_in => {

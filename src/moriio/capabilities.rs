@@ -98,6 +98,8 @@ pub struct Capabilities {
     pub write_notifies_decode_slot: bool,
     /// Hazard: WRITE prefill spins for good on a prompt that takes more than one step.
     pub chunked_write_hangs: bool,
+    /// Hazard: WRITE decode waits for good for a second transfer, if the prompt is one token.
+    pub one_token_write_hangs: bool,
 
     /// Hazard: prefill frees uncollected blocks after `defer_timeout`.
     pub frees_after_defer_timeout: bool,
@@ -151,6 +153,7 @@ impl From<Versions> for Capabilities {
             dp_with_tp: v.since(35),
             write_notifies_decode_slot: v.may_be(20, 22),
             chunked_write_hangs: v.may_be(0, 22),
+            one_token_write_hangs: v.may_be(0, 31),
 
             frees_after_defer_timeout: v.may_be(23, u32::MAX),
             release_by_id: v.since(23),

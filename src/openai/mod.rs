@@ -16,7 +16,7 @@ mod usage;
 pub use abort::is_aborted_reply;
 pub use legs::Leg;
 pub use merge::{StreamMerger, merge_replies};
-pub use plan::{Engines, Plan, serves_plain};
+pub use plan::{Engines, Plan, needs_one_instance, serves_plain};
 pub use prompt::Prompt;
 pub use request::{Limits, Part, Request};
 pub use rewrite::{IdRewrite, RESPONSE_PREFIX};

@@ -1,7 +1,7 @@
 //! Chooses how a given pair of engines can serve a request safely.
 
 use super::request::Obstacle;
-use super::{Request, Route, single_instance};
+use super::{Part, Request, Route, single_instance};
 use crate::error::ApiError;
 use crate::moriio::{Capabilities, Mode, Role};
 
@@ -71,13 +71,21 @@ impl Engines<'_> {
         self.mode == Mode::Read && self.decode.read_rejection_may_crash
     }
 
+    /// Whether decode must be kept from a leg, given prefill's count of the prompt's tokens.
+    pub fn is_unfit(&self, prompt_tokens: u64, limit: Option<u64>) -> bool {
+        match self.mode {
+            Mode::Read => self.must_not_reject() && self.overflows(prompt_tokens, limit),
+            Mode::Write => self.decode.one_token_write_hangs && prompt_tokens == 1,
+        }
+    }
+
     pub fn overflows(&self, prompt_tokens: u64, limit: Option<u64>) -> bool {
         let needed = prompt_tokens.saturating_add(limit.unwrap_or(16));
         self.context.is_some_and(|context| needed > context)
     }
 }
 
-fn needs_one_instance(what: &str) -> ApiError {
+pub fn needs_one_instance(what: &str) -> ApiError {
     ApiError::bad_request(format!(
         "{what} cannot be split between prefill and decode, and a WRITE prefill can serve a whole \
          request only from vLLM 0.28. Upgrade, use READ mode, or set --engine-version if the \
@@ -91,7 +99,7 @@ impl Request {
         self.obstacle.is_none()
     }
 
-    pub fn plan(&self, engines: &Engines) -> Result<Plan, ApiError> {
+    pub fn plan(&self, part: &Part, engines: &Engines) -> Result<Plan, ApiError> {
         self.check_survivable(engines.prefill)?;
         self.check_survivable(engines.decode)?;
         if engines.must_not_reject() && self.decode_may_reject(engines) {
@@ -116,14 +124,15 @@ impl Request {
                 Err(needs_one_instance(&format!("This use of `{key}`")).about(key))
             }
             Some(Obstacle::Invalid(key)) => Err(invalid(key)),
-            Some(Obstacle::ShortLimit) | None => Ok(self.order_of_legs(engines)),
+            Some(Obstacle::ShortLimit) | None => Ok(self.order_of_legs(part, engines)),
         }
     }
 
-    fn order_of_legs(&self, engines: &Engines) -> Plan {
+    fn order_of_legs(&self, part: &Part, engines: &Engines) -> Plan {
         // A decode that rejects its leg tells prefill so, which kills a prefill in mid-prompt.
         // Not every rejection can be foreseen, so such a prefill always finishes first.
-        let risky = engines.prefill.write_rejection_may_crash;
+        let risky = engines.prefill.write_rejection_may_crash
+            || (engines.decode.one_token_write_hangs && self.may_be_one_token(part));
         // Without `min_tokens`, only its reply shows that prefill handed over.
         let unforced = self.route == Route::Responses;
         match engines.mode {
@@ -187,7 +196,7 @@ mod tests {
                 same_context: true,
                 decode_speculates: false,
             };
-            let plan = parse(route, body).unwrap().plan(&engines);
+            let plan = parse(route, body).unwrap().plan(&Part::default(), &engines);
             assert_eq!(plan.ok(), expected, "{route:?} {body} {mode:?} {version}");
         }
     }

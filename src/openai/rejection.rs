@@ -3,7 +3,7 @@
 //! The prefill leg has its own limit, `min_tokens`, stops and streaming, so prefill never judges
 //! the client's. Some versions die of a rejected decode leg: see `docs/failures.md`.
 
-use super::{Engines, Request, Route};
+use super::{Engines, Part, Request, Route};
 use crate::error::ApiError;
 use crate::json::{self, lax};
 use crate::moriio::Capabilities;
@@ -12,6 +12,8 @@ use crate::moriio::Capabilities;
 const MOST_STOP_IDS: usize = 120;
 /// A longer list is not looked into, and is taken to hold anything.
 const MOST_STOPS: usize = 1024;
+/// As JSON, no token is longer.
+const LONGEST_TOKEN_BYTES: usize = 1024;
 const COMPLETIONS_DEFAULT_LIMIT: u64 = 16;
 
 fn all_elements(list: &[u8], test: impl Fn(&[u8]) -> bool) -> bool {
@@ -93,6 +95,18 @@ impl Request {
         let sampling = self.sampling();
         sampling.get("min_p").and_then(lax::float).is_some_and(|min_p| min_p > 0.0)
             || sampling.child("logit_bias").is_some_and(|bias| bias.members().next().is_some())
+    }
+
+    /// A template adds tokens of its own, and tokenizers do not join words.
+    pub(super) fn may_be_one_token(&self, part: &Part) -> bool {
+        let whole = || self.body.get("prompt").or(self.body.get("token_ids"));
+        let prompt = self.listed_prompt(part).map(|listed| &listed[..]).or_else(whole);
+        let is_one_piece = |prompt: &[u8]| match prompt {
+            [b'"', text @ .., b'"'] => !text.trim_ascii().contains(&b' '),
+            ids => !ids.contains(&b','),
+        };
+        prompt.is_some_and(|prompt| prompt.len() <= LONGEST_TOKEN_BYTES && is_one_piece(prompt))
+            || self.body.count("truncate_prompt_tokens") == Some(1)
     }
 
     /// What can be told without asking decode, and before the prompt's length is known.

@@ -39,6 +39,13 @@ pub struct Part {
     pub(super) sample: Option<usize>,
 }
 
+impl Part {
+    /// Fills one block, as a prompt of one token does.
+    pub fn of_two_tokens() -> Self {
+        Self { prompt: Some(json::literal("[0,0]")), sample: Some(0) }
+    }
+}
+
 #[derive(Debug)]
 pub struct Request {
     pub route: Route,

@@ -159,7 +159,12 @@ impl Generation {
                 self.envelope.cached_tokens = told
                     .filter(|_| spec.minor >= 31)
                     .unwrap_or(self.envelope.prompt_tokens.saturating_sub(1));
-                transfer.collect().await?
+                let kv = transfer.collect().await?;
+                if !spec.read && spec.minor <= 31 && self.envelope.prompt_tokens == 1 {
+                    // With its one token to compute again, it asks for a second transfer.
+                    std::future::pending::<()>().await;
+                }
+                kv
             }
             (None, false, true) if spec.minor <= 32 => text::GARBAGE,
             (None, false, false) if spec.minor <= 31 => std::future::pending().await,

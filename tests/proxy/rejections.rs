@@ -72,3 +72,16 @@ async fn sound_uses_of_the_same_fields_keep_their_pair() {
     fleet.assert_completes(sound).await;
     assert_eq!(fleet.decodes[0].generated(), 4);
 }
+
+#[tokio::test]
+async fn a_prompt_of_one_token_never_hangs_a_write_decode() {
+    for (minor, status) in [(21, 400), (24, 400), (29, 200), (32, 200)] {
+        let fleet = old_pair(WRITE, minor, |_| ()).await;
+        for prompt in [json!("a"), json!([5]), json!([[5]])] {
+            let answer = fleet.complete(&completion(json!({"prompt": prompt}))).await;
+            assert_eq!(answer.status, status, "0.{minor}: {answer:?}");
+        }
+        fleet.assert_completes(json!({"prompt": [5, 6]})).await;
+        fleet.assert_clean().await;
+    }
+}

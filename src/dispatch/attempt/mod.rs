@@ -203,9 +203,7 @@ impl Attempt {
     fn check_fit(&self) -> Result<(), LegFailure> {
         let engines = engines(&self.prefill_at, &self.decode_at);
         let prompt_tokens = self.prefilled().and_then(|prefilled| prefilled.usage.prompt_tokens);
-        let overflows =
-            prompt_tokens.is_some_and(|tokens| engines.overflows(tokens, self.job.request.limit));
-        if overflows && engines.must_not_reject() {
+        if prompt_tokens.is_some_and(|tokens| engines.is_unfit(tokens, self.job.request.limit)) {
             Err(self.at_decode(LegError::WouldReject))
         } else {
             Ok(())

@@ -10,7 +10,7 @@ use crate::dispatch::Notifier;
 use crate::dispatch::direct::frozen_at;
 use crate::fleet::mismatch;
 use crate::moriio::{Mode, Role, release_frame, write_failed_frame};
-use crate::openai::Leg;
+use crate::openai::{Leg, Part};
 use crate::schedule::Pick;
 
 /// By this time an engine has taken in a leg or a frame that was sent to it.
@@ -172,10 +172,17 @@ impl Attempt {
                     .take(MOST_DISCARD_TRIES),
             );
         }
+        // An old WRITE decode hangs on a prompt of one token. The answer is dropped anyway.
+        let one_token = self.prefilled().is_some_and(|x| x.usage.prompt_tokens == Some(1));
+        let part = if one_token && self.mode() == Mode::Write {
+            Part::of_two_tokens()
+        } else {
+            self.part.clone()
+        };
         for decode in decodes {
             let Ok(connection) = job.connect(&decode).await else { continue };
             let (id, params) = self.decode_leg(&decode);
-            let leg = job.send_leg(connection, &decode, &self.part, &id, Leg::Discard(params));
+            let leg = job.send_leg(connection, &decode, &part, &id, Leg::Discard(params));
             job.app.telemetry.count_release("discarded_decode");
             // Whatever came of it, this decode may have released the blocks, so no other is asked.
             return drop(timeout(job.app.settings().first_token_timeout_secs.0, leg).await);
