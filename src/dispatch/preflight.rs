@@ -40,11 +40,13 @@ fn lacks_route(failure: &Failure) -> bool {
     matches!(failure, Failure::Engine(reply) if absent.contains(&reply.status))
 }
 
-/// An id beyond the vocabulary has no text. `None` if the engine does not say.
-async fn has_token(job: &Job, pick: &Pick, id: u32) -> Option<bool> {
+/// An id beyond the vocabulary has no text, or makes the tokenizer fail.
+async fn has_token(job: &Job, pick: &Pick, id: u32) -> bool {
     let body = json!({"tokens": [id]}).to_string().into();
-    let text: String = ask(job, pick, "/detokenize", Some(body)).await.ok()?.decode("prompt")?;
-    Some(!text.is_empty())
+    match ask(job, pick, "/detokenize", Some(body)).await {
+        Ok(reply) => reply.get("prompt").is_some_and(|text| text != b"\"\""),
+        Err(failure) => lacks_route(&failure),
+    }
 }
 
 /// The list in the instance's profile can be seconds old.
@@ -81,7 +83,7 @@ pub fn is_needed(job: &Job, engines: &Engines) -> bool {
 pub async fn confirm(
     job: &Job,
     part: &Part,
-    decode: &Pick,
+    [prefill, decode]: [&Pick; 2],
     engines: &Engines<'_>,
     plan: Plan,
 ) -> Result<Plan, ApiError> {
@@ -89,9 +91,11 @@ pub async fn confirm(
     let unchecked = engines.prefill.unchecked_stop_ids || engines.decode.unchecked_stop_ids;
     // Older versions die of a bad stop id only with `min_tokens`, and newer ones reject it.
     if let Some(id) = request.highest_stop_id().filter(|_| !unchecked || request.min_tokens() > 0)
-        && has_token(job, decode, id).await == Some(false)
+        && !has_token(job, decode, id).await
+        && !has_token(job, prefill, id).await
     {
-        let message = format!("`stop_token_ids` has {id}, which is not in the vocabulary.");
+        let message =
+            format!("`stop_token_ids` has {id}, which no engine finds in its vocabulary.");
         let refusal = ApiError::bad_request(message).about("stop_token_ids");
         return if unchecked { Err(refusal) } else { Ok(Plan::PrefillAlone) };
     }

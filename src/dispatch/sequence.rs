@@ -137,7 +137,11 @@ async fn serve_unlisted(
     let ask = Ask { model: None, prompt: Arc::default(), output_tokens: None, retry: true, ..ask };
     let lease = job.app.placer.acquire(&job.app, &ask).await?;
     match plan(job, part, &lease, Some(Role::Prefill)) {
-        Ok(Plan::PrefillAlone) => Ok(try_once(job, part, lease, Plan::PrefillAlone).await?),
+        Ok(plan @ Plan::PrefillAlone) => {
+            let pair = [&lease.prefill.pick, &lease.decode.pick];
+            preflight::confirm(job, part, pair, &engines(pair[0], pair[1]), plan).await?;
+            Ok(try_once(job, part, lease, plan).await?)
+        }
         _ => Err(unlisted.into()),
     }
 }
@@ -167,8 +171,8 @@ pub async fn serve(job: Arc<Job>, part: Part) -> Result<Answer, Failure> {
         let mut plan = plan(&job, &part, &lease, alone)?;
         let engines = engines(&lease.prefill.pick, &lease.decode.pick);
         if preflight::is_needed(&job, &engines) {
-            let decode = &lease.decode.pick;
-            plan = Box::pin(preflight::confirm(&job, &part, decode, &engines, plan)).await?;
+            let pair = [&lease.prefill.pick, &lease.decode.pick];
+            plan = Box::pin(preflight::confirm(&job, &part, pair, &engines, plan)).await?;
         }
         let can_stand_in = engines.prefill_serves_plain();
         let failure = match try_once(&job, &part, lease, plan).await {
