@@ -145,6 +145,8 @@ async fn first_token(
                 }
                 Kind::Preamble => has_preamble = true,
                 Kind::Output if event.only_opens() => opened = opened.or(Some(Instant::now())),
+                // Before 0.33, an abort that has no token sends no chunk to say so.
+                Kind::End if event.data() == Some(b"[DONE]") => return Err(LegError::Aborted),
                 Kind::Output | Kind::End => {
                     [event].into_iter().chain(events).for_each(|x| held.extend_from_slice(x.0));
                     break 'reading;

@@ -36,7 +36,9 @@ pub fn is_aborted_reply(route: Route, reply: &Bytes) -> bool {
     if route.has_choices() {
         return has_aborted_choice(reply);
     }
-    Object::parse(reply.clone()).is_ok_and(|reply| is_unfinished(&reply))
+    // A whole message leaves its null fields out.
+    let lacks_cause = |x: &Object| x.get("role").is_some() && x.get("stop_reason").is_none();
+    Object::parse(reply.clone()).is_ok_and(|reply| is_unfinished(&reply) || lacks_cause(&reply))
 }
 
 /// `data` is that of the event which carries a response's or a message's final usage.
@@ -45,15 +47,16 @@ pub fn is_aborted_ending(data: &[u8]) -> bool {
     is_unfinished(&event.child("response").unwrap_or(event))
 }
 
-/// Whether a chat chunk only names the role. An abort, too, begins with such a chunk.
-pub fn names_only_a_role(data: &[u8]) -> bool {
+/// Whether a chunk has no choice, or only names the role. An abort, too, sends such chunks.
+pub fn holds_no_answer(data: &[u8]) -> bool {
     let says_nothing =
         |(key, value): (&String, &Value)| key == "role" || value.is_null() || value == "";
     let only_role = || {
         let chunk: Value = serde_json::from_slice(data).ok()?;
         Some(chunk["choices"][0]["delta"].as_object()?.iter().all(says_nothing))
     };
-    memchr::memmem::find(data, b"\"role\"").is_some() && only_role() == Some(true)
+    let has = |text: &str| memchr::memmem::find(data, text.as_bytes()).is_some();
+    has("\"choices\":[]") || (has("\"role\"") && only_role() == Some(true))
 }
 
 #[cfg(test)]
@@ -68,6 +71,8 @@ mod tests {
             (Route::Chat, r#"{"text":"\"finish_reason\":\"abort\""}"#, false),
             (Route::Messages, r#"{"content":[{"input":{"finish_reason":"abort"}}]}"#, false),
             (Route::Messages, r#"{"usage":{"output_tokens":0}}"#, true),
+            (Route::Messages, r#"{"role":"assistant","usage":{"output_tokens":5}}"#, true),
+            (Route::Messages, r#"{"role":"assistant","stop_reason":"end_turn"}"#, false),
             (Route::Responses, r#"{"status":"cancelled"}"#, true),
             (Route::Responses, r#"{"background":true,"usage":{"output_tokens":0}}"#, false),
         ] {

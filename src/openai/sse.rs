@@ -88,11 +88,10 @@ impl<'a> Event<'a> {
         };
         match (self.field(b"event:"), self.data()) {
             (Some(b"error" | b"response.failed"), _) => Kind::Error,
-            (Some(b"response.completed" | b"message_delta"), Some(data))
-                if abort::is_aborted_ending(data) =>
-            {
-                Kind::Aborted
-            }
+            (
+                Some(b"response.completed" | b"response.incomplete" | b"message_delta"),
+                Some(data),
+            ) if abort::is_aborted_ending(data) => Kind::Aborted,
             (Some(b"response.completed" | b"response.incomplete" | b"message_stop"), _) => {
                 Kind::End
             }
@@ -105,10 +104,10 @@ impl<'a> Event<'a> {
         }
     }
 
-    /// Whether it announces the answer and holds none of it.
+    /// Whether it holds none of the answer, as a chunk with the role or the usage does.
     pub fn only_opens(self) -> bool {
         self.field(b"event:") == Some(b"message_start")
-            || self.data().is_some_and(abort::names_only_a_role)
+            || self.data().is_some_and(abort::holds_no_answer)
     }
 }
 

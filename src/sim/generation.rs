@@ -64,7 +64,7 @@ impl Generation {
             cached_tokens: 0,
             tokens: aborted_after.unwrap_or(api.limit(&leg.body)),
             aborted: aborted_after.is_some(),
-            omits_zero_cached: life.spec.minor <= 23,
+            minor: life.spec.minor,
         };
         life.running.fetch_add(1, Relaxed);
         Self { life, leg, envelope, fault, transfer: None, kv: None, sent: 0 }

@@ -100,8 +100,7 @@ pub struct Envelope {
     pub cached_tokens: u64,
     pub tokens: u64,
     pub aborted: bool,
-    /// Before 0.24, no cache hit is no figure.
-    pub omits_zero_cached: bool,
+    pub minor: u32,
 }
 
 fn named(name: &str, mut data: Value) -> String {
@@ -121,7 +120,7 @@ impl Envelope {
             }
             _ => {
                 json!({"prompt_tokens": prompt, "total_tokens": prompt + tokens, "completion_tokens": tokens,
-                "prompt_tokens_details": (cached > 0 || !self.omits_zero_cached).then(|| json!({"cached_tokens": cached}))})
+                "prompt_tokens_details": (cached > 0 || self.minor >= 24).then(|| json!({"cached_tokens": cached}))})
             }
         }
     }
@@ -189,7 +188,8 @@ impl Envelope {
         let mut usage = self.with_choices(true, json!([]));
         usage["usage"] = self.usage();
         let has_choices = !matches!(self.api, Api::Responses | Api::Messages);
-        let abort = (self.aborted && has_choices).then(|| self.token("", true));
+        let abort = (self.aborted && has_choices && (self.minor >= 33 || self.tokens > 0))
+            .then(|| self.token("", true));
         abort.unwrap_or_default()
             + &match self.api {
                 Api::Responses => named(

@@ -155,3 +155,13 @@ async fn an_answer_that_the_engine_aborted_is_retried_on_every_route() {
         fleet.assert_clean().await;
     }
 }
+
+#[tokio::test]
+async fn an_old_stream_that_ends_with_no_token_is_retried() {
+    let fleet = Fleet::of(1, READ, &[], |spec| spec.minor = 32).await;
+    for usage in [false, true] {
+        fleet.decodes[0].inject(Fault::AbortAfter(0));
+        let streamed = json!({"stream": true, "stream_options": {"include_usage": usage}});
+        fleet.assert_completes(streamed).await;
+    }
+}
