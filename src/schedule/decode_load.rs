@@ -34,7 +34,7 @@ pub struct Evidence {
     pub started_by: Option<Instant>,
     /// It has started if the rank admits in order of arrival. This is a guess, and never proof.
     pub likely_started: bool,
-    /// The rank has been seen to do no work at all since the leg reached it.
+    /// The rank has the leg, and has done no work for longer than a slow step would explain.
     pub rank_idle: bool,
 }
 
@@ -45,6 +45,8 @@ pub enum Stage {
     /// In WRITE, it waits in the engine while prefill runs.
     Early,
     HandedOff(u64),
+    /// It has given output.
+    Running,
 }
 
 #[derive(Debug, Default)]
@@ -54,6 +56,7 @@ pub struct DecodeLoad {
     /// Hand-offs whose prefill is done and which have given no output, oldest first.
     pending: BTreeMap<u64, Pending>,
     early: u64,
+    running: u64,
     handoffs: u64,
     /// The hand-offs up to this one have probably started.
     latest_started: u64,
@@ -61,8 +64,8 @@ pub struct DecodeLoad {
     last_report: Option<(Instant, Option<u64>)>,
     /// At some time in this span, nothing waited on the rank.
     queue_empty: Option<Range<Instant>>,
-    /// Set while the latest two reports show the same work: when the first was asked for.
-    idle_since: Option<Instant>,
+    /// The span of the latest reports, while they all show the same work.
+    idle: Option<Range<Instant>>,
 }
 
 impl DecodeLimits {
@@ -105,6 +108,7 @@ impl DecodeLoad {
         match stage {
             Stage::Counted => {}
             Stage::Early => self.early = self.early.saturating_sub(1),
+            Stage::Running => self.running = self.running.saturating_sub(1),
             Stage::HandedOff(handoff) => drop(self.pending.remove(&handoff)),
         }
     }
@@ -132,7 +136,8 @@ impl DecodeLoad {
         if let Stage::HandedOff(handoff) = stage {
             self.latest_started = self.latest_started.max(handoff);
         }
-        Stage::Counted
+        self.running += 1;
+        Stage::Running
     }
 
     pub fn evidence(&self, stage: Stage, limits: DecodeLimits) -> Evidence {
@@ -141,7 +146,10 @@ impl DecodeLoad {
         Evidence {
             started_by: self.started_by(leg, limits),
             likely_started: handoff <= self.latest_started,
-            rank_idle: self.idle_since.is_some_and(|idle| leg.since <= idle),
+            rank_idle: self
+                .idle
+                .as_ref()
+                .is_some_and(|idle| idle.start.max(leg.since) + limits.arrival_time() <= idle.end),
         }
     }
 
@@ -165,13 +173,14 @@ impl DecodeLoad {
         let Some((asked_before, work_before)) = earlier else { return };
         // Gauges change only at a step. If work was done, they are newer than the earlier report.
         let idle = work_before.is_some() && work_before == report.work_done;
-        self.idle_since = idle.then_some(asked_before);
+        let idle_since = self.idle.as_ref().map_or(asked_before, |idle| idle.start);
+        self.idle = idle.then_some(idle_since..read.start);
         if idle {
             return;
         }
         // A leg that is still being tokenized is in neither gauge, and leaves `running` short.
-        let arrived = self.arrived(asked_before).count() as u64;
-        if report.waiting == Some(0) && report.running.is_none_or(|running| running >= arrived) {
+        let ours = self.running + self.arrived(asked_before).count() as u64;
+        if report.waiting == Some(0) && report.running.is_none_or(|running| running >= ours) {
             self.queue_empty = Some(asked_before..read.end);
         }
         let likely = self.newest_likely_started(report, asked_before);
