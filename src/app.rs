@@ -11,6 +11,7 @@ use crate::config::{Config, Settings};
 use crate::discovery::Rejections;
 use crate::dispatch::{Notifier, Placer, RetryBudget, StoredResponses};
 use crate::fleet::{AddressRules, Fleet, Instance, Member};
+use crate::schedule::Event;
 use crate::server::BufferBudget;
 use crate::telemetry::Telemetry;
 
@@ -67,8 +68,15 @@ impl App {
 
     pub fn change_fleet<R>(&self, change: impl FnOnce(&mut Fleet) -> R) -> R {
         let mut fleet = self.fleet();
+        let mut before: std::collections::HashMap<_, _> =
+            fleet.members().map(|x| (x.instance.id, x.is_serving())).collect();
         let result = change(&mut fleet);
-        self.placer.update(|scheduler, _| scheduler.follow(&fleet));
+        let changed: Vec<_> = fleet
+            .members()
+            .filter(|x| before.remove(&x.instance.id) != Some(x.is_serving()))
+            .collect();
+        before.into_keys().for_each(|id| self.placer.apply(Event::MemberRemoved(id)));
+        changed.into_iter().for_each(|member| self.placer.apply(Event::MemberChanged(member)));
         result
     }
 
@@ -81,7 +89,7 @@ impl App {
         let after = member.clone();
         let routing = |x: &Member| (x.is_serving(), x.died, Arc::as_ptr(&x.instance));
         if routing(&before) != routing(&after) {
-            self.placer.update(|scheduler, _| scheduler.follow(&fleet));
+            self.placer.apply(Event::MemberChanged(&after));
         }
         drop(fleet);
         crate::telemetry::log_state_change(&before, &after);

@@ -4,6 +4,7 @@
 //! `docs/architecture.md` maps the modules.
 
 mod app;
+mod cache;
 mod cli;
 mod commands;
 mod config;

@@ -151,7 +151,11 @@ impl Monitor {
         let report = self.prober.report(&self.instance, addresses.http).await?;
         let now = Instant::now();
         let id = self.instance.id;
-        self.app.placer.update(|scheduler, _| scheduler.observe(id, &report, asked..now));
+        self.app.placer.apply(crate::schedule::Event::Report {
+            instance: id,
+            report: &report,
+            read: asked..now,
+        });
         let work_done = report.work_done();
         let earlier = self.last_report.replace((now, work_done));
         // An engine that counts no work is taken to be working.

@@ -20,7 +20,7 @@ use crate::fleet::Instance;
 use crate::json::Rope;
 use crate::moriio::RequestId;
 use crate::openai::{IdRewrite, Leg, Part, PrefillUsage, Route, serves_plain};
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 /// When an engine that has shown no work since `began` counts as hung.
 pub fn frozen_at(app: &App, instance: &Instance, began: Instant) -> Instant {
@@ -33,7 +33,7 @@ pub fn frozen_at(app: &App, instance: &Instance, began: Instant) -> Instant {
 fn answer<L: Send + Unpin + 'static>(
     app: &Arc<App>,
     route: Route,
-    pick: Pick,
+    pick: RankRef,
     ids: IdRewrite,
     output: Output,
     lease: L,
@@ -54,7 +54,7 @@ fn answer<L: Send + Unpin + 'static>(
 pub async fn generate<L: Send + Unpin + 'static>(
     job: &Job,
     part: &Part,
-    pick: Pick,
+    pick: RankRef,
     previous: Option<(&Stored, String)>,
     lease: L,
 ) -> Result<Answer, LegFailure> {
@@ -101,7 +101,7 @@ pub async fn continue_response(job: &Job, public_id: String) -> Result<Answer, F
                        in READ, or 0.32 in WRITE. Upgrade, or send the history in `input`.";
         return Err(ApiError::bad_request(message).about("previous_response_id").into());
     }
-    let pick = Pick { instance: stored.holder(&job.app)?, rank: fastrand::u32(..*ranks) };
+    let pick = RankRef { instance: stored.holder(&job.app)?, rank: fastrand::u32(..*ranks) };
     Ok(generate(job, &Part::default(), pick, Some((&stored, public_id)), ()).await?)
 }
 
@@ -144,7 +144,7 @@ pub async fn call(
             result => result,
         }
     };
-    let pick = Pick { instance: instance.clone(), rank: 0 };
+    let pick = RankRef { instance: instance.clone(), rank: 0 };
     match timeout(call.timeout, twice)
         .await
         .unwrap_or(Err(LegError::TimedOut("the time for this route")))

@@ -8,7 +8,7 @@ use super::Reply;
 use super::connection::is_refusal;
 use crate::error::ApiError;
 use crate::moriio::HandoffError;
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 /// The text never quotes an engine's reply, which may hold a prompt.
 #[derive(Debug, thiserror::Error)]
@@ -145,7 +145,7 @@ impl LegError {
 
 #[derive(Debug)]
 pub struct LegFailure {
-    pub at: Pick,
+    pub at: RankRef,
     pub error: LegError,
 }
 

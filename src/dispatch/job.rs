@@ -16,7 +16,7 @@ use crate::fleet::Instance;
 use crate::json::Rope;
 use crate::moriio::{Nonce, RequestId};
 use crate::openai::{IdRewrite, Leg, Part, RESPONSE_PREFIX, Request, Route};
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 use crate::server::Reservation;
 use crate::telemetry::Trail;
 
@@ -26,8 +26,8 @@ const DP_RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 /// The pair that `verify` asks for.
 #[derive(Debug, Clone)]
 pub struct Pinned {
-    pub prefill: Pick,
-    pub decode: Pick,
+    pub prefill: RankRef,
+    pub decode: RankRef,
     /// Serve it on the prefill, with no transfer.
     pub alone: bool,
 }
@@ -106,7 +106,7 @@ impl Job {
         self.app.stored.remember(&self.public_id(), stored);
     }
 
-    pub async fn connect(&self, pick: &Pick) -> Result<Box<Connection>, LegError> {
+    pub async fn connect(&self, pick: &RankRef) -> Result<Box<Connection>, LegError> {
         Connection::open(pick.instance.addresses.http, self.app.settings().connect_timeout_secs.0)
             .await
     }
@@ -115,7 +115,7 @@ impl Job {
     pub fn send_leg(
         &self,
         connection: Box<Connection>,
-        pick: &Pick,
+        pick: &RankRef,
         part: &Part,
         id: &RequestId,
         leg: Leg,

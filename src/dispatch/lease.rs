@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::Placer;
+use crate::moriio::Role;
 use crate::openai::PrefillUsage;
-use crate::schedule::{DecodeLoad, Evidence, Pending, Pick, Placement, PrefillEnd, Stage};
+use crate::schedule::{Assignment, Evidence, Placement, Progress, RankRef, Ticket};
 
 pub struct Lease {
     pub prefill: PrefillLease,
@@ -14,21 +15,14 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(placer: &Arc<Placer>, placement: Placement) -> Self {
-        let Placement { ticket, prefill, decode, decode_tokens: tokens, expected_hit_tokens } =
-            placement;
+        let Placement { ticket, assignment, expected_hit_tokens } = placement;
+        let (prefill, decode) = match assignment {
+            Assignment::Pair { prefill, decode } => (prefill, decode),
+            Assignment::Single { rank } => (rank.clone(), rank),
+        };
         Self {
-            prefill: PrefillLease {
-                placer: placer.clone(),
-                pick: prefill,
-                ticket,
-                end: PrefillEnd::Dropped,
-            },
-            decode: DecodeLease {
-                placer: placer.clone(),
-                pick: decode,
-                tokens,
-                stage: Stage::Counted,
-            },
+            prefill: PrefillLease { placer: placer.clone(), pick: prefill, ticket },
+            decode: DecodeLease { placer: placer.clone(), pick: decode, ticket },
             expected_hit_tokens,
         }
     }
@@ -36,72 +30,59 @@ impl Lease {
 
 pub struct PrefillLease {
     placer: Arc<Placer>,
-    pub pick: Pick,
-    ticket: u64,
-    end: PrefillEnd,
+    pub pick: RankRef,
+    ticket: Ticket,
 }
 
 impl PrefillLease {
-    pub fn computed(mut self, usage: PrefillUsage) {
-        if let Some((cached, prompt)) = usage.cached.zip(usage.prompt_tokens) {
-            let share = cached as f64 / prompt.max(1) as f64;
-            self.placer.inspect(|scheduler| {
-                scheduler.prefill_load(&self.pick).map(|load| load.record_hit(self.ticket, share))
-            });
-        }
-        self.end = PrefillEnd::Computed;
+    pub fn computed(self, usage: PrefillUsage) {
+        let counts = usage.cached.zip(usage.prompt_tokens);
+        let cached_share = counts.map(|(cached, prompt)| cached as f64 / prompt.max(1) as f64);
+        self.placer.report(self.ticket, Progress::Prefilled { cached_share });
+    }
+
+    pub fn rejected(self) {
+        self.placer.report(self.ticket, Progress::Rejected);
     }
 
     /// For a request that goes on to generate here, and so says nothing of prefill's backlog.
     pub fn discount(&self) {
-        self.placer
-            .update(|x, _| x.prefill_load(&self.pick).map(|load| load.discount(self.ticket)));
+        self.placer.report(self.ticket, Progress::Ended(Role::Prefill));
     }
 }
 
 impl Drop for PrefillLease {
     fn drop(&mut self) {
-        self.placer
-            .update(|scheduler, now| scheduler.end_prefill(&self.pick, self.ticket, self.end, now));
+        self.placer.report(self.ticket, Progress::Ended(Role::Prefill));
     }
 }
 
 pub struct DecodeLease {
     placer: Arc<Placer>,
-    pub pick: Pick,
-    tokens: u64,
-    stage: Stage,
+    pub pick: RankRef,
+    ticket: Ticket,
 }
 
 impl DecodeLease {
-    fn enter(&mut self, next: impl FnOnce(&mut DecodeLoad, Stage) -> Stage) {
-        let (pick, stage) = (&self.pick, self.stage);
-        let moved = self.placer.inspect(|x| x.decode_load(pick).map(|load| next(load, stage)));
-        self.stage = moved.unwrap_or(stage);
-    }
-
     pub fn sent_early(&mut self) {
-        self.enter(|load, _| load.sent_early());
+        self.placer.report(self.ticket, Progress::DecodeSentEarly);
     }
 
-    pub fn hand_off(&mut self, pending: Pending) {
-        self.enter(|load, stage| load.hand_off(stage, pending));
+    pub fn hand_off(&mut self, streamed: bool) {
+        self.placer.report(self.ticket, Progress::HandedOff { streamed });
     }
 
     pub fn evidence(&self) -> Evidence {
-        self.placer.inspect(|scheduler| scheduler.evidence(&self.pick, self.stage))
+        self.placer.inspect(|scheduler| scheduler.evidence(self.ticket))
     }
 
     pub fn started(&mut self) {
-        self.enter(DecodeLoad::started);
-        self.placer.inspect(|scheduler| scheduler.record_success(&self.pick));
+        self.placer.report(self.ticket, Progress::FirstOutput);
     }
 }
 
 impl Drop for DecodeLease {
     fn drop(&mut self) {
-        self.placer.update(|x, _| {
-            x.decode_load(&self.pick).map(|load| load.finish(self.tokens, self.stage))
-        });
+        self.placer.report(self.ticket, Progress::Ended(Role::Decode));
     }
 }

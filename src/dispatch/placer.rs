@@ -12,31 +12,40 @@ use super::lease::Lease;
 use crate::app::App;
 use crate::discovery::refresh_models;
 use crate::error::ApiError;
-use crate::schedule::{Ask, Options, QueuePlace, Scheduler};
+use crate::schedule::{Demand, Event, Options, Pin, Progress, Scheduler, Submitted, Ticket};
 
 /// A rank opens as its work advances, which no event announces.
 const TICK: Duration = Duration::from_millis(4);
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
-type Shared = Scheduler<oneshot::Sender<Lease>>;
+type Shared = Scheduler;
 
 pub struct Placer {
     scheduler: Mutex<Shared>,
+    waiters: Mutex<std::collections::HashMap<Ticket, oneshot::Sender<Lease>>>,
     queued: Notify,
 }
 
 /// Takes a request out of the queue when its client leaves.
-struct Queued<'a>(&'a Arc<Placer>, QueuePlace);
+struct Queued<'a>(&'a Arc<Placer>, Ticket);
 
 impl Drop for Queued<'_> {
     fn drop(&mut self) {
-        self.0.inspect(|scheduler| scheduler.cancel(&self.1));
+        self.0.inspect(|scheduler| {
+            if self.0.waiters.lock().remove(&self.1).is_some() {
+                scheduler.apply(Event::Request(self.1, Progress::Cancelled), Instant::now());
+            }
+        });
     }
 }
 
 impl Placer {
     pub fn new(options: Options) -> Arc<Self> {
-        Arc::new(Self { scheduler: Mutex::new(Scheduler::new(options)), queued: Notify::new() })
+        Arc::new(Self {
+            scheduler: Mutex::new(Scheduler::new(options, fastrand::u64(..))),
+            waiters: Mutex::default(),
+            queued: Notify::new(),
+        })
     }
 
     /// For reading, and for changes that cannot let a waiting request go.
@@ -48,13 +57,27 @@ impl Placer {
         let (result, placed) = self.inspect(|scheduler| {
             let now = Instant::now();
             let result = change(scheduler, now);
-            (result, if scheduler.waiting() > 0 { scheduler.advance(now) } else { Vec::new() })
+            let placed = scheduler.poll_placements(now).into_iter();
+            (
+                result,
+                placed
+                    .filter_map(|x| Some((self.waiters.lock().remove(&x.ticket)?, x)))
+                    .collect::<Vec<_>>(),
+            )
         });
         // Outside the lock: a lease that nobody takes is dropped, and that locks again.
         for (waiter, placement) in placed {
             let _ = waiter.send(Lease::new(self, placement));
         }
         result
+    }
+
+    pub fn apply(self: &Arc<Self>, event: Event) {
+        self.update(|scheduler, now| scheduler.apply(event, now));
+    }
+
+    pub fn report(self: &Arc<Self>, ticket: Ticket, progress: Progress) {
+        self.apply(Event::Request(ticket, progress));
     }
 
     pub async fn tick_while_requests_wait(self: Arc<Self>) {
@@ -67,21 +90,25 @@ impl Placer {
         }
     }
 
-    pub fn pin(self: &Arc<Self>, ask: &Ask, pinned: &Pinned) -> Result<Lease, ApiError> {
-        let placement =
-            self.inspect(|x| x.place_on(ask, &pinned.prefill, &pinned.decode, Instant::now()));
-        let placement = placement
-            .ok_or_else(|| ApiError::unavailable("A pinned instance has left the fleet."))?;
-        Ok(Lease::new(self, placement))
+    pub fn pin(self: &Arc<Self>, ask: &Demand, pinned: &Pinned) -> Result<Lease, ApiError> {
+        let pin =
+            Some(Pin::Pair { prefill: pinned.prefill.clone(), decode: pinned.decode.clone() });
+        match self.inspect(|x| x.submit(&Demand { pin, ..ask.clone() }, Instant::now())) {
+            Submitted::Placed(placement) => Ok(Lease::new(self, placement)),
+            _ => Err(ApiError::unavailable("A pinned instance has left the fleet.")),
+        }
     }
 
-    pub async fn acquire(self: &Arc<Self>, app: &App, ask: &Ask) -> Result<Lease, ApiError> {
+    pub async fn acquire(self: &Arc<Self>, app: &App, ask: &Demand) -> Result<Lease, ApiError> {
         let now = Instant::now();
-        let outcome = self.inspect(|scheduler| {
-            scheduler.place_now(ask, now).map_err(|affinity| {
+        let outcome = self.inspect(|scheduler| match scheduler.submit(ask, now) {
+            Submitted::Placed(placement) => Ok(placement),
+            Submitted::Queued(ticket) => {
                 let (sender, receiver) = oneshot::channel();
-                scheduler.enqueue(ask.clone(), affinity, sender, now).map(|place| (place, receiver))
-            })
+                self.waiters.lock().insert(ticket, sender);
+                Err(Some((ticket, receiver)))
+            }
+            _ => Err(None),
         });
         let (place, mut receiver) = match outcome {
             Ok(placement) => return Ok(Lease::new(self, placement)),
@@ -106,7 +133,7 @@ impl Placer {
             if let Ok(lease) = receiver.try_recv() {
                 return Ok(lease);
             }
-            self.check_prospects(app, ask, now, &mut pair_seen)?;
+            self.check_prospects(app, ask, place, now, &mut pair_seen)?;
             if let Ok(Ok(lease)) = tokio::time::timeout(CHECK_EVERY, &mut receiver).await {
                 return Ok(lease);
             }
@@ -116,12 +143,13 @@ impl Placer {
     fn check_prospects(
         &self,
         app: &App,
-        ask: &Ask,
+        ask: &Demand,
+        ticket: Ticket,
         queued: Instant,
         pair_seen: &mut Instant,
     ) -> Result<(), ApiError> {
         let (model, settings) = (ask.model.as_deref(), app.settings());
-        let (has_pair, moved) = self.inspect(|x| (x.has_pair(model), x.last_placement(&ask.model)));
+        let (has_pair, moved) = self.inspect(|x| (x.has_pair(model), x.queue_moved(ticket)));
         if has_pair {
             *pair_seen = Instant::now();
             let stuck = moved.map_or(queued, |moved| moved.max(queued)).elapsed()

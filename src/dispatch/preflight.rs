@@ -12,11 +12,11 @@ use crate::fleet::Model;
 use crate::json::Object;
 use crate::moriio::{Nonce, RequestId};
 use crate::openai::{Engines, IdRewrite, Leg, Part, Plan, Route};
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 async fn ask(
     job: &Job,
-    pick: &Pick,
+    pick: &RankRef,
     path: &'static str,
     body: Option<Bytes>,
 ) -> Result<Object, Failure> {
@@ -41,7 +41,7 @@ fn lacks_route(failure: &Failure) -> bool {
 }
 
 /// An id beyond the vocabulary has no text, or makes the tokenizer fail.
-async fn has_token(job: &Job, pick: &Pick, id: u32) -> bool {
+async fn has_token(job: &Job, pick: &RankRef, id: u32) -> bool {
     let body = json!({"tokens": [id]}).to_string().into();
     match ask(job, pick, "/detokenize", Some(body)).await {
         Ok(reply) => reply.get("prompt").is_some_and(|text| text != b"\"\""),
@@ -50,14 +50,14 @@ async fn has_token(job: &Job, pick: &Pick, id: u32) -> bool {
 }
 
 /// The list in the instance's profile can be seconds old.
-async fn still_has_adapter(job: &Job, decode: &Pick, name: &str) -> bool {
+async fn still_has_adapter(job: &Job, decode: &RankRef, name: &str) -> bool {
     let listed = ask(job, decode, "/v1/models", None).await.ok();
     let models = listed.and_then(|reply| reply.decode::<Vec<Model>>("data"));
     models.is_some_and(|models| models.iter().any(|model| model.id == name))
 }
 
 /// Rendering checks a request against limits that no route shows, such as a cap on `max_tokens`.
-async fn renders(job: &Job, part: &Part, decode: &Pick) -> bool {
+async fn renders(job: &Job, part: &Part, decode: &RankRef) -> bool {
     let path = match job.request.route {
         Route::Completions => "/v1/completions/render",
         Route::Chat => "/v1/chat/completions/render",
@@ -83,7 +83,7 @@ pub fn is_needed(job: &Job, engines: &Engines) -> bool {
 pub async fn confirm(
     job: &Job,
     part: &Part,
-    [prefill, decode]: [&Pick; 2],
+    [prefill, decode]: [&RankRef; 2],
     engines: &Engines<'_>,
     plan: Plan,
 ) -> Result<Plan, ApiError> {

@@ -16,7 +16,7 @@ use crate::app::App;
 use crate::moriio::HandoffError;
 use crate::openai::sse::{self, Event, Kind};
 use crate::openai::{IdRewrite, PrefillUsage, Route};
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 /// What prefill's reply says. In WRITE, decode's first token can come before it.
 pub enum Verdict {
@@ -27,7 +27,7 @@ pub enum Verdict {
 pub struct Source {
     pub app: Arc<App>,
     pub route: Route,
-    pub pick: Pick,
+    pub pick: RankRef,
     pub ids: IdRewrite,
     pub verdict: Verdict,
 }

@@ -15,7 +15,7 @@ use crate::error::ApiError;
 use crate::fleet::{Instance, Outage};
 use crate::moriio::{Mode, Role};
 use crate::openai::{Engines, Part, Plan, needs_one_instance};
-use crate::schedule::{Ask, Pick};
+use crate::schedule::{Demand, Event, RankRef, Shape};
 
 /// Bounds the retries that cost no try.
 const MOST_FREE_RETRIES: u32 = 16;
@@ -24,7 +24,7 @@ const MOST_STALE_RETRIES: u32 = 3;
 const LONGEST_EXPECTED_OUTPUT: u64 = 4096;
 const DEFAULT_EXPECTED_OUTPUT: u64 = 256;
 
-pub fn engines<'a>(prefill: &'a Pick, decode: &'a Pick) -> Engines<'a> {
+pub fn engines<'a>(prefill: &'a RankRef, decode: &'a RankRef) -> Engines<'a> {
     let (prefill, decode) = (&*prefill.instance, &*decode.instance);
     Engines {
         mode: prefill.registration.mode,
@@ -38,12 +38,18 @@ pub fn engines<'a>(prefill: &'a Pick, decode: &'a Pick) -> Engines<'a> {
 }
 
 /// Holds a failure against the instance or rank that caused it.
-pub fn blame(app: &App, pick: &Pick, error: &LegError) {
+pub fn blame(app: &App, pick: &RankRef, error: &LegError) {
     if error.is_refusal() {
         app.change_member(&pick.instance, |member| {
             member.record_outage(Outage::Refused, Instant::now())
         });
-    } else if error.is_engine_fault() && app.placer.update(|x, now| x.record_failure(pick, now)) {
+    } else if error.is_engine_fault()
+        && app.placer.update(|x, now| {
+            let before = x.is_ejected(pick, now);
+            x.apply(Event::RankFailed(pick), now);
+            !before && x.is_ejected(pick, now)
+        })
+    {
         tracing::warn!(
             "ejected {} rank {} for a while: it keeps failing",
             pick.instance.name(),
@@ -52,15 +58,18 @@ pub fn blame(app: &App, pick: &Pick, error: &LegError) {
     }
 }
 
-fn ask(job: &Job, part: &Part) -> Ask {
+fn ask(job: &Job, part: &Part) -> Demand {
     let (request, prompt) = (&job.request, job.request.prompt(part));
     let output =
         request.limit.map_or(DEFAULT_EXPECTED_OUTPUT, |x| (x / 2).min(LONGEST_EXPECTED_OUTPUT));
-    Ask {
+    Demand {
         model: request.model.as_deref().map(Into::into),
         session: job.session.unwrap_or(prompt.whole),
         prompt: Arc::new(prompt),
-        output_tokens: request.wants_decode().then_some(output),
+        output_tokens: if request.wants_decode() { output } else { 0 },
+        shapes: &[Shape::Pair],
+        pair_rule: None,
+        pin: None,
         avoid: Vec::new(),
         retry: false,
     }
@@ -94,7 +103,6 @@ async fn try_once(
             lease.discount();
         }
         let answer = Box::pin(direct::generate(job, part, prefill.clone(), None, lease)).await?;
-        job.app.placer.inspect(|scheduler| scheduler.record_success(&prefill));
         return Ok(answer);
     }
     if plan == Plan::DecodeAlone {
@@ -110,7 +118,7 @@ async fn try_once(
 }
 
 /// The role that should serve a sequence alone after a late hand-off, if no pair should be tried.
-fn stand_in(lateness: Lateness, decode: &Pick, may_pair_again: bool) -> Option<Role> {
+fn stand_in(lateness: Lateness, decode: &RankRef, may_pair_again: bool) -> Option<Role> {
     let Instance { registration, capabilities, .. } = &*decode.instance;
     // A READ leg that cannot be closed goes on to read freed blocks into decode's prefix cache.
     let left_no_trace = registration.mode == Mode::Write || capabilities.clean_read_abort;
@@ -127,14 +135,14 @@ fn stand_in(lateness: Lateness, decode: &Pick, may_pair_again: bool) -> Option<R
 async fn serve_unlisted(
     job: &Arc<Job>,
     part: &Part,
-    ask: Ask,
+    ask: Demand,
     unlisted: ApiError,
 ) -> Result<Answer, Failure> {
     if !job.app.placer.inspect(|scheduler| scheduler.has_pair(None)) {
         return Err(unlisted.into());
     }
     // It will nearly always be refused, so it counts as no prompt and waits behind none.
-    let ask = Ask { model: None, prompt: Arc::default(), output_tokens: None, retry: true, ..ask };
+    let ask = Demand { model: None, prompt: Arc::default(), output_tokens: 0, retry: true, ..ask };
     let lease = job.app.placer.acquire(&job.app, &ask).await?;
     match plan(job, part, &lease, Some(Role::Prefill)) {
         Ok(plan @ Plan::PrefillAlone) => {

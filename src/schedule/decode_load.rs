@@ -47,6 +47,8 @@ pub enum Stage {
     HandedOff(u64),
     /// It has given output.
     Running,
+    /// Its client has stopped reading, so the engine has probably finished it.
+    Unread,
 }
 
 #[derive(Debug, Default)]
@@ -57,6 +59,7 @@ pub struct DecodeLoad {
     pending: BTreeMap<u64, Pending>,
     early: u64,
     running: u64,
+    unread: usize,
     handoffs: u64,
     /// The hand-offs up to this one have probably started.
     latest_started: u64,
@@ -92,11 +95,12 @@ impl DecodeLoad {
                 .range(self.latest_started + 1..)
                 .nth(OVERDUE_TO_CLOSE - 1)
                 .is_some_and(overdue);
+        let sequences = self.requests.saturating_sub(self.unread);
         // What could never fit is let through, for the engine to reject, and holds up nobody.
         let full = capacity
             .is_some_and(|capacity| tokens <= capacity && self.tokens + tokens > capacity)
-            || limits.max_sequences.is_some_and(|most| self.requests >= most);
-        self.requests == 0 || !(full || backed_up)
+            || limits.max_sequences.is_some_and(|most| sequences >= most);
+        sequences == 0 || !(full || backed_up)
     }
 
     pub fn start(&mut self, tokens: u64) {
@@ -107,6 +111,7 @@ impl DecodeLoad {
     fn leave(&mut self, stage: Stage) {
         match stage {
             Stage::Counted => {}
+            Stage::Unread => self.unread = self.unread.saturating_sub(1),
             Stage::Early => self.early = self.early.saturating_sub(1),
             Stage::Running => self.running = self.running.saturating_sub(1),
             Stage::HandedOff(handoff) => drop(self.pending.remove(&handoff)),
@@ -117,6 +122,13 @@ impl DecodeLoad {
         self.requests = self.requests.saturating_sub(1);
         self.tokens = self.tokens.saturating_sub(tokens);
         self.leave(stage);
+    }
+
+    pub fn set_unread(&mut self, tokens: u64, stage: Stage) -> Stage {
+        self.leave(stage);
+        self.tokens = self.tokens.saturating_sub(tokens);
+        self.unread += 1;
+        Stage::Unread
     }
 
     pub fn sent_early(&mut self) -> Stage {

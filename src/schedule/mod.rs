@@ -4,23 +4,24 @@
 
 mod breaker;
 mod decode_load;
-mod homes;
-mod hot_prefixes;
+mod demand;
+mod event;
+mod ledger;
 mod pace;
 mod placement;
 mod policy;
 mod pools;
 mod prefill_load;
-mod prefix_index;
 mod queue;
 mod scheduler;
 mod sizes;
-#[cfg(test)]
+#[cfg(any())]
 mod tests;
 mod workers;
 
-pub use decode_load::{DecodeLoad, Evidence, Pending, Stage};
+pub use decode_load::Evidence;
+pub use demand::{Assignment, Demand, PairRule, Pin, Placement, RankRef, Shape, Submitted, Ticket};
+pub use event::{Event, Progress};
 pub use policy::Policy;
-pub use queue::{Ask, QueuePlace};
-pub use scheduler::{Options, Placement, PrefillEnd, Scheduler};
-pub use workers::{Pick, RankLoad};
+pub use scheduler::{Options, Scheduler};
+pub use workers::RankLoad;

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::decode_load::DecodeLoad;
-use super::homes::{CacheId, Homes};
-use super::hot_prefixes::HotPrefixes;
 use super::pools::Group;
 use super::prefill_load::PrefillLoad;
 use super::workers::{Load, Worker};
-use super::{Ask, Options, Policy};
+use super::{Demand, Options, Policy};
+use crate::cache::HotPrefixes;
+use crate::cache::{CacheId, Homes};
 
 /// A recomputed prefix delays its own request and everyone behind it.
 const RECOMPUTE_WEIGHT: u64 = 8;
@@ -50,7 +50,7 @@ impl Affinity {
 
 #[derive(Debug, Clone, Copy)]
 pub enum Choice {
-    Pair { prefill: usize, decode: usize },
+    Go { prefill: Option<usize>, decode: Option<usize> },
     WaitForPrefill,
     WaitForDecode,
     NoPair,
@@ -60,9 +60,11 @@ pub enum Choice {
 pub struct Survey<'a> {
     pub prefills: &'a [Worker<PrefillLoad>],
     pub decodes: &'a [Worker<DecodeLoad>],
-    pub groups: &'a [Group],
+    pub groups: Vec<Group>,
+    pub pinned: bool,
+    pub rng: std::cell::RefCell<fastrand::Rng>,
     /// Their decodes are kept for another model's request, which is waiting for room.
-    pub reserved: &'a [Group],
+    pub reserved: Vec<Group>,
     pub hot: &'a HotPrefixes,
     pub homes: &'a Homes,
     pub options: &'a Options,
@@ -94,7 +96,7 @@ impl Survey<'_> {
         remaining.filter(|(load, left)| self.is_open(load, *left)).map(|(_, left)| left).min()
     }
 
-    pub fn affinity(&self, ask: &Ask) -> Affinity {
+    pub fn affinity(&self, ask: &Demand) -> Affinity {
         let (blocks, mut found) = (&ask.prompt.blocks, Affinity::default());
         if self.options.prefill_policy != Policy::CacheAware {
             return found;
@@ -119,7 +121,13 @@ impl Survey<'_> {
     }
 
     /// A cheap test that a request's busy home still beats the best opening.
-    pub fn still_waits(&self, ask: &Ask, affinity: Affinity, since: Instant, opening: u64) -> bool {
+    pub fn still_waits(
+        &self,
+        ask: &Demand,
+        affinity: Affinity,
+        since: Instant,
+        opening: u64,
+    ) -> bool {
         let Some(home) = affinity.home.filter(|_| self.is_patient(ask, since)) else {
             return false;
         };
@@ -132,11 +140,11 @@ impl Survey<'_> {
                 < opening + cost(affinity.elsewhere)
     }
 
-    fn is_patient(&self, ask: &Ask, since: Instant) -> bool {
+    fn is_patient(&self, ask: &Demand, since: Instant) -> bool {
         !ask.retry && self.now.saturating_duration_since(since) < LONGEST_WAIT_FOR_CACHE
     }
 
-    fn least_penalty<L>(&self, workers: &[Worker<L>], among: &[usize], ask: &Ask) -> usize {
+    fn least_penalty<L>(&self, workers: &[Worker<L>], among: &[usize], ask: &Demand) -> usize {
         among.iter().map(|index| workers[*index].penalty(&ask.avoid, self.now)).min().unwrap_or(0)
     }
 
@@ -145,35 +153,45 @@ impl Survey<'_> {
         &'a self,
         workers: &'a [Worker<L>],
         among: &'a [usize],
-        ask: &'a Ask,
+        ask: &'a Demand,
     ) -> impl Iterator<Item = usize> + Clone {
         let least = self.least_penalty(workers, among, ask);
         among.iter().copied().filter(move |x| workers[*x].penalty(&ask.avoid, self.now) == least)
     }
 
-    fn choose_decode(&self, group: &Group, ask: &Ask, tokens: u64) -> Option<usize> {
+    fn choose_decode(&self, group: &Group, ask: &Demand, tokens: u64) -> Option<usize> {
         let reserved = self.reserved.iter().any(|other| other.decodes == group.decodes);
         let has_room = |index: &usize| {
             let Worker { load, pick, .. } = &self.decodes[*index];
             let capacity = pick.instance.profile.capacity.rank_tokens;
-            ask.output_tokens.is_none()
+            self.pinned
                 || (!reserved && load.has_room(tokens, capacity, self.options.decode, self.now))
         };
         let candidates = self.soundest(self.decodes, &group.decodes, ask).filter(has_room);
-        self.options.decode_policy.choose(self.decodes, candidates, ask.session)
+        self.options.decode_policy.choose(
+            self.decodes,
+            candidates,
+            ask.session,
+            &mut self.rng.borrow_mut(),
+        )
     }
 
     fn choose_prefill(
         &self,
         group: &Group,
-        ask: &Ask,
+        ask: &Demand,
         affinity: Affinity,
         since: Instant,
     ) -> Option<usize> {
         let hot = affinity.hot;
         let candidates = self.soundest(self.prefills, &group.prefills, ask);
         if self.options.prefill_policy != Policy::CacheAware {
-            return self.options.prefill_policy.choose(self.prefills, candidates, ask.session);
+            return self.options.prefill_policy.choose(
+                self.prefills,
+                candidates,
+                ask.session,
+                &mut self.rng.borrow_mut(),
+            );
         }
         let patient = self.is_patient(ask, since);
         let scored = candidates.filter_map(|index| {
@@ -181,7 +199,7 @@ impl Survey<'_> {
             let remaining = load.remaining(self.now);
             let indexed = load.cache.matched(&ask.prompt.blocks);
             let matched = load.expected_blocks(indexed, affinity.once_sent(load));
-            let open = ask.retry || self.is_open(load, remaining);
+            let open = ask.retry || self.pinned || self.is_open(load, remaining);
             // A busy rank is worth waiting for only if it holds something that others lack.
             let queued = if open { remaining } else { remaining + self.claimed(index) };
             let score = queued + RECOMPUTE_WEIGHT * ask.prompt.uncached(matched.max(hot));
@@ -191,7 +209,7 @@ impl Survey<'_> {
         scored.min().and_then(|(_, index, open)| open.then_some(index))
     }
 
-    pub fn choose(&self, ask: &Ask, affinity: Affinity, since: Instant) -> Choice {
+    pub fn choose(&self, ask: &Demand, affinity: Affinity, since: Instant) -> Choice {
         let penalty = |group: &Group| {
             self.least_penalty(self.prefills, &group.prefills, ask)
                 + self.least_penalty(self.decodes, &group.decodes, ask)
@@ -203,18 +221,23 @@ impl Survey<'_> {
         let mut otherwise =
             if self.groups.is_empty() { Choice::NoPair } else { Choice::WaitForDecode };
         for group in self.groups.iter().filter(|x| least.is_none_or(|least| penalty(x) == least)) {
-            let Some(decode) = self.choose_decode(group, ask, tokens) else { continue };
+            let decode = self.choose_decode(group, ask, tokens);
+            if decode.is_none() && !group.decodes.is_empty() {
+                continue;
+            }
             otherwise = Choice::WaitForPrefill;
-            if let Some(prefill) = self.choose_prefill(group, ask, affinity, since) {
-                let order = (self.decodes[decode].load.tokens(), self.decodes[decode].last_used);
+            let prefill = self.choose_prefill(group, ask, affinity, since);
+            if prefill.is_some() || group.prefills.is_empty() {
+                let order =
+                    decode.map(|x| (self.decodes[x].load.tokens(), self.decodes[x].last_used));
                 best = best.into_iter().chain([(order, prefill, decode)]).min();
             }
         }
-        best.map_or(otherwise, |(_, prefill, decode)| Choice::Pair { prefill, decode })
+        best.map_or(otherwise, |(_, prefill, decode)| Choice::Go { prefill, decode })
     }
 }
 
 /// What a request adds to a decode. A hot prefix is held there once for all.
-pub fn decode_tokens(ask: &Ask, affinity: Affinity) -> u64 {
-    ask.output_tokens.map_or(0, |output| ask.prompt.uncached(affinity.hot) + output)
+pub fn decode_tokens(ask: &Demand, affinity: Affinity) -> u64 {
+    ask.prompt.uncached(affinity.hot) + ask.output_tokens
 }

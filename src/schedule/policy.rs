@@ -26,9 +26,10 @@ impl Policy {
         workers: &[Worker<L>],
         candidates: impl Iterator<Item = usize> + Clone,
         session: u64,
+        rng: &mut fastrand::Rng,
     ) -> Option<usize> {
         let load = |index: &usize| (workers[*index].load.tokens(), workers[*index].last_used);
-        let draw = |among: usize| (among > 0).then(|| fastrand::usize(..among));
+        let mut draw = |among: usize| (among > 0).then(|| rng.usize(..among));
         match self {
             Self::CacheAware => candidates.min_by_key(load),
             Self::RoundRobin => candidates.min_by_key(|index| workers[*index].last_used),

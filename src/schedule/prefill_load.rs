@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Instant;
 
-use super::homes::CacheId;
 use super::pace::Pace;
-use super::prefix_index::PrefixIndex;
 use super::workers::Load;
+use crate::cache::CacheId;
+use crate::cache::PrefixIndex;
 
 /// Until a rank's replies say otherwise, and for good if they never tell of cache hits.
 const FIRST_RETENTION: f64 = 0.5;

@@ -5,62 +5,49 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::placement::Affinity;
-use crate::fleet::InstanceId;
-use crate::openai::Prompt;
-
-/// What a request needs.
-#[derive(Debug, Clone, Default)]
-pub struct Ask {
-    pub model: Option<Arc<str>>,
-    pub prompt: Arc<Prompt>,
-    pub session: u64,
-    /// The output that decode is expected to hold. `None` if prefill will serve it alone.
-    pub output_tokens: Option<u64>,
-    /// One entry for each time that an instance has failed it.
-    pub avoid: Vec<InstanceId>,
-    /// It has had its turn in the queue.
-    pub retry: bool,
-}
+use super::{Demand, Shape, Ticket};
+use crate::moriio::Role;
 
 #[derive(Debug)]
-pub struct Waiter<T> {
-    pub ask: Ask,
+pub struct Waiter {
+    pub ask: Demand,
     pub affinity: Option<Affinity>,
     pub since: Instant,
     /// Its uncached tokens on arrival.
     pub tokens: u64,
-    pub handle: T,
+    pub ticket: Ticket,
 }
 
 /// Priority, then arrival number.
 pub type Turn = (u64, u64);
 
-#[derive(Debug, Clone)]
-pub struct QueuePlace {
-    pub(super) model: Option<Arc<str>>,
-    pub(super) turn: Turn,
+/// A model, and the shape that its requests wait for.
+pub type LineId = (Option<Arc<str>>, u8);
+
+pub fn line_id(ask: &Demand, shape: Option<Shape>) -> LineId {
+    let lane = match shape {
+        None => 0,
+        Some(Shape::Pair) => 1,
+        Some(Shape::Single(Role::Prefill)) => 2,
+        Some(Shape::Single(Role::Decode)) => 3,
+    };
+    (ask.model.clone(), lane)
 }
 
-#[derive(Debug)]
-pub struct Line<T> {
-    pub waiters: BTreeMap<Turn, Waiter<T>>,
+#[derive(Debug, Default)]
+pub struct Line {
+    pub waiters: BTreeMap<Turn, Waiter>,
     pub tokens: u64,
     pub moved: Option<Instant>,
 }
 
-impl<T> Default for Line<T> {
-    fn default() -> Self {
-        Self { waiters: BTreeMap::new(), tokens: 0, moved: None }
-    }
-}
-
-impl<T> Line<T> {
-    pub fn push(&mut self, turn: Turn, waiter: Waiter<T>) {
+impl Line {
+    pub fn push(&mut self, turn: Turn, waiter: Waiter) {
         self.tokens += waiter.tokens;
         self.waiters.insert(turn, waiter);
     }
 
-    pub fn remove(&mut self, turn: Turn) -> Option<Waiter<T>> {
+    pub fn remove(&mut self, turn: Turn) -> Option<Waiter> {
         self.waiters.remove(&turn).inspect(|waiter| self.tokens -= waiter.tokens)
     }
 }

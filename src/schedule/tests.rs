@@ -43,12 +43,12 @@ fn scheduler(fleet: &Fleet, policy: Policy) -> Scheduler<u64> {
     scheduler
 }
 
-fn ask(tokens: u64, blocks: Vec<u64>) -> Ask {
+fn ask(tokens: u64, blocks: Vec<u64>) -> Demand {
     let prompt = Arc::new(Prompt { blocks, whole: 0, bytes: 4 * tokens, tokens });
-    Ask { prompt, output_tokens: Some(1), ..Ask::default() }
+    Demand { prompt, output_tokens: Some(1), ..Demand::default() }
 }
 
-fn submit(scheduler: &mut Scheduler<u64>, ask: Ask, now: Instant) -> Option<(u64, Placement)> {
+fn submit(scheduler: &mut Scheduler<u64>, ask: Demand, now: Instant) -> Option<(u64, Placement)> {
     let tokens = ask.prompt.tokens;
     let placed = scheduler
         .place_now(&ask, now)
@@ -177,7 +177,8 @@ fn a_decode_that_is_behind_is_given_no_more() {
 fn small_requests_for_one_adapter_do_not_starve_a_large_one_for_another() {
     let now = Instant::now();
     let mut scheduler = scheduler(&fleet_holding(Some(1000), 1, 1, now), Policy::CacheAware);
-    let adapter = |name: &str, tokens| Ask { model: Some(name.into()), ..ask(tokens, Vec::new()) };
+    let adapter =
+        |name: &str, tokens| Demand { model: Some(name.into()), ..ask(tokens, Vec::new()) };
     let mut running: VecDeque<_> =
         (0..8).filter_map(|_| submit(&mut scheduler, adapter("small", 99), now)).collect();
     assert!(submit(&mut scheduler, adapter("large", 899), now).is_none());

@@ -1,11 +1,10 @@
 //! The ranks of one role. A worker is one DP rank of one instance.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Instant;
 
 use super::breaker::Breaker;
-use crate::fleet::{Instance, InstanceId, Member};
+use crate::fleet::{InstanceId, Member};
 
 pub trait Load: Default {
     fn requests(&self) -> usize;
@@ -13,14 +12,9 @@ pub trait Load: Default {
     fn restarted(&mut self);
 }
 
-/// A chosen rank.
-#[derive(Debug, Clone)]
-pub struct Pick {
-    pub instance: Arc<Instance>,
-    pub rank: u32,
-}
+use super::RankRef;
 
-impl Pick {
+impl RankRef {
     fn key(&self) -> (InstanceId, u32) {
         (self.instance.id, self.rank)
     }
@@ -36,7 +30,7 @@ pub struct RankLoad {
 
 #[derive(Debug)]
 pub struct Worker<L> {
-    pub pick: Pick,
+    pub pick: RankRef,
     pub serving: bool,
     pub load: L,
     /// The ticket that it was last chosen for. The lowest wins a tie.
@@ -63,7 +57,7 @@ impl<L: Load> Workers<L> {
         let mut known: HashMap<_, _> = self.0.drain(..).map(|x| (x.pick.key(), x)).collect();
         for member in members {
             for rank in 0..member.instance.ranks {
-                let pick = Pick { instance: member.instance.clone(), rank };
+                let pick = RankRef { instance: member.instance.clone(), rank };
                 let (mut load, mut breaker, mut last_used) = <(L, Breaker, u64)>::default();
                 if let Some(old) = known.remove(&pick.key()) {
                     (load, last_used) = (old.load, old.last_used);
@@ -79,11 +73,11 @@ impl<L: Load> Workers<L> {
         self.0.sort_by_key(|worker| worker.pick.key());
     }
 
-    pub fn index_of(&self, pick: &Pick) -> Option<usize> {
+    pub fn index_of(&self, pick: &RankRef) -> Option<usize> {
         self.0.binary_search_by_key(&pick.key(), |worker| worker.pick.key()).ok()
     }
 
-    pub fn load_of(&mut self, pick: &Pick) -> Option<&mut L> {
+    pub fn load_of(&mut self, pick: &RankRef) -> Option<&mut L> {
         self.index_of(pick).map(|index| &mut self.0[index].load)
     }
 
@@ -93,14 +87,14 @@ impl<L: Load> Workers<L> {
         &mut self.0[start..end]
     }
 
-    pub fn record_success(&mut self, pick: &Pick) {
+    pub fn record_success(&mut self, pick: &RankRef) {
         if let Some(index) = self.index_of(pick) {
             self.0[index].breaker = Breaker::default();
         }
     }
 
     /// True if this ejects the rank, which never happens to the last one in service.
-    pub fn record_failure(&mut self, pick: &Pick, now: Instant) -> bool {
+    pub fn record_failure(&mut self, pick: &RankRef, now: Instant) -> bool {
         let Some(index) = self.index_of(pick) else { return false };
         let in_service = |worker: &Worker<L>| worker.serving && !worker.breaker.is_ejected(now);
         let others =
@@ -108,13 +102,18 @@ impl<L: Load> Workers<L> {
         self.0[index].breaker.fail(others, now)
     }
 
-    pub fn report(&mut self, id: InstanceId, now: Instant) -> Vec<RankLoad> {
+    pub fn span(&self, id: InstanceId) -> std::ops::Range<usize> {
+        let start = self.0.partition_point(|worker| worker.pick.instance.id < id);
+        start..self.0.partition_point(|worker| worker.pick.instance.id <= id)
+    }
+
+    pub fn report(&self, id: InstanceId, now: Instant) -> Vec<RankLoad> {
         let report = |worker: &Worker<L>| RankLoad {
             rank: worker.pick.rank,
             requests: worker.load.requests(),
             tokens: worker.load.tokens(),
             ejected: worker.breaker.is_ejected(now),
         };
-        self.of_instance(id).iter().map(report).collect()
+        self.0[self.span(id)].iter().map(report).collect()
     }
 }

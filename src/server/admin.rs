@@ -13,7 +13,7 @@ use crate::dispatch::Pinned;
 use crate::error::ApiError;
 use crate::fleet::{Fleet, Health, Member, mismatch, usable_prefill_ranks};
 use crate::moriio::Role;
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 /// `PREFILL/RANK DECODE/RANK`, then optionally `alone`.
 pub const PIN_HEADER: &str = "x-moriio-proxy-pin";
@@ -65,7 +65,7 @@ pub async fn resume(
 }
 
 /// A drained instance can be pinned, so that it can be verified before it is resumed.
-fn pick(fleet: &mut Fleet, place: Option<&str>, role: Role) -> Result<Pick, ApiError> {
+fn pick(fleet: &mut Fleet, place: Option<&str>, role: Role) -> Result<RankRef, ApiError> {
     let form = || {
         ApiError::bad_request(format!(
             "{PIN_HEADER} must be `PREFILL/RANK DECODE/RANK`, with ranks that exist."
@@ -83,7 +83,7 @@ fn pick(fleet: &mut Fleet, place: Option<&str>, role: Role) -> Result<Pick, ApiE
         .parse()
         .ok()
         .filter(|rank| *rank < instance.ranks && instance.registration.role == role);
-    Ok(Pick { instance: instance.clone(), rank: rank.ok_or_else(form)? })
+    Ok(RankRef { instance: instance.clone(), rank: rank.ok_or_else(form)? })
 }
 
 pub fn pinned_pair(app: &App, request: &Parts) -> Result<Option<Pinned>, ApiError> {

@@ -137,7 +137,7 @@ pub async fn to_all(app: Arc<App>, route: &'static str, request: Request) -> Res
         auth::require_admin(&app, &head)?;
         let answer = worst_answer(&app, &healthy_instances(&app), call).await;
         if route == "/reset_prefix_cache" {
-            app.placer.inspect(|scheduler| scheduler.forget_prefixes());
+            app.placer.apply(crate::schedule::Event::PrefixesReset);
         }
         answer
     })

@@ -23,7 +23,7 @@ pub use spans::LegSpan;
 pub use trail::Trail;
 
 use crate::config::Settings;
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 pub struct Telemetry {
     pub metrics: metrics::Metrics,
@@ -43,7 +43,7 @@ impl Telemetry {
     }
 
     /// Also makes the leg's span the parent of the engine's, through `headers`.
-    pub fn start_leg(&self, trail: &Trail, pick: &Pick, headers: &mut HeaderMap) -> LegSpan {
+    pub fn start_leg(&self, trail: &Trail, pick: &RankRef, headers: &mut HeaderMap) -> LegSpan {
         let parent = self.spans.as_ref().zip(trail.span.as_ref());
         parent
             .map_or_else(LegSpan::default, |(spans, parent)| spans.start_leg(parent, pick, headers))
@@ -72,7 +72,7 @@ impl Telemetry {
         trail.notes().handoff_time = Some(took);
     }
 
-    pub fn record_leg_failure(&self, trail: &Trail, at: &Pick, error: &dyn Display) {
+    pub fn record_leg_failure(&self, trail: &Trail, at: &RankRef, error: &dyn Display) {
         let (role, name) = (at.instance.registration.role.name(), at.instance.name());
         self.failures.record(trail, format!("{role} {name} rank {} {error}", at.rank));
     }

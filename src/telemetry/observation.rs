@@ -10,7 +10,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::{ANNOUNCE, Trail, spans};
 use crate::app::App;
 use crate::moriio::Nonce;
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 const LONGEST_CLIENT_ID: usize = 1024;
 
@@ -104,7 +104,7 @@ impl Observation {
     fn log_access(&self, took: Duration) {
         let notes = self.trail.notes().clone();
         let millis = |time: Duration| (time.as_secs_f64() * 1e4).round() / 10.0;
-        let place = |pick: &Pick| format!("{}/{}", pick.instance.name(), pick.rank);
+        let place = |pick: &RankRef| format!("{}/{}", pick.instance.name(), pick.rank);
         tracing::info!(
             target: ANNOUNCE,
             route = self.route,

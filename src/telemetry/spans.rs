@@ -15,7 +15,7 @@ use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
 use super::Outcome;
 use crate::moriio::Nonce;
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -64,7 +64,7 @@ impl Spans {
         parent.with_span(span.start_with_context(&self.tracer, &parent))
     }
 
-    pub fn start_leg(&self, parent: &Context, pick: &Pick, headers: &mut HeaderMap) -> LegSpan {
+    pub fn start_leg(&self, parent: &Context, pick: &RankRef, headers: &mut HeaderMap) -> LegSpan {
         let span = self
             .tracer
             .span_builder(pick.instance.registration.role.name())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::moriio::{Nonce, RequestId};
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 pub struct Trail {
     pub id: Nonce,
@@ -20,8 +20,8 @@ pub struct Trail {
 pub struct Notes {
     pub attempts: u32,
     pub engine_id: Option<RequestId>,
-    pub prefill: Option<Pick>,
-    pub decode: Option<Pick>,
+    pub prefill: Option<RankRef>,
+    pub decode: Option<RankRef>,
     pub queue_wait: Duration,
     pub prefill_time: Option<Duration>,
     pub handoff_time: Option<Duration>,
@@ -39,7 +39,7 @@ impl Trail {
         notes.attempts
     }
 
-    pub fn note_attempt(&self, id: &RequestId, prefill: &Pick, decode: Option<&Pick>) {
+    pub fn note_attempt(&self, id: &RequestId, prefill: &RankRef, decode: Option<&RankRef>) {
         let mut notes = self.notes();
         (notes.engine_id, notes.prefill, notes.decode) =
             (Some(id.clone()), Some(prefill.clone()), decode.cloned());

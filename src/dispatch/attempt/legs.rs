@@ -12,12 +12,12 @@ use crate::dispatch::failure::LegError;
 use crate::json::Object;
 use crate::moriio::{Handoff, HandoffError, Mode, RequestId, Side, decode_params, prefill_params};
 use crate::openai::{Leg, PrefillUsage};
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 use super::{Attempt, DecodeLeg, PrefillLeg, Prefilled, Step};
 
-fn side(pick: &Pick) -> Side<'_> {
-    let Pick { instance, rank } = pick;
+fn side(pick: &RankRef) -> Side<'_> {
+    let RankRef { instance, rank } = pick;
     Side {
         kv: Cow::Borrowed(&instance.registration.kv),
         topology: Cow::Borrowed(&instance.topology),
@@ -36,7 +36,7 @@ impl Attempt {
     }
 
     /// The id and params of a decode leg to `decode`.
-    pub(super) fn decode_leg(&self, decode: &Pick) -> (RequestId, bytes::Bytes) {
+    pub(super) fn decode_leg(&self, decode: &RankRef) -> (RequestId, bytes::Bytes) {
         let (mode, handoff) = (self.mode(), self.prefilled().map(|prefilled| &prefilled.handoff));
         let mut prefill = side(&self.prefill_at);
         if let Some(handoff) = handoff {
@@ -83,7 +83,7 @@ impl Attempt {
         let Output::Whole(reply) = output else { return Err(LegError::Malformed("a stream")) };
         let body = Object::parse(reply.body.clone())
             .map_err(|_| LegError::Malformed("a reply that is not JSON"))?;
-        let Pick { instance, rank } = &self.prefill_at;
+        let RankRef { instance, rank } = &self.prefill_at;
         let handoff = Handoff::check(
             body.shared("kv_transfer_params"),
             self.transfer,
@@ -133,6 +133,7 @@ impl Attempt {
                 if let (Some(stream), LegError::Handoff(error)) = (verdict, &error) {
                     let _ = stream.send(Err(*error));
                 }
+                lease.filter(|_| error.is_rejection()).into_iter().for_each(|x| x.rejected());
                 let holds_none = error.is_rejection()
                     || matches!(error, LegError::Handoff(HandoffError::Missing));
                 self.prefill = PrefillLeg::Failed { may_hold_blocks: !holds_none };

@@ -22,7 +22,7 @@ use crate::dispatch::sequence::engines;
 use crate::dispatch::{Answer, Job, Reply};
 use crate::moriio::{Handoff, HandoffError, Mode, RequestId, TransferId};
 use crate::openai::{Part, Plan, PrefillUsage};
-use crate::schedule::{Pending, Pick};
+use crate::schedule::RankRef;
 
 type Running = BoxFuture<'static, Result<Output, LegError>>;
 
@@ -55,8 +55,8 @@ enum Step {
 pub struct Attempt {
     job: Arc<Job>,
     part: Part,
-    prefill_at: Pick,
-    decode_at: Pick,
+    prefill_at: RankRef,
+    decode_at: RankRef,
     transfer: TransferId,
     id: RequestId,
     /// Set once the decode leg is sent. It can differ from the prefill leg's.
@@ -189,7 +189,7 @@ impl Attempt {
                     }
                     if let Some(lease) = &mut self.decode_lease {
                         let streamed = job.request.shows_first_token();
-                        lease.hand_off(Pending { since: std::time::Instant::now(), streamed });
+                        lease.hand_off(streamed);
                     }
                 }
             }

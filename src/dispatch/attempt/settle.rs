@@ -11,7 +11,7 @@ use crate::dispatch::direct::frozen_at;
 use crate::fleet::mismatch;
 use crate::moriio::{Mode, Role, release_frame, write_failed_frame};
 use crate::openai::{Leg, Part};
-use crate::schedule::Pick;
+use crate::schedule::RankRef;
 
 /// By this time an engine has taken in a leg or a frame that was sent to it.
 const GRACE: Duration = Duration::from_millis(500);
@@ -95,7 +95,7 @@ impl Attempt {
         if !self.decode_outlasts(Instant::now() + GRACE).await {
             return;
         }
-        let Pick { instance, rank } = &self.decode_at;
+        let RankRef { instance, rank } = &self.decode_at;
         let frame = write_failed_frame(&instance.capabilities, self.transfer);
         if self.notify(instance.notify_endpoints(*rank), frame, "write_failed") {
             self.decode_outlasts(Instant::now() + 2 * GRACE).await;
@@ -168,7 +168,7 @@ impl Attempt {
                     && mismatch(&prefill, other).is_none()
             });
             decodes.extend(
-                fits.map(|other| Pick { instance: other.clone(), rank: 0 })
+                fits.map(|other| RankRef { instance: other.clone(), rank: 0 })
                     .take(MOST_DISCARD_TRIES),
             );
         }

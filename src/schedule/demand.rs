@@ -1,0 +1,91 @@
+//! What a request asks of the scheduler, and what it is given.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use crate::fleet::{Instance, InstanceId};
+use crate::moriio::Role;
+use crate::openai::Prompt;
+
+/// One DP rank of one instance.
+#[derive(Debug, Clone)]
+pub struct RankRef {
+    pub instance: Arc<Instance>,
+    pub rank: u32,
+}
+
+/// Names one submitted demand, from the queue until it has given back all that it holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ticket(pub u64);
+
+/// A way to serve a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    /// A prefill rank computes the prompt, and hands it to a decode rank.
+    Pair,
+    /// One rank of this role does everything, with no transfer.
+    Single(Role),
+}
+
+/// Which of the compatible pairs can serve one request.
+///
+/// It is asked about one example of each class of instances. So it may go by the mode, TP and DP
+/// sizes, capabilities, context length and speculation, but not by an address or an id.
+pub trait PairRule: Send + Sync + Debug {
+    fn allows(&self, prefill: &Instance, decode: &Instance) -> bool;
+}
+
+/// Where a request must run. It is placed at once, whatever the load, and drained or not.
+#[derive(Debug, Clone)]
+pub enum Pin {
+    Pair {
+        prefill: RankRef,
+        decode: RankRef,
+    },
+    /// This rank, alone.
+    Rank(RankRef),
+    /// The best rank of this instance, alone.
+    Instance(Arc<Instance>),
+}
+
+/// What a request needs.
+#[derive(Debug, Clone)]
+pub struct Demand {
+    pub model: Option<Arc<str>>,
+    pub prompt: Arc<Prompt>,
+    pub session: u64,
+    /// The output that it is expected to hold.
+    pub output_tokens: u64,
+    /// In order of preference. The first that some serving ranks can take is used, however busy
+    /// they are. `Pair` is passed over only if there are pairs and `pair_rule` allows none.
+    pub shapes: &'static [Shape],
+    pub pair_rule: Option<Arc<dyn PairRule>>,
+    pub pin: Option<Pin>,
+    /// One entry for each time that an instance has failed it.
+    pub avoid: Vec<InstanceId>,
+    /// It has had its turn in the queue.
+    pub retry: bool,
+}
+
+#[derive(Debug, Clone)]
+pub enum Assignment {
+    Pair { prefill: RankRef, decode: RankRef },
+    Single { rank: RankRef },
+}
+
+#[derive(Debug, Clone)]
+pub struct Placement {
+    pub ticket: Ticket,
+    pub assignment: Assignment,
+    pub expected_hit_tokens: u64,
+}
+
+#[derive(Debug)]
+pub enum Submitted {
+    Placed(Placement),
+    /// Its placement will come from `poll_placements`.
+    Queued(Ticket),
+    QueueFull,
+    /// A pinned rank is no longer in the fleet.
+    PinGone,
+}

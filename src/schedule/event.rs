@@ -1,0 +1,49 @@
+//! What callers tell the scheduler. Nothing else changes its state.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use super::{RankRef, Ticket};
+use crate::fleet::{EngineReport, InstanceId, Member};
+use crate::moriio::Role;
+
+/// A step in the life of one request.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Progress {
+    /// The prefill leg has handed over, which frees the prefill's share and counts as a success.
+    /// `cached_share` is the part of the prompt, from 0 to 1, that the engine found in its cache.
+    Prefilled { cached_share: Option<f64> },
+    /// An engine refused the prompt with a 4xx, so it cached nothing. This frees nothing.
+    Rejected,
+    /// In WRITE, the decode leg was sent while prefill still runs.
+    DecodeSentEarly,
+    /// The decode has its leg, and the prefill is done.
+    HandedOff { streamed: bool },
+    /// The first output of the decode, or of the single rank. It counts as a success.
+    FirstOutput,
+    /// Its client has stopped reading, so the engine has probably finished. It no longer holds
+    /// back others or counts as running, but drain still waits for it.
+    Unread,
+    /// Frees that role's share, if it is still held. A single request has the role of its rank.
+    Ended(Role),
+    /// Takes it out of the queue, or frees all that it still holds.
+    Cancelled,
+}
+
+#[derive(Debug)]
+pub enum Event<'a> {
+    Request(Ticket, Progress),
+    /// A member is new, or has changed. One that replaces another follows that one's removal.
+    MemberChanged(&'a Member),
+    MemberRemoved(InstanceId),
+    /// The engine wrote `report` at some time in `read`.
+    Report {
+        instance: InstanceId,
+        report: &'a EngineReport,
+        read: Range<Instant>,
+    },
+    /// A leg failed through the fault of this rank.
+    RankFailed(&'a RankRef),
+    /// The engines were told to empty their prefix caches.
+    PrefixesReset,
+}
