@@ -1,14 +1,11 @@
-//! The command line, and how flags, variables and the config file are layered.
+//! The command line, which is parsed once, into an [`Invocation`].
 
-use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use clap::error::ErrorKind;
-use clap::{Arg, ArgMatches, Args, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Args, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{DemoOptions, DrainOptions, Remote, VerifyOptions};
-use crate::config::{Config, ConfigFile, RouterLine, Settings};
+use crate::commands::{CommandError, DemoOptions, DrainOptions, Invocation, Remote, VerifyOptions};
+use crate::config::{self, ConfigSources, RouterLine, Settings, with_variables};
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -34,12 +31,14 @@ struct Cli {
 }
 
 #[derive(Args)]
-pub struct Serving {
+struct Serving {
     /// TOML file of settings
     #[arg(long, value_name = "FILE", env = "MORIIO_PROXY_CONFIG")]
     config: Option<PathBuf>,
+    // This declares and checks the flags. The file has yet to be merged with them, so their values
+    // are taken from the matches, which tell a flag from a default.
     #[command(flatten)]
-    settings: Settings,
+    _settings: Settings,
 }
 
 #[derive(Subcommand)]
@@ -84,109 +83,37 @@ enum Action {
     Completions { shell: clap_complete::Shell },
 }
 
-pub enum Invocation {
-    Serve(Arc<Config>),
-    Demo(Arc<Config>, DemoOptions),
-    Config(Arc<Config>, ArgMatches),
-    Status { remote: Remote, json: bool },
-    Alive(Remote),
-    Verify(VerifyOptions),
-    Drain(DrainOptions),
-    Resume { remote: Remote, address: String },
-    Completions(clap_complete::Shell),
+/// The command, with the variables of this process behind each subcommand that takes settings.
+fn command_with_variables() -> Command {
+    let command = Cli::command()
+        .mut_subcommand("demo", |demo| demo.mut_arg("host", |host| host.default_value("127.0.0.1")))
+        .mut_subcommand("demo", with_variables)
+        .mut_subcommand("config", with_variables);
+    with_variables(command)
 }
 
-pub fn command() -> Command {
-    Cli::command()
-}
-
-/// One argument for each setting.
-pub fn settings_command() -> Command {
-    Settings::augment_args(Command::new("settings"))
-}
-
-fn variable_for(key: &str) -> Option<String> {
-    let value = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let own = format!("MORIIO_PROXY_{}", key.to_uppercase());
-    match (key, value(&own)) {
-        // Kubernetes sets this one by itself, beside any Service that is named moriio-proxy.
-        ("port", Some(link)) if link.starts_with("tcp://") => None,
-        (_, Some(_)) => Some(own),
-        ("listen_backlog", None) => {
-            value("PROXY_LISTEN_BACKLOG").map(|_| "PROXY_LISTEN_BACKLOG".into())
-        }
-        (_, None) => None,
-    }
-}
-
-fn layered(mut command: Command, file: &ConfigFile) -> Command {
-    let keys: Vec<String> =
-        settings_command().get_arguments().map(|arg| arg.get_id().to_string()).collect();
-    let layer = |mut arg: Arg| {
-        let key = arg.get_id().to_string();
-        if let Some(values) = file.values.get(&key).filter(|values| !values.is_empty()) {
-            arg = arg.default_values(values.clone());
-        }
-        match variable_for(&key).filter(|_| keys.contains(&key)) {
-            Some(variable) => arg.env(variable).hide_env_values(true),
-            None => arg,
-        }
-    };
-    command = command.mut_subcommand("demo", |demo| {
-        demo.mut_arg("host", |host| host.default_value("127.0.0.1"))
-    });
-    for name in ["demo", "config"] {
-        command = command.mut_subcommand(name, |subcommand| subcommand.mut_args(layer));
-    }
-    command.mut_args(layer)
-}
-
-/// Exits, as clap does, on `--help` and on a mistake in a flag.
-fn parse_with(args: &[OsString], file: &ConfigFile) -> (Cli, ArgMatches) {
-    let matches = layered(command(), file).get_matches_from(args);
-    (Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), matches)
-}
-
-pub fn parse() -> Result<Invocation, String> {
-    // An empty secret must not quietly turn a check off.
-    for key in
-        ["API_KEY", "API_KEY_FILE", "ADMIN_KEY", "ADMIN_KEY_FILE", "ALLOW_INSTANCE", "TLS_CERT"]
-    {
-        if std::env::var_os(format!("MORIIO_PROXY_{key}")).is_some_and(|value| value.is_empty()) {
-            return Err(format!("MORIIO_PROXY_{key} is empty; give it a value, or unset it"));
-        }
-    }
-    let (args, router_line) = RouterLine::translate(std::env::args_os().collect())
-        .unwrap_or_else(|error| clap::Error::raw(ErrorKind::InvalidValue, error + "\n").exit());
-    // Twice: first to find the file, then with its values as the defaults.
-    let (first, _) = parse_with(&args, &ConfigFile::default());
-    let path = match first.action {
-        None => first.serving.config,
-        Some(Action::Demo { serving, .. }) => serving.config,
-        Some(Action::Config { file, serving }) => file.or(serving.config),
-        Some(_) => None,
-    };
-    let file = path
-        .map(|path| ConfigFile::read(&path, &settings_command()))
-        .transpose()?
-        .unwrap_or_default();
-    let (cli, matches) = parse_with(&args, &file);
-    let config = |serving: Serving| {
-        let openai_key = std::env::var("OPENAI_API_KEY").ok();
-        Config::new(serving.settings, file.instances, openai_key, router_line)
-    };
+pub fn parse() -> Result<Invocation, CommandError> {
+    config::refuse_empty_security_variables()?;
+    let (args, router_line) = RouterLine::translate(std::env::args_os().collect())?;
+    let matches = command_with_variables().try_get_matches_from(args)?;
+    let cli = Cli::from_arg_matches(&matches)?;
+    let action_matches = matches.subcommand().map_or(&matches, |(_name, matches)| matches);
+    let sources = |file| ConfigSources::new(action_matches, file, router_line);
     Ok(match cli.action {
-        None => Invocation::Serve(config(cli.serving)?),
-        Some(Action::Demo { options, serving }) => Invocation::Demo(config(serving)?, options),
-        Some(Action::Config { serving, .. }) => Invocation::Config(
-            config(serving)?,
-            matches.subcommand_matches("config").cloned().unwrap_or_default(),
-        ),
+        None => Invocation::Serve(sources(cli.serving.config)),
+        Some(Action::Demo { options, serving }) => {
+            Invocation::Demo(sources(serving.config), options)
+        }
+        Some(Action::Config { file, serving }) => {
+            Invocation::Config(sources(file.or(serving.config)))
+        }
         Some(Action::Status { remote, alive: true, .. }) => Invocation::Alive(remote),
         Some(Action::Status { remote, json, .. }) => Invocation::Status { remote, json },
         Some(Action::Verify(options)) => Invocation::Verify(options),
         Some(Action::Drain(options)) => Invocation::Drain(options),
         Some(Action::Resume { remote, address }) => Invocation::Resume { remote, address },
-        Some(Action::Completions { shell }) => Invocation::Completions(shell),
+        Some(Action::Completions { shell }) => {
+            Invocation::Completions { shell, command: Box::new(Cli::command()) }
+        }
     })
 }

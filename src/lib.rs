@@ -33,6 +33,11 @@ use std::process::ExitCode;
 pub fn run() -> ExitCode {
     match cli::parse().and_then(commands::run) {
         Ok(code) => code,
+        Err(commands::CommandError::Usage(error)) => {
+            // clap knows which stream each message goes to, and `--help` is among them, with code 0.
+            let _ = error.print();
+            u8::try_from(error.exit_code()).map_or(ExitCode::FAILURE, ExitCode::from)
+        }
         Err(error) => {
             eprintln!("error: {error}");
             ExitCode::FAILURE

@@ -7,8 +7,8 @@ use std::time::Duration;
 use http::Method;
 use serde_json::{Value, json};
 
-use super::remote::{Client, root_cause, successful};
-use super::{Outcome, print};
+use super::remote::{Client, RemoteError, root_cause, successful};
+use super::{CommandResult, print};
 use crate::server::Proxy;
 use crate::sim::{Engine, Fabric, Leg, Spec, text};
 
@@ -26,45 +26,61 @@ pub struct DemoOptions {
     mode: String,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum DemoError {
+    #[error("the demo serves plain HTTP only; leave out tls_cert and tls_key")]
+    Tls,
+    #[error("cannot start the simulated fleet: {0}")]
+    Fleet(#[source] std::io::Error),
+    #[error("the simulated fleet did not register; does --allow-instance cover 127.0.0.1?")]
+    NotRegistered,
+    #[error(transparent)]
+    Remote(#[from] RemoteError),
+    #[error("{}", root_cause(.0))]
+    UnreadableReply(#[source] reqwest::Error),
+    #[error("the answer is wrong: one plain instance says {expected:?}")]
+    WrongAnswer { expected: String },
+}
+
 fn reachable(bound: SocketAddr) -> SocketAddr {
     let loopback: IpAddr =
         if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
     SocketAddr::new(if bound.ip().is_unspecified() { loopback } else { bound.ip() }, bound.port())
 }
 
-fn start_fleet(proxy: &Proxy, read: bool) -> Result<Vec<Engine>, String> {
+fn start_fleet(proxy: &Proxy, read: bool) -> Result<Vec<Engine>, DemoError> {
     let fabric = Fabric::default();
     let start = |prefill| {
-        let (dp, step) = if prefill { (1, 40) } else { (2, 15) };
-        let spec =
-            Spec { tp: 2, dp, step: Duration::from_millis(step), ..Spec::new(prefill, read) };
+        let dp = if prefill { 1 } else { 2 };
+        let step = Duration::from_millis(if prefill { 40 } else { 15 });
+        let spec = Spec { tp: 2, dp, step, ..Spec::new(prefill, read) };
         Engine::start(&fabric, spec, reachable(proxy.discovery))
     };
     let started: Result<_, _> = [true, true, false, false].into_iter().map(start).collect();
-    started.map_err(|error| format!("cannot start the simulated fleet: {error}"))
+    started.map_err(DemoError::Fleet)
 }
 
-async fn wait_for(proxy: &Proxy, engines: usize) -> Result<(), String> {
+async fn wait_for(proxy: &Proxy, engines: usize) -> Result<(), DemoError> {
     let serving = async {
         while proxy.app.fleet().members().filter(|member| member.is_serving()).count() < engines {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
-    let late =
-        |_| "the simulated fleet did not register; does --allow-instance cover 127.0.0.1?".into();
-    tokio::time::timeout(REGISTRATION_TIME, serving).await.map_err(late)
+    tokio::time::timeout(REGISTRATION_TIME, serving)
+        .await
+        .map_err(|_elapsed| DemoError::NotRegistered)
 }
 
-async fn ask(proxy: &Proxy, url: &str, request: &Value) -> Result<Value, String> {
+async fn ask(proxy: &Proxy, url: &str, request: &Value) -> Result<Value, DemoError> {
     let config = &proxy.app.config;
     let client = Client::new(url, config.api_key.as_ref(), None)?;
     let reply = client.send(client.request(Method::POST, "/v1/completions").json(request)).await?;
-    successful(reply).await?.json().await.map_err(|error| root_cause(&error))
+    successful(reply).await?.json().await.map_err(DemoError::UnreadableReply)
 }
 
-pub async fn run(proxy: Proxy, options: DemoOptions) -> Outcome {
+pub async fn run(proxy: Proxy, options: DemoOptions) -> CommandResult {
     if proxy.app.settings().tls_cert.is_some() {
-        return Err("the demo serves plain HTTP only; leave out tls_cert and tls_key".into());
+        return Err(DemoError::Tls.into());
     }
     let engines = start_fleet(&proxy, options.mode.eq_ignore_ascii_case("read"))?;
     wait_for(&proxy, engines.len()).await?;
@@ -82,7 +98,7 @@ pub async fn run(proxy: Proxy, options: DemoOptions) -> Outcome {
     print(&format!("\nThe client got:\n  {reply}"));
     let expected = text::expected(&PROMPT.into(), 0, TOKENS);
     if reply["choices"][0]["text"] != expected {
-        return Err(format!("the answer is wrong: one plain instance says {expected:?}"));
+        return Err(DemoError::WrongAnswer { expected }.into());
     }
     print("\nThat is what one plain instance says, so the KV got from prefill to decode.");
     if !options.once {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use http::Method;
 
-use super::{Outcome, Remote, print};
+use super::{CommandError, CommandResult, Remote, print};
 use crate::server::{Status, WorkerStatus};
 
 #[derive(Debug, clap::Args)]
@@ -26,22 +26,26 @@ fn path(address: &str, action: &str) -> String {
     format!("/workers/{}/{action}", address.trim_start_matches("http://").trim_end_matches('/'))
 }
 
-pub async fn drain(DrainOptions { address, force, timeout_secs, remote }: DrainOptions) -> Outcome {
-    let (client, began) = (remote.connect()?, Instant::now());
+pub async fn drain(
+    DrainOptions { address, force, timeout_secs, remote }: DrainOptions,
+) -> CommandResult {
+    let client = remote.connect()?;
+    let began = Instant::now();
     let action = if force { "drain?force=true" } else { "drain" };
     let worker: WorkerStatus = client.json(Method::POST, &path(&address, action)).await?;
-    let (address, mut requests) = (&worker.address, worker.requests());
+    let address = &worker.address;
+    let mut requests = worker.requests();
     print(&format!("{address} takes no new requests, and has {requests} to finish."));
     while requests > 0 {
         if began.elapsed().as_secs() >= timeout_secs.into() {
-            return Err(format!("{address} is still draining, with {requests} requests left"));
+            return Err(CommandError::StillDraining { address: address.clone(), requests });
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
         let status: Status = client.json(Method::GET, "/workers").await?;
         requests = status
             .workers
             .iter()
-            .filter(|x| x.address == *address)
+            .filter(|worker| worker.address == *address)
             .map(WorkerStatus::requests)
             .sum();
     }
@@ -49,7 +53,7 @@ pub async fn drain(DrainOptions { address, force, timeout_secs, remote }: DrainO
     Ok(ExitCode::SUCCESS)
 }
 
-pub async fn resume(remote: Remote, address: String) -> Outcome {
+pub async fn resume(remote: Remote, address: String) -> CommandResult {
     let worker: WorkerStatus =
         remote.connect()?.json(Method::POST, &path(&address, "resume")).await?;
     print(&format!("{} is {}.", worker.address, worker.state));

@@ -1,17 +1,17 @@
 //! Calls a running proxy.
 
 use std::error::Error;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, Method};
+use http::{HeaderMap, Method, StatusCode};
 use reqwest::{Certificate, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::table::printable;
-use crate::config::{DEFAULT_PORT, Secret};
+use crate::config::{ConfigError, DEFAULT_PORT, Secret};
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct Remote {
@@ -35,28 +35,50 @@ pub struct Remote {
     ca_cert: Option<PathBuf>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum RemoteError {
+    #[error(transparent)]
+    Key(#[from] ConfigError),
+    #[error("{}: {source}", path.display())]
+    UnreadableCertificate { path: PathBuf, source: std::io::Error },
+    #[error("{}: {source}", path.display())]
+    InvalidCertificate { path: PathBuf, source: reqwest::Error },
+    #[error("{}", root_cause(.0))]
+    Client(#[source] reqwest::Error),
+    #[error("no answer in time from {url}")]
+    Timeout { url: String, source: reqwest::Error },
+    #[error("cannot reach a proxy at {url}: {}. See --url", root_cause(source))]
+    Unreachable { url: String, source: reqwest::Error },
+    #[error("{url} is not a moriio-proxy: {}", root_cause(source))]
+    NotAProxy { url: String, source: reqwest::Error },
+    #[error("{status}: {}", printable(message))]
+    Refused { status: StatusCode, message: String },
+}
+
 pub struct Client {
     http: reqwest::Client,
     base: String,
 }
 
 impl Remote {
-    pub fn connect(&self) -> Result<Client, String> {
+    pub fn connect(&self) -> Result<Client, RemoteError> {
         let admin_key = Secret::from_either("admin_key", &self.admin_key, &self.admin_key_file)?;
         let api_key = Secret::from_either("api_key", &self.api_key, &self.api_key_file)?;
-        let roots = self.ca_cert.as_ref().map(|path| {
-            let pem =
-                std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
-            Certificate::from_pem_bundle(&pem)
-                .map_err(|error| format!("{}: {error}", path.display()))
-        });
+        let roots = self.ca_cert.as_deref().map(read_certificates).transpose()?;
         let port = std::env::var("MORIIO_PROXY_PORT").ok().and_then(|port| port.parse().ok());
         let url = self
             .url
             .clone()
             .unwrap_or(format!("http://127.0.0.1:{}", port.unwrap_or(DEFAULT_PORT)));
-        Client::new(&url, admin_key.or(api_key).as_ref(), roots.transpose()?)
+        Client::new(&url, admin_key.or(api_key).as_ref(), roots)
     }
+}
+
+fn read_certificates(path: &Path) -> Result<Vec<Certificate>, RemoteError> {
+    let pem = std::fs::read(path)
+        .map_err(|source| RemoteError::UnreadableCertificate { path: path.into(), source })?;
+    Certificate::from_pem_bundle(&pem)
+        .map_err(|source| RemoteError::InvalidCertificate { path: path.into(), source })
 }
 
 /// reqwest keeps the useful part in the innermost cause.
@@ -70,7 +92,7 @@ impl Client {
         url: &str,
         key: Option<&Secret>,
         roots: Option<Vec<Certificate>>,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, RemoteError> {
         let scheme = if url.contains("://") { "" } else { "http://" };
         let base = format!("{scheme}{}", url.trim_end_matches('/').trim_end_matches("/v1"));
         let headers: HeaderMap =
@@ -84,39 +106,43 @@ impl Client {
             None if base.starts_with("https") => builder,
             roots => builder.tls_certs_only(roots.unwrap_or_default()),
         };
-        Ok(Self { http: builder.build().map_err(|error| root_cause(&error))?, base })
+        Ok(Self { http: builder.build().map_err(RemoteError::Client)?, base })
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
         self.http.request(method, format!("{}{path}", self.base))
     }
 
-    pub async fn send(&self, request: RequestBuilder) -> Result<Response, String> {
-        request.send().await.map_err(|error| match error.is_timeout() {
-            true => format!("no answer in time from {}", self.base),
-            false => {
-                format!("cannot reach a proxy at {}: {}. See --url", self.base, root_cause(&error))
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, RemoteError> {
+        request.send().await.map_err(|source| {
+            let url = self.base.clone();
+            if source.is_timeout() {
+                RemoteError::Timeout { url, source }
+            } else {
+                RemoteError::Unreachable { url, source }
             }
         })
     }
 
-    pub async fn json<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T, String> {
+    pub async fn json<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &str,
+    ) -> Result<T, RemoteError> {
         let reply = successful(self.send(self.request(method, path)).await?).await?;
         reply
             .json()
             .await
-            .map_err(|error| format!("{} is not a moriio-proxy: {}", self.base, root_cause(&error)))
+            .map_err(|source| RemoteError::NotAProxy { url: self.base.clone(), source })
     }
 }
 
-pub async fn successful(reply: Response) -> Result<Response, String> {
+pub async fn successful(reply: Response) -> Result<Response, RemoteError> {
     let status = reply.status();
     if status.is_success() {
         return Ok(reply);
     }
     let body: Value = reply.json().await.unwrap_or_default();
-    Err(format!(
-        "{status}: {}",
-        printable(body["error"]["message"].as_str().unwrap_or("no message"))
-    ))
+    let message = body["error"]["message"].as_str().unwrap_or("no message").to_owned();
+    Err(RemoteError::Refused { status, message })
 }

@@ -4,18 +4,18 @@ use http::Method;
 use serde_json::Value;
 
 use super::table::{printable, table};
-use super::{Outcome, Remote, exit_code, print};
+use super::{CommandError, CommandResult, Remote, exit_code, print};
 use crate::server::{Status, WorkerStatus};
 
-pub async fn run(remote: Remote, json: bool) -> Outcome {
+pub async fn run(remote: Remote, json: bool) -> CommandResult {
     let document: Value = remote.connect()?.json(Method::GET, "/workers").await?;
-    let status: Status = serde_json::from_value(document.clone())
-        .map_err(|error| format!("unexpected /workers: {error}"))?;
+    let status: Status =
+        serde_json::from_value(document.clone()).map_err(CommandError::UnexpectedStatus)?;
     print(&if json { format!("{document:#}") } else { describe(&status) });
     Ok(exit_code(status.ready))
 }
 
-pub async fn alive(remote: Remote) -> Outcome {
+pub async fn alive(remote: Remote) -> CommandResult {
     let health: Value = remote.connect()?.json(Method::GET, "/health").await?;
     Ok(exit_code(health["status"] == "ok"))
 }

@@ -1,20 +1,28 @@
-//! The TOML file. Its values become the flags' defaults, so one parser checks all three sources.
+//! The TOML file. Its values go through the flags' parsers, so all three sources take the same.
 
 use std::collections::BTreeMap;
+use std::error::Error;
+use std::ffi::OsString;
 use std::ops::Range;
 use std::path::Path;
 
+use clap::error::ContextKind;
 use clap::{Arg, ArgAction, Command};
 use toml::{Spanned, Value};
 
+use super::sources::Layer;
+use super::text::{self, TextError};
+use super::{ConfigError, Settings};
 use crate::fleet::InstanceSettings;
+use crate::moriio::HttpAddress;
 
 const FORMAT_VERSION: i64 = 1;
+/// The Jaro-Winkler similarity above which an unknown key is taken for a misspelt one.
+const MISSPELLING_SIMILARITY: f64 = 0.85;
 
 #[derive(Debug, Default)]
 pub struct ConfigFile {
-    /// Each key's value, as it would be written after its flag.
-    pub values: BTreeMap<String, Vec<String>>,
+    pub values: Layer,
     pub instances: Vec<InstanceSettings>,
 }
 
@@ -24,125 +32,181 @@ struct Tables {
     instance: Vec<Spanned<InstanceSettings>>,
 }
 
-/// Windows tools save with a byte order mark, and PowerShell in UTF-16.
-fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+/// What is wrong in a file, and where.
+#[derive(Debug, thiserror::Error)]
+#[error("line {line}{}: {problem}", key.as_ref().map(|key| format!(", key `{key}`")).unwrap_or_default())]
+pub struct FileMistake {
+    line: usize,
+    key: Option<String>,
+    #[source]
+    problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error("{}", .0.message())]
+    Toml(#[source] Box<toml::de::Error>),
+    #[error("this release reads `config_version = {FORMAT_VERSION}`")]
+    OtherVersion,
+    #[error("unknown table `{0}`; keys go at the top level")]
+    UnknownTable(String),
+    #[error("unknown key; did you mean `{nearest}`?")]
+    MisspeltKey { nearest: String },
+    #[error("unknown key; `moriio-proxy config` lists them all")]
+    UnknownKey,
+    #[error("expected a string, found {0}")]
+    WrongType(&'static str),
+    #[error("expected a single value")]
+    NotSingle,
+    #[error("{}", .0.source().map(ToString::to_string).unwrap_or_default())]
+    InvalidValue(#[source] clap::Error),
+    #[error("expected one of {}", .0.join(", "))]
+    NotAChoice(Vec<String>),
+    #[error("a second [[instance]] for {0}")]
+    RepeatedInstance(HttpAddress),
+}
+
+impl FileMistake {
+    fn at(text: &str, span: Range<usize>, problem: Problem) -> Self {
+        let before = text.get(..span.start).unwrap_or_default();
+        let line_start = before.rfind('\n').map_or(0, |end| end + 1);
+        let line = text[line_start..].split(['\r', '\n']).next();
+        let key = line.and_then(|line| line.split_once('=')).map(|(key, _)| key.trim().to_owned());
+        Self { line: before.matches('\n').count() + 1, key, problem }
+    }
+
+    fn from_toml(text: &str, mut error: toml::de::Error) -> Self {
+        // The error carries the whole file, which may hold a key.
+        error.set_input(None);
+        Self::at(text, error.span().unwrap_or(0..0), Problem::Toml(Box::new(error)))
     }
 }
 
-fn flag_values(value: &Value, arg: &Arg) -> Result<Vec<String>, String> {
+/// Runs a setting's parser on one value at a time, so that a refusal can be traced to its line.
+struct ValueChecker(Command);
+
+impl ValueChecker {
+    fn new(settings: &Command) -> Self {
+        let parsers = settings.get_arguments().map(|setting| {
+            let key = setting.get_id();
+            Arg::new(key).long(key.to_string()).value_parser(setting.get_value_parser().clone())
+        });
+        Self(Command::new("file").no_binary_name(true).args(parsers))
+    }
+
+    fn check(&mut self, setting: &Arg, value: &str) -> Result<(), Problem> {
+        let flag = format!("--{}={value}", setting.get_id());
+        let Err(mut error) = self.0.try_get_matches_from_mut([flag]) else { return Ok(()) };
+        if error.source().is_none() {
+            let choices = setting.get_possible_values();
+            let names = choices.iter().map(|choice| choice.get_name().to_owned());
+            return Err(Problem::NotAChoice(names.collect()));
+        }
+        // The error carries the refused value, which may be a key.
+        error.remove(ContextKind::InvalidValue);
+        Err(Problem::InvalidValue(error))
+    }
+}
+
+/// `value` as it would be written after the setting's flag, once for each element of a list.
+fn flag_values(
+    value: &Value,
+    setting: &Arg,
+    checker: &mut ValueChecker,
+) -> Result<Vec<OsString>, Problem> {
     let scalar = |value: &Value| match value {
         Value::String(text) => Ok(text.clone()),
         Value::Integer(_) | Value::Boolean(_) => Ok(value.to_string()),
         // As a number, version 0.30 would be read as 0.3.
-        Value::Float(_) if arg.get_id() != "engine_version" => Ok(value.to_string()),
-        _ => Err(format!("expected a string, found {}", value.type_str())),
+        Value::Float(_) if setting.get_id() != "engine_version" => Ok(value.to_string()),
+        _ => Err(Problem::WrongType(value.type_str())),
     };
-    let values = match (value, arg.get_action()) {
+    let values = match (value, setting.get_action()) {
         (Value::Array(items), ArgAction::Append) => items.iter().map(scalar).collect(),
-        (Value::Array(_) | Value::Table(_), _) => Err("expected a single value".into()),
+        (Value::Array(_) | Value::Table(_), _) => Err(Problem::NotSingle),
         _ => scalar(value).map(|one| vec![one]),
     }?;
     for value in &values {
-        let alone = Command::new("file")
-            .arg(Arg::new("value").long("value").value_parser(arg.get_value_parser().clone()));
-        if let Err(error) = alone.try_get_matches_from(["file".into(), format!("--value={value}")])
-        {
-            // Not clap's own message, which would show the value, and that may be a key.
-            let names: Vec<_> =
-                arg.get_possible_values().iter().map(|x| x.get_name().to_owned()).collect();
-            let cause = std::error::Error::source(&error).map(ToString::to_string);
-            return Err(cause.unwrap_or_else(|| format!("expected one of {}", names.join(", "))));
-        }
+        checker.check(setting, value)?;
     }
-    Ok(values)
+    Ok(values.into_iter().map(OsString::from).collect())
 }
 
-fn unknown_key(key: &str, settings: &Command) -> String {
+fn unknown_key(key: &str, settings: &Command) -> Problem {
     let wanted = key.to_lowercase().replace('-', "_");
-    let names = settings.get_arguments().map(|arg| arg.get_id().as_str());
-    let scored = names.map(|name| (strsim::jaro_winkler(&wanted, name), name));
-    match scored.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > 0.85) {
-        Some((_, name)) => format!("unknown key; did you mean `{name}`?"),
-        None => "unknown key; `moriio-proxy config` lists them all".into(),
+    let similarity = |name: &str| strsim::jaro_winkler(&wanted, name);
+    let names = settings.get_arguments().map(|setting| setting.get_id().as_str());
+    match names.max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {
+        Some(name) if similarity(name) > MISSPELLING_SIMILARITY => {
+            Problem::MisspeltKey { nearest: name.into() }
+        }
+        _ => Problem::UnknownKey,
     }
 }
 
 impl ConfigFile {
-    /// `settings` has one argument for each key.
-    pub fn read(path: &Path, settings: &Command) -> Result<Self, String> {
-        let name = path.display();
-        let bytes = std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
-        let text =
-            decode(&bytes).ok_or_else(|| format!("{name} is not UTF-8 text; save it as UTF-8"))?;
-        Self::parse(&text, settings).map_err(|error| format!("{name}, {error}"))
+    pub fn read(path: &Path) -> Result<Self, ConfigError> {
+        let text = text::read(path).map_err(|error| match error {
+            TextError::Unreadable(source) => {
+                ConfigError::UnreadableFile { path: path.into(), source }
+            }
+            TextError::Undecodable => ConfigError::UndecodableFile { path: path.into() },
+        })?;
+        Self::parse(&text).map_err(|mistake| ConfigError::InvalidFile {
+            path: path.into(),
+            source: Box::new(mistake),
+        })
     }
 
-    fn parse(text: &str, settings: &Command) -> Result<Self, String> {
-        let at = |span: Range<usize>, problem: &str| {
-            let before = text.get(..span.start).unwrap_or_default();
-            let line =
-                text[before.rfind('\n').map_or(0, |end| end + 1)..].split(['\r', '\n']).next();
-            let key = line.and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
-            let key = key.map(|key| format!(", key `{key}`")).unwrap_or_default();
-            format!("line {}{key}: {problem}", before.matches('\n').count() + 1)
-        };
-        let syntax = |error: toml::de::Error| at(error.span().unwrap_or(0..0), error.message());
-        let entries: BTreeMap<Spanned<String>, Value> = toml::from_str(text).map_err(syntax)?;
-        let mut file = Self::default();
-        for (key, value) in &entries {
-            let arg = settings.get_arguments().find(|arg| arg.get_id() == key.get_ref());
-            let values = match (key.get_ref().as_str(), arg) {
-                ("instance", _) => continue,
-                ("config_version", _) if value.as_integer() == Some(FORMAT_VERSION) => continue,
-                ("config_version", _) => {
-                    Err(format!("this release reads `config_version = {FORMAT_VERSION}`"))
-                }
-                (_, Some(arg)) => flag_values(value, arg),
-                (name, None) if value.is_table() => {
-                    Err(format!("unknown table `{name}`; keys go at the top level"))
-                }
-                (name, None) => Err(unknown_key(name, settings)),
-            };
-            file.values
-                .insert(key.get_ref().clone(), values.map_err(|problem| at(key.span(), &problem))?);
-        }
-        for table in toml::from_str::<Tables>(text).map_err(syntax)?.instance {
-            let address = &table.get_ref().address;
-            if file.instances.iter().any(|earlier| earlier.address == *address) {
-                return Err(at(table.span(), &format!("a second [[instance]] for {address}")));
-            }
-            file.instances.push(table.into_inner());
-        }
-        Ok(file)
+    fn parse(text: &str) -> Result<Self, FileMistake> {
+        let values = parse_values(text)?;
+        let instances = parse_instances(text)?;
+        Ok(Self { values, instances })
     }
+}
+
+fn parse_values(text: &str) -> Result<Layer, FileMistake> {
+    let entries: BTreeMap<Spanned<String>, Value> =
+        toml::from_str(text).map_err(|error| FileMistake::from_toml(text, error))?;
+    let settings = Settings::command();
+    let mut checker = ValueChecker::new(&settings);
+    let mut layer = Layer::new();
+    for (key, value) in &entries {
+        let setting = settings.get_arguments().find(|setting| setting.get_id() == key.get_ref());
+        let values = match (key.get_ref().as_str(), setting) {
+            ("instance", _) => continue,
+            ("config_version", _) if value.as_integer() == Some(FORMAT_VERSION) => continue,
+            ("config_version", _) => Err(Problem::OtherVersion),
+            (_, Some(setting)) => flag_values(value, setting, &mut checker),
+            (name, None) if value.is_table() => Err(Problem::UnknownTable(name.into())),
+            (name, None) => Err(unknown_key(name, &settings)),
+        };
+        let values = values.map_err(|problem| FileMistake::at(text, key.span(), problem))?;
+        if !values.is_empty() {
+            layer.insert(key.get_ref().clone(), values);
+        }
+    }
+    Ok(layer)
+}
+
+fn parse_instances(text: &str) -> Result<Vec<InstanceSettings>, FileMistake> {
+    let tables: Tables =
+        toml::from_str(text).map_err(|error| FileMistake::from_toml(text, error))?;
+    let mut instances: Vec<InstanceSettings> = Vec::new();
+    for table in tables.instance {
+        let address = &table.get_ref().address;
+        if instances.iter().any(|earlier| earlier.address == *address) {
+            let problem = Problem::RepeatedInstance(address.clone());
+            return Err(FileMistake::at(text, table.span(), problem));
+        }
+        instances.push(table.into_inner());
+    }
+    Ok(instances)
 }
 
 #[cfg(test)]
 mod tests {
-    use clap::Args;
-
     use super::*;
-    use crate::config::Settings;
-
-    fn parse(text: &str) -> Result<ConfigFile, String> {
-        ConfigFile::parse(text, &Settings::augment_args(Command::new("test")))
-    }
-
-    #[test]
-    fn marks_and_line_endings_do_not_matter() {
-        let utf16: Vec<u8> =
-            "\u{feff}port = 9\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [&b"\xef\xbb\xbfport = 9\r\n"[..], &utf16] {
-            assert_eq!(parse(&decode(bytes).unwrap()).unwrap().values["port"], ["9"]);
-        }
-    }
 
     #[test]
     fn a_mistake_has_its_line_and_key() {
@@ -164,13 +228,16 @@ mod tests {
             ("port = 1\rhost = 'a'\r", "line 1, key `port`: carriage return"),
             ("# Port\rport = 1\r", "line 1: carriage return"),
         ] {
-            let error = parse(text).unwrap_err();
+            let error = ConfigFile::parse(text).unwrap_err().to_string();
             assert!(error.starts_with(expected), "{error}");
         }
     }
 
     #[test]
     fn a_bad_key_is_not_shown() {
-        assert!(!parse("api_key = 'hunter2é'").unwrap_err().contains("hunter2"));
+        for text in ["api_key = 'hunter2é'", "api_key = hunter2"] {
+            let error = ConfigFile::parse(text).unwrap_err();
+            assert!(!format!("{error} {error:?}").contains("hunter2"), "{error:?}");
+        }
     }
 }

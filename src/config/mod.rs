@@ -1,20 +1,28 @@
 //! Settings, from flags, variables and a TOML file.
+//!
+//! [`Settings`] defines each one. The command line is parsed once, into [`ConfigSources`], whose
+//! `load` gives a [`Config`] as often as it is asked.
 
+mod error;
 mod file;
 mod notes;
 mod router;
 mod settings;
+mod show;
+mod sources;
+mod text;
 mod values;
-
-use std::sync::Arc;
+mod variables;
 
 use http::HeaderValue;
 
-pub use file::ConfigFile;
-pub use router::RouterLine;
+pub use error::ConfigError;
+pub use router::{RouterError, RouterLine};
 use settings::WriteOrder;
 pub use settings::{LogFormat, Settings};
+pub use sources::ConfigSources;
 pub use values::Secret;
+pub use variables::{refuse_empty_security_variables, with_variables};
 
 use crate::fleet::InstanceSettings;
 use crate::moriio::{Host, HttpAddress};
@@ -42,32 +50,28 @@ impl Config {
         instances: Vec<InstanceSettings>,
         openai_key: Option<String>,
         router_line: RouterLine,
-    ) -> Result<Arc<Self>, String> {
-        let s = &settings;
-        if s.tls_cert.is_some() != s.tls_key.is_some() {
-            return Err("tls_cert and tls_key must be set together".into());
+    ) -> Result<Self, ConfigError> {
+        if settings.tls_cert.is_some() != settings.tls_key.is_some() {
+            return Err(ConfigError::IncompleteTls);
         }
-        if s.max_buffered_bytes < s.max_payload_size {
-            return Err("max_buffered_bytes must be at least max_payload_size".into());
+        if settings.max_buffered_bytes < settings.max_payload_size {
+            return Err(ConfigError::BufferBelowPayload);
         }
-        let api_key = Secret::from_either("api_key", &s.api_key, &s.api_key_file)?;
-        let admin_key = Secret::from_either("admin_key", &s.admin_key, &s.admin_key_file)?;
-        let engine_key =
-            Secret::from_either("engine_api_key", &s.engine_api_key, &s.engine_api_key_file)?;
+        let api_key = Secret::from_either("api_key", &settings.api_key, &settings.api_key_file)?;
+        let admin_key =
+            Secret::from_either("admin_key", &settings.admin_key, &settings.admin_key_file)?;
+        let engine_key = Secret::from_either(
+            "engine_api_key",
+            &settings.engine_api_key,
+            &settings.engine_api_key_file,
+        )?;
         let openai_key = openai_key.filter(|key| !key.trim().is_empty()).map(|key| key.parse());
         let engine_key = match engine_key.or_else(|| api_key.clone()) {
-            None => openai_key.transpose().map_err(|error| format!("OPENAI_API_KEY: {error}"))?,
+            None => openai_key.transpose().map_err(ConfigError::InvalidOpenAiKey)?,
             key => key,
         };
         let engine_authorization = engine_key.as_ref().and_then(Secret::bearer);
-        Ok(Arc::new(Self {
-            settings,
-            instances,
-            api_key,
-            admin_key,
-            engine_authorization,
-            router_line,
-        }))
+        Ok(Self { settings, instances, api_key, admin_key, engine_authorization, router_line })
     }
 
     pub fn port(&self) -> u16 {

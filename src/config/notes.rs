@@ -14,15 +14,15 @@ const OPEN_HOST: &str =
     "the default --host differs from vllm-router's: it is every interface, not 127.0.0.1";
 
 impl Config {
-    /// Of each flag that has no effect here, or another than in vllm-router.
+    /// One for each flag that has no effect here, or a different one than in vllm-router.
     pub fn warnings(&self) -> Vec<String> {
-        let s = &self.settings;
+        let settings = &self.settings;
         let line = &self.router_line;
         let idle = [
-            (!s.prefill.is_empty(), "--prefill", NO_KV_PORTS),
-            (!s.decode.is_empty(), "--decode", NO_KV_PORTS),
+            (!settings.prefill.is_empty(), "--prefill", NO_KV_PORTS),
+            (!settings.decode.is_empty(), "--decode", NO_KV_PORTS),
             (
-                s.intra_node_data_parallel_size.is_some(),
+                settings.intra_node_data_parallel_size.is_some(),
                 "--intra-node-data-parallel-size",
                 DP_SIZES,
             ),
@@ -30,11 +30,11 @@ impl Config {
         let used = idle.into_iter().filter(|(used, ..)| *used);
         let mut warnings: Vec<_> =
             used.map(|(_, flag, reason)| format!("{flag} has no effect: {reason}")).collect();
-        if s.prometheus_host.is_some() && s.prometheus_port.is_none() {
+        if settings.prometheus_host.is_some() && settings.prometheus_port.is_none() {
             warnings.push(IDLE_METRICS_HOST.into());
         }
         warnings.extend(line.warnings.iter().cloned());
-        if line.recognized && !line.sets_host && s.host.as_str() == "0.0.0.0" {
+        if line.recognized && !line.sets_host && settings.host.as_str() == "0.0.0.0" {
             warnings.push(OPEN_HOST.into());
         }
         warnings

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
-use clap::{ArgAction, Args, ValueEnum, value_parser};
+use clap::{ArgAction, Args, Command, ValueEnum, value_parser};
 use http::HeaderValue;
 use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
@@ -212,6 +212,11 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// A command with one argument for each setting, whose id is the setting's key in the file.
+    pub(super) fn command() -> Command {
+        Self::augment_args(Command::new("settings"))
+    }
+
     /// 0 means never, so that a flag can turn off what the file turns on.
     pub fn sse_keep_alive(&self) -> Option<Duration> {
         self.sse_keep_alive_secs.map(|seconds| seconds.0).filter(|silence| !silence.is_zero())

@@ -11,6 +11,8 @@ use ipnet::IpNet;
 use subtle::ConstantTimeEq;
 use tracing::level_filters::LevelFilter;
 
+use super::{ConfigError, text};
+
 /// Long enough to mean never, and short enough to add to any instant.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -35,19 +37,32 @@ pub fn timeout(text: &str) -> Result<Seconds, &'static str> {
 #[derive(Clone)]
 pub struct Secret(String);
 
+#[derive(Debug, thiserror::Error)]
+#[error("expected one line of printable ASCII")]
+pub struct InvalidSecret;
+
 impl Secret {
+    /// The key that `setting` gives, or the one in the file that `{setting}_file` names.
     pub fn from_either(
-        name: &str,
+        setting: &'static str,
         key: &Option<Self>,
         file: &Option<PathBuf>,
-    ) -> Result<Option<Self>, String> {
+    ) -> Result<Option<Self>, ConfigError> {
         let Some(path) = file else { return Ok(key.clone()) };
         if key.is_some() {
-            return Err(format!("set {name} or {name}_file, not both"));
+            return Err(ConfigError::KeyAndKeyFile { setting });
         }
-        let failed = |error: &dyn fmt::Display| format!("{name}_file {}: {error}", path.display());
-        let text = std::fs::read_to_string(path).map_err(|error| failed(&error))?;
-        text.trim_start_matches('\u{feff}').parse().map(Some).map_err(|error| failed(&error))
+        let text = text::read(path).map_err(|source| ConfigError::UnreadableKeyFile {
+            setting,
+            path: path.clone(),
+            source,
+        })?;
+        let key = text.parse().map_err(|source| ConfigError::InvalidKeyFile {
+            setting,
+            path: path.clone(),
+            source,
+        })?;
+        Ok(Some(key))
     }
 
     pub fn matches(&self, presented: &[u8]) -> bool {
@@ -62,12 +77,12 @@ impl Secret {
 }
 
 impl FromStr for Secret {
-    type Err = &'static str;
+    type Err = InvalidSecret;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let key = text.trim();
         let usable = !key.is_empty() && key.bytes().all(|byte| (b' '..=b'~').contains(&byte));
-        usable.then(|| Self(key.into())).ok_or("expected one line of printable ASCII")
+        usable.then(|| Self(key.into())).ok_or(InvalidSecret)
     }
 }
 

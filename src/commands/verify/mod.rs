@@ -10,10 +10,10 @@ use futures_util::{StreamExt, stream};
 use http::{Method, StatusCode};
 
 use self::pairs::{Pair, Rank};
-use self::riddle::{Riddle, Sample};
-use super::remote::{Client, root_cause, successful};
+use self::riddle::{Mismatch, Riddle, Sample};
+use super::remote::{Client, RemoteError, root_cause, successful};
 use super::table::table;
-use super::{Outcome, Remote, exit_code, print};
+use super::{CommandError, CommandResult, Remote, exit_code, print};
 use crate::server::{HANDOFF_HEADER, PIN_HEADER, Status};
 
 /// Fresh prompts for a pair whose first answer was wrong. Both must then be right.
@@ -42,15 +42,32 @@ enum Finding {
         handoff_ms: Option<u64>,
         by_reference: bool,
     },
-    Broken(String),
+    Broken(PairFault),
     /// The proxy would never use this pair.
     NotAPair,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum PairFault {
+    #[error(transparent)]
+    Request(RemoteError),
+    #[error("the stream broke off: {}", root_cause(.0))]
+    Stream(#[source] reqwest::Error),
+    #[error(transparent)]
+    Answer(Mismatch),
+}
+
+#[derive(Default)]
+struct Reply {
+    sample: Sample,
+    handoff_ms: Option<u64>,
+}
+
+/// Why the check of a pair ends before there are answers to compare.
 enum Stop {
     Found(Finding),
     /// Nothing can be checked, for example without the admin key.
-    Fatal(String),
+    Fatal(RemoteError),
 }
 
 struct Verifier {
@@ -59,51 +76,51 @@ struct Verifier {
 }
 
 impl Verifier {
+    /// With `alone`, prefill answers with no transfer. `None` means that it cannot.
     async fn ask(
         &self,
         pair: &Pair<'_>,
         riddle: &Riddle,
         alone: bool,
-    ) -> Result<Option<(Sample, Option<u64>)>, Stop> {
-        let broken = |reason| Stop::Found(Finding::Broken(reason));
+    ) -> Result<Option<Reply>, Stop> {
+        let broken = |fault| Stop::Found(Finding::Broken(fault));
+        let failed = |error| broken(PairFault::Request(error));
         let pin = format!("{} {}{}", pair.prefill, pair.decode, if alone { " alone" } else { "" });
         let request = self.client.request(Method::POST, "/v1/completions").header(PIN_HEADER, pin);
         let request = request
             .json(&riddle.request(pair.model()))
             .timeout(Duration::from_secs(self.options.timeout_secs.into()));
-        let reply = self.client.send(request).await.map_err(broken)?;
+        let reply = self.client.send(request).await.map_err(failed)?;
         let reply = match reply.status() {
             StatusCode::CONFLICT => return Err(Stop::Found(Finding::NotAPair)),
             StatusCode::BAD_REQUEST if alone => return Ok(None),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                 successful(reply).await.map_err(Stop::Fatal)?
             }
-            _ => successful(reply).await.map_err(broken)?,
+            _ => successful(reply).await.map_err(failed)?,
         };
         let handoff_ms =
-            reply.headers().get(HANDOFF_HEADER).and_then(|x| x.to_str().ok()?.parse().ok());
-        let events = reply
-            .bytes()
-            .await
-            .map_err(|error| broken(format!("the stream broke off: {}", root_cause(&error))))?;
-        Ok(Some((Sample::from_stream(&events), handoff_ms)))
+            reply.headers().get(HANDOFF_HEADER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let events = reply.bytes().await.map_err(|error| broken(PairFault::Stream(error)))?;
+        Ok(Some(Reply { sample: Sample::from_stream(&events), handoff_ms }))
     }
 
     async fn check_once(&self, pair: &Pair<'_>) -> Result<Finding, Stop> {
         let riddle = Riddle::fresh();
-        let (answer, handoff_ms) = self.ask(pair, &riddle, false).await?.unwrap_or_default();
-        let reference = self.ask(pair, &riddle, true).await?.map(|(sample, _)| sample);
-        let verdict = match &reference {
+        let Reply { sample: answer, handoff_ms } =
+            self.ask(pair, &riddle, false).await?.unwrap_or_default();
+        let reference = self.ask(pair, &riddle, true).await?.map(|reply| reply.sample);
+        let comparison = match &reference {
             Some(reference) => answer.compare(reference, self.options.tolerance),
             None => riddle.check(&answer),
         };
-        Ok(verdict.map_or_else(Finding::Broken, |()| Finding::Sound {
-            handoff_ms,
-            by_reference: reference.is_some(),
-        }))
+        Ok(match comparison {
+            Ok(()) => Finding::Sound { handoff_ms, by_reference: reference.is_some() },
+            Err(mismatch) => Finding::Broken(PairFault::Answer(mismatch)),
+        })
     }
 
-    async fn check(&self, pair: &Pair<'_>) -> Result<Finding, String> {
+    async fn check(&self, pair: &Pair<'_>) -> Result<Finding, RemoteError> {
         let checked = async {
             let mut finding = self.check_once(pair).await?;
             if matches!(finding, Finding::Broken(_)) {
@@ -118,7 +135,7 @@ impl Verifier {
         };
         match checked.await {
             Ok(finding) | Err(Stop::Found(finding)) => Ok(finding),
-            Err(Stop::Fatal(reason)) => Err(reason),
+            Err(Stop::Fatal(error)) => Err(error),
         }
     }
 }
@@ -143,17 +160,22 @@ fn matrix(prefills: &[Rank], decodes: &[Rank], findings: &[(Pair, Finding)]) -> 
     let headings =
         ["prefill \\ decode".into()].into_iter().chain(decodes.iter().map(Rank::to_string));
     let row = |prefill: &Rank| {
-        [prefill.to_string()].into_iter().chain(decodes.iter().map(|x| cell(prefill, x))).collect()
+        [prefill.to_string()]
+            .into_iter()
+            .chain(decodes.iter().map(|decode| cell(prefill, decode)))
+            .collect()
     };
     table(&[headings.collect()].into_iter().chain(prefills.iter().map(row)).collect::<Vec<_>>())
 }
 
-pub async fn run(options: VerifyOptions) -> Outcome {
+pub async fn run(options: VerifyOptions) -> CommandResult {
     let verifier = Verifier { client: options.remote.connect()?, options };
     let status: Status = verifier.client.json(Method::GET, "/workers").await?;
-    let (prefills, decodes) = (pairs::ranks(&status, "prefill"), pairs::ranks(&status, "decode"));
+    let prefills = pairs::ranks(&status, "prefill");
+    let decodes = pairs::ranks(&status, "decode");
     let chosen = pairs::choose(&prefills, &decodes, verifier.options.max_pairs);
-    let (total, verifier) = (chosen.len(), &verifier);
+    let total = chosen.len();
+    let verifier = &verifier;
     let checks =
         stream::iter(chosen).map(|pair| async move { (pair, verifier.check(&pair).await) });
     let mut checks = checks.buffer_unordered(verifier.options.concurrency.get());
@@ -169,18 +191,21 @@ pub async fn run(options: VerifyOptions) -> Outcome {
         findings.push((pair, finding));
     }
 
-    let (mut sound, mut by_known_answer, mut faults) = (0, 0, Vec::new());
+    let mut sound = 0;
+    let mut by_known_answer = 0;
+    let mut faults = Vec::new();
     for (pair, finding) in &findings {
         match finding {
             Finding::Sound { by_reference, .. } => {
-                (sound, by_known_answer) = (sound + 1, by_known_answer + usize::from(!by_reference))
+                sound += 1;
+                by_known_answer += usize::from(!by_reference);
             }
             Finding::Broken(reason) => faults.push(format!("BROKEN {pair}: {reason}")),
             Finding::NotAPair => {}
         }
     }
     if sound == 0 && faults.is_empty() {
-        return Err(format!("there is no pair to verify: {}", status.problems.join("; ")));
+        return Err(CommandError::NoPair { problems: status.problems.clone() });
     }
     print(&format!("\n{}", matrix(&prefills, &decodes, &findings)));
     print(

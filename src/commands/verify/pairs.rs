@@ -34,9 +34,11 @@ impl Pair<'_> {
         self.prefill.worker.models.iter().find(|model| self.decode.worker.models.contains(model))
     }
 
-    /// The proxy has the last word. This only keeps a sample from being wasted.
+    /// The proxy refuses a pair that cannot work, so this need not be exact. It only keeps such
+    /// pairs from using up the sample.
     fn is_plausible(&self) -> bool {
-        let (prefill, decode) = (self.prefill.worker, self.decode.worker);
+        let prefill = self.prefill.worker;
+        let decode = self.decode.worker;
         prefill.mode == decode.mode
             && (self.model().is_some() || prefill.models.is_empty() || decode.models.is_empty())
     }
@@ -69,12 +71,14 @@ pub fn choose<'a>(prefills: &[Rank<'a>], decodes: &[Rank<'a>], most: usize) -> V
         return left;
     }
     fastrand::shuffle(&mut left);
-    let (mut chosen, mut ranks, mut links) = (Vec::new(), HashSet::new(), HashSet::new());
+    let mut chosen = Vec::new();
+    let mut ranks = HashSet::new();
+    let mut links = HashSet::new();
     for pass in [Pass::TwoNewRanks, Pass::OneNewRank, Pass::NewLink, Pass::Any] {
         left.retain(|pair| {
             let ends = [pair.prefill, pair.decode].map(|end| (&end.worker.address, end.rank));
-            let (new_ranks, link) =
-                (ends.iter().filter(|end| !ranks.contains(*end)).count(), ends.map(|end| end.0));
+            let new_ranks = ends.iter().filter(|end| !ranks.contains(*end)).count();
+            let link = ends.map(|(address, _rank)| address);
             let take = match pass {
                 Pass::TwoNewRanks => new_ranks == 2,
                 Pass::OneNewRank => new_ranks > 0,

@@ -12,9 +12,23 @@ const WORDS: [&str; 32] = [
     "silver", "button", "rocket", "window", "pepper", "castle", "rabbit", "violin", "desert",
     "engine", "island", "monkey",
 ];
-/// Puts the answer several blocks before the question, where decode computes nothing itself.
+/// Decode computes the end of a prompt itself. This puts the answer several blocks earlier, where
+/// only transferred KV can supply it.
 const FILLER: &str = "The keeper wrote it in the log, locked the door, checked the lamp and went down to the harbour. ";
 const FILLER_REPEATS: usize = 8;
+
+/// How an answer shows that the KV did not arrive intact.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Mismatch {
+    #[error("it answered {answer:?}, and the prompt says {expected:?}")]
+    KnownAnswer { answer: String, expected: String },
+    #[error("it answered {answer:?}, and {reference:?} without a transfer")]
+    Text { answer: String, reference: String },
+    #[error(
+        "the logprob of {token:?} is off by {gap:.2}: it answered {answer:?}, and {reference:?} without a transfer"
+    )]
+    Logprob { token: String, gap: f64, answer: String, reference: String },
+}
 
 pub struct Riddle {
     prompt: String,
@@ -27,7 +41,8 @@ impl Riddle {
         let mut words = WORDS;
         fastrand::shuffle(&mut words);
         let answer = [words[0], words[1], words[2], words[3]];
-        let (number, filler) = (fastrand::u64(..1_000_000_000_000), FILLER.repeat(FILLER_REPEATS));
+        let number = fastrand::u64(..1_000_000_000_000);
+        let filler = FILLER.repeat(FILLER_REPEATS);
         let prompt = format!(
             "{number} is this page of the log. The password is: {}. {filler}\nQuestion: What is the password?\nAnswer: The password is:",
             answer.join(" ")
@@ -43,15 +58,14 @@ impl Riddle {
         request
     }
 
-    pub fn check(&self, sample: &Sample) -> Result<(), String> {
+    pub fn check(&self, sample: &Sample) -> Result<(), Mismatch> {
         let text = sample.text.to_lowercase();
         match self.answer.iter().all(|word| text.contains(word)) {
             true => Ok(()),
-            false => Err(format!(
-                "it answered {:?}, and the prompt says {:?}",
-                sample.text,
-                self.answer.join(" ")
-            )),
+            false => Err(Mismatch::KnownAnswer {
+                answer: sample.text.clone(),
+                expected: self.answer.join(" "),
+            }),
         }
     }
 }
@@ -60,7 +74,7 @@ impl Riddle {
 struct Token {
     text: String,
     logprob: f64,
-    rivals: HashMap<String, f64>,
+    top_logprobs: HashMap<String, f64>,
 }
 
 #[derive(Debug, Default)]
@@ -75,7 +89,8 @@ impl Sample {
         for chunk in sse::events(events)
             .filter_map(|event| serde_json::from_slice::<Value>(event.data()?).ok())
         {
-            let (choice, logprobs) = (&chunk["choices"][0], &chunk["choices"][0]["logprobs"]);
+            let choice = &chunk["choices"][0];
+            let logprobs = &choice["logprobs"];
             sample.text += choice["text"].as_str().unwrap_or_default();
             for (index, text) in logprobs["tokens"].as_array().into_iter().flatten().enumerate() {
                 sample.tokens.push(Token {
@@ -83,7 +98,7 @@ impl Sample {
                     logprob: logprobs["token_logprobs"][index]
                         .as_f64()
                         .unwrap_or(f64::NEG_INFINITY),
-                    rivals: serde_json::from_value(logprobs["top_logprobs"][index].clone())
+                    top_logprobs: serde_json::from_value(logprobs["top_logprobs"][index].clone())
                         .unwrap_or_default(),
                 });
             }
@@ -92,15 +107,15 @@ impl Sample {
     }
 
     /// Noise moves logprobs a little, and can flip a near tie, after which the texts part for good.
-    pub fn compare(&self, reference: &Self, tolerance: f64) -> Result<(), String> {
+    pub fn compare(&self, reference: &Self, tolerance: f64) -> Result<(), Mismatch> {
         let differs =
-            || format!("it answered {:?}, and {:?} without a transfer", self.text, reference.text);
+            || Mismatch::Text { answer: self.text.clone(), reference: reference.text.clone() };
         for (ours, theirs) in self.tokens.iter().zip(&reference.tokens) {
             let gap = |token: &Token, other: &Token| {
                 let there = if token.text == other.text {
                     Some(&other.logprob)
                 } else {
-                    other.rivals.get(&token.text)
+                    other.top_logprobs.get(&token.text)
                 };
                 there.map_or(f64::INFINITY, |there| (there - token.logprob).abs())
             };
@@ -109,11 +124,12 @@ impl Sample {
                 (true, true) => {}
                 (true, false) => return Ok(()),
                 (false, true) => {
-                    return Err(format!(
-                        "the logprob of {:?} is off by {gap:.2}: {}",
-                        ours.text,
-                        differs()
-                    ));
+                    return Err(Mismatch::Logprob {
+                        token: ours.text.clone(),
+                        gap,
+                        answer: self.text.clone(),
+                        reference: reference.text.clone(),
+                    });
                 }
                 (false, false) => return Err(differs()),
             }
@@ -127,8 +143,11 @@ mod tests {
     use super::*;
 
     fn sample(text: &str, logprob: f64, rival: (&str, f64)) -> Sample {
-        let rivals = HashMap::from([(rival.0.to_owned(), rival.1)]);
-        Sample { text: text.into(), tokens: vec![Token { text: text.into(), logprob, rivals }] }
+        let top_logprobs = HashMap::from([(rival.0.to_owned(), rival.1)]);
+        Sample {
+            text: text.into(),
+            tokens: vec![Token { text: text.into(), logprob, top_logprobs }],
+        }
     }
 
     #[test]

@@ -14,7 +14,7 @@ use table::{FLAGS, Fate, POLICIES, POLICY_FLAGS, REFUSED_VALUES, Takes};
 use words::Words;
 
 /// Settings here that only a line written for vllm-router has.
-const TELLTALES: [&str; 6] = [
+const ROUTER_ONLY_SETTINGS: [&str; 6] = [
     "--vllm-pd-disaggregation",
     "--vllm-discovery-address",
     "--kv-connector",
@@ -24,7 +24,7 @@ const TELLTALES: [&str; 6] = [
 ];
 
 /// Flags that both programs have, with different meanings.
-const FALSE_FRIENDS: [(&str, &str); 4] = [
+const DIFFERENT_MEANINGS: [(&str, &str); 4] = [
     (
         "--api-key",
         "clients must present it too. For a key that only engines get, use --engine-api-key",
@@ -47,8 +47,23 @@ const HEALTH: &str = "/health differs from vllm-router's: it is 200 before there
 const KEY_VALIDATION: &str =
     "API_KEY_VALIDATION_URLS has no effect: only --api-key makes clients present a key";
 
+/// A vllm-router flag that is misused, or that cannot be honoured.
+#[derive(Debug, thiserror::Error)]
+pub enum RouterError {
+    #[error("{flag} takes no value")]
+    UnexpectedValue { flag: &'static str },
+    #[error("{flag} needs a value")]
+    MissingValue { flag: &'static str },
+    #[error("{flag}: {reason}")]
+    InvalidValue { flag: &'static str, reason: &'static str },
+    #[error("{flag} is refused: {reason}")]
+    RefusedFlag { flag: &'static str, reason: &'static str },
+    #[error("{flag} {value} is refused: {reason}")]
+    RefusedValue { flag: &'static str, value: &'static str, reason: &'static str },
+}
+
 /// What there is to say about a command line. It holds no value from the line, so no secret.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct RouterLine {
     /// Whether the line was written for vllm-router.
     pub recognized: bool,
@@ -58,7 +73,7 @@ pub struct RouterLine {
 
 impl RouterLine {
     /// `args` starts with the program's name. Returns them as clap is to see them.
-    pub fn translate(mut args: Vec<OsString>) -> Result<(Vec<OsString>, Self), String> {
+    pub fn translate(mut args: Vec<OsString>) -> Result<(Vec<OsString>, Self), RouterError> {
         let first_flag = match args.get(1).map(|first| first.to_string_lossy()) {
             Some(first) if first == "config" => 2,
             Some(first) if !first.starts_with('-') => return Ok((args, Self::default())),
@@ -68,7 +83,7 @@ impl RouterLine {
         let program = args.first().and_then(|path| Path::new(path).file_name());
         let mut line = Self {
             recognized: program.is_some_and(|name| name == "vllm-router")
-                || TELLTALES.iter().any(|flag| words.has(flag)),
+                || ROUTER_ONLY_SETTINGS.iter().any(|flag| words.has(flag)),
             sets_host: words.has("--host"),
             warnings: Vec::new(),
         };
@@ -88,7 +103,7 @@ impl RouterLine {
     }
 
     /// Removes the flags that only vllm-router has. Returns those of ours that they become.
-    fn take_flags(&mut self, words: &mut Words) -> Result<Vec<OsString>, String> {
+    fn take_flags(&mut self, words: &mut Words) -> Result<Vec<OsString>, RouterError> {
         let mut ours = Vec::new();
         let mut set_by = HashMap::new();
         for (flags, fate) in FLAGS {
@@ -100,13 +115,13 @@ impl RouterLine {
                     _ if takes == Takes::List && values.is_empty() => {
                         self.warn_idle(flag, "its list is empty, which here means none");
                     }
-                    Fate::Refused(reason) => return Err(format!("{flag} is refused: {reason}")),
+                    Fate::Refused(reason) => return Err(RouterError::RefusedFlag { flag, reason }),
                     Fate::Mapped { to, convert } => {
                         let winner =
                             if words.has(to) { to } else { *set_by.entry(to).or_insert(flag) };
                         if winner == flag {
-                            let values =
-                                convert(&values).map_err(|why| format!("{flag}: {why}"))?;
+                            let values = convert(&values)
+                                .map_err(|reason| RouterError::InvalidValue { flag, reason })?;
                             ours.extend(values.iter().map(|value| format!("{to}={value}").into()));
                         } else {
                             self.warn_idle(flag, &format!("{winner} takes its place"));
@@ -132,7 +147,7 @@ impl RouterLine {
     }
 
     /// Values that vllm-router takes, and that the settings of the same names do not.
-    fn adapt_shared_flags(&mut self, words: &mut Words) -> Result<(), String> {
+    fn adapt_shared_flags(&mut self, words: &mut Words) -> Result<(), RouterError> {
         // ZMQ's name for every interface.
         words.change("--vllm-discovery-address", |address| {
             address.strip_prefix("*:").map(|port| format!("0.0.0.0:{port}"))
@@ -145,7 +160,7 @@ impl RouterLine {
     }
 
     fn warn_of_differences(&mut self, words: &Words) {
-        for (flag, meaning) in FALSE_FRIENDS.iter().filter(|(flag, _)| words.has(flag)) {
+        for (flag, meaning) in DIFFERENT_MEANINGS.iter().filter(|(flag, _)| words.has(flag)) {
             self.warnings.push(format!("{flag} differs from vllm-router's: {meaning}"));
         }
         self.warnings.push(HEALTH.into());
@@ -155,10 +170,10 @@ impl RouterLine {
     }
 }
 
-fn refuse_values(words: &Words) -> Result<(), String> {
+fn refuse_values(words: &Words) -> Result<(), RouterError> {
     for (flag, refused, reason) in REFUSED_VALUES {
         if words.value(flag).is_some_and(|value| value == refused) {
-            return Err(format!("{flag} {refused} is refused: {reason}"));
+            return Err(RouterError::RefusedValue { flag, value: refused, reason });
         }
     }
     Ok(())

@@ -63,7 +63,8 @@ pub const FLAGS: &[(&[(&str, Takes)], Fate)] = &[
         Idle("only prefill and decode instances that ping are used; --allow-instance limits them"),
     ),
     (&[("--moriio-dp-size", One)], Idle(DP_SIZES)),
-    // As pair_wait_secs, the timeout would hold each request to an empty fleet for many minutes.
+    // The startup timeout is many minutes. Mapped to pair_wait_secs, it would hold each request to
+    // an empty fleet that long.
     (
         &[("--worker-startup-timeout-secs", One), ("--worker-startup-check-interval", One)],
         Idle("the proxy starts at once, and instances may register at any time"),
@@ -112,7 +113,8 @@ pub const FLAGS: &[(&[(&str, Takes)], Fate)] = &[
         &[("--enable-program-scheduling", Nothing), ("--program-scheduling-config-json", One)],
         Idle("each request is scheduled by itself"),
     ),
-    // As max_queued_requests, the usual 100 would turn away a burst that vllm-router serves.
+    // The queue size is usually 100. Mapped to max_queued_requests, it would turn away a burst that
+    // vllm-router serves.
     (
         &[("--queue-size", One), ("--rate-limit-tokens-per-second", One)],
         Idle("past --max-concurrent-requests, the answer is 429 at once"),
@@ -154,7 +156,8 @@ pub const FLAGS: &[(&[(&str, Takes)], Fate)] = &[
     (&[("--request-id-headers", List)], Idle("a client's id is read from X-Request-Id only")),
     (&[("--log-dir", One)], Idle("the log goes to standard output")),
     (&[("--profile", Nothing)], Idle("POST /start_profile and /stop_profile reach every engine")),
-    // Its endpoint speaks gRPC, so as otlp_endpoint it would fail every export.
+    // vllm-router's collector speaks gRPC and otlp_endpoint speaks HTTP, so mapping one to the other
+    // would fail every export.
     (
         &[
             ("--enable-trace", Nothing),

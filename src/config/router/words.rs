@@ -5,6 +5,7 @@
 
 use std::ffi::{OsStr, OsString};
 
+use super::RouterError;
 use super::table::Takes;
 
 pub struct Words(pub Vec<OsString>);
@@ -25,7 +26,11 @@ impl Words {
     }
 
     /// Removes every use of `flag`. Returns the values of all of them, or `None` if it has none.
-    pub fn take(&mut self, flag: &str, takes: Takes) -> Result<Option<Vec<String>>, String> {
+    pub fn take(
+        &mut self,
+        flag: &'static str,
+        takes: Takes,
+    ) -> Result<Option<Vec<String>>, RouterError> {
         if !self.has(flag) {
             return Ok(None);
         }
@@ -39,7 +44,7 @@ impl Words {
         while let Some(word) = words.next() {
             if let Some(value) = joined_value(&word, flag) {
                 if takes == Takes::Nothing {
-                    return Err(format!("{flag} takes no value"));
+                    return Err(RouterError::UnexpectedValue { flag });
                 }
                 values.push(value);
             } else if word == flag {
@@ -47,7 +52,7 @@ impl Words {
                 let following = std::iter::from_fn(|| words.next_if(is_value)).take(most);
                 values.extend(following.map(|value| value.to_string_lossy().into_owned()));
                 if takes == Takes::One && values.len() == before {
-                    return Err(format!("{flag} needs a value"));
+                    return Err(RouterError::MissingValue { flag });
                 }
             } else {
                 self.0.push(word);

@@ -1,13 +1,13 @@
-//! `config`: the effective settings, as a file that loads again.
+//! The effective settings, as a file that loads again.
 
 use clap::{Arg, ArgAction, ArgMatches};
 use toml::Value;
 
-use crate::cli::settings_command;
-use crate::config::Config;
+use super::{Config, Settings};
 
 fn typed(text: &str) -> Value {
-    let plain = text.parse().ok().filter(|x| matches!(x, Value::Integer(_) | Value::Boolean(_)));
+    let plain =
+        text.parse().ok().filter(|value| matches!(value, Value::Integer(_) | Value::Boolean(_)));
     plain.unwrap_or_else(|| text.into())
 }
 
@@ -20,6 +20,7 @@ fn line(arg: &Arg, config: &Config, matches: &ArgMatches) -> String {
         _ if key.ends_with("_key") && key != "tls_key" && !values.is_empty() => {
             return format!("# {key} is set\n");
         }
+        // A URL can carry a password or a token, so such a one is hidden as a key is.
         ("otlp_endpoint", Some(url)) if url.contains(['@', '?']) => {
             return format!("# {key} is set\n");
         }
@@ -33,11 +34,12 @@ fn line(arg: &Arg, config: &Config, matches: &ArgMatches) -> String {
 }
 
 pub fn as_toml(config: &Config, matches: &ArgMatches) -> String {
-    let (mut text, settings) = ("config_version = 1\n".to_owned(), settings_command());
+    let mut text = "config_version = 1\n".to_owned();
     text.extend(config.warnings().iter().map(|warning| format!("# Warning: {warning}\n")));
     let mut heading = None;
-    for arg in settings.get_arguments() {
-        if std::mem::replace(&mut heading, arg.get_help_heading()) != heading {
+    for arg in Settings::command().get_arguments() {
+        if arg.get_help_heading() != heading {
+            heading = arg.get_help_heading();
             text += &format!("\n# {}\n", heading.unwrap_or_default());
         }
         text += &line(arg, config, matches);
