@@ -1,0 +1,83 @@
+//! What a sequence is given, and what it may look up as it goes.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Action, Note, Target};
+use crate::fleet::Instance;
+use crate::moriio::{Host, Nonce, Role};
+use crate::openai::{Request, Sequence};
+use crate::schedule::{Demand, Evidence, Progress, Ticket};
+
+/// The settings that a sequence lives by. They are copied, so a reload cannot change them midway.
+#[derive(Debug, Clone, Copy)]
+pub struct Rules {
+    pub prefill_timeout: Duration,
+    pub first_token_timeout: Duration,
+    pub defer_timeout: Duration,
+    pub max_attempts: u32,
+    pub writes_in_sequence: bool,
+}
+
+pub struct Work {
+    pub request: Arc<Request>,
+    pub sequence: Sequence,
+    pub session: Option<u64>,
+    pub target: Target,
+    pub rules: Rules,
+}
+
+/// What is shared with other requests. Every method answers at once, from memory.
+pub trait Surroundings {
+    /// For an attempt's ids.
+    fn next_nonce(&self) -> Nonce;
+    /// Takes one retry from the budget that all requests share. False if none is left.
+    fn spend_retry(&self) -> bool;
+    fn can_serve(&self, demand: &Demand) -> bool;
+    fn serving(&self, role: Role) -> Vec<Arc<Instance>>;
+    /// What its rank's `/metrics` have shown of a decode leg that has given no output.
+    fn evidence(&self, ticket: Ticket) -> Evidence;
+    /// When an instance last showed that it was working.
+    fn last_progress(&self, instance: &Instance) -> Option<Instant>;
+    fn has_died_since(&self, instance: &Instance, time: Instant) -> bool;
+    /// Whether an engine may be told to dial a host.
+    fn allows(&self, host: &Host) -> bool;
+}
+
+/// All that is at hand while one input is handled.
+pub(super) struct Context<'a> {
+    pub now: Instant,
+    pub work: &'a Work,
+    pub surroundings: &'a dyn Surroundings,
+    pub actions: &'a mut VecDeque<Action>,
+}
+
+impl Context<'_> {
+    pub fn act(&mut self, action: Action) {
+        self.actions.push_back(action);
+    }
+
+    pub fn report(&mut self, ticket: Ticket, progress: Progress) {
+        self.act(Action::Report(ticket, progress));
+    }
+
+    pub fn note(&mut self, note: Note) {
+        self.act(Action::Note(note));
+    }
+
+    pub fn shows_first_token(&self) -> bool {
+        self.work.request.shows_first_token()
+    }
+
+    /// When a leg that has given no output since `began` counts as hung.
+    ///
+    /// An unstreamed leg is silent until its end, so it is given as long as its engine works.
+    pub fn output_deadline(&self, instance: &Instance, began: Instant) -> Instant {
+        let progress = match self.shows_first_token() {
+            true => None,
+            false => self.surroundings.last_progress(instance),
+        };
+        progress.map_or(began, |progress| progress.max(began)) + self.work.rules.first_token_timeout
+    }
+}

@@ -1,0 +1,129 @@
+//! When an attempt on a pair has waited too long, or can no longer be trusted.
+//!
+//! Prefill frees a hand-off's blocks `defer_timeout` after it finishes, and tells nobody. So a READ
+//! decode's output is used only with proof that it began before then: the output itself, or an
+//! empty queue on its rank, seen in time.
+
+use std::time::{Duration, Instant};
+
+use super::context::Context;
+use super::failure::{Lateness, LegFailure};
+use super::pair::PairAttempt;
+use super::timer::Timer;
+use super::transfer::{USABLE_DEFER_TIME, WATCH_WRITE_EVERY};
+use super::{Break, LegError};
+use crate::moriio::Mode;
+
+/// An expiry that is noticed after this share of `defer_timeout` was slept through.
+const LAST_DEFER_TIME: f64 = 0.95;
+/// No healthy decode is slower than this over a whole answer.
+const SLOWEST_TOKEN: Duration = Duration::from_millis(250);
+
+impl PairAttempt {
+    pub(super) fn set_decode_timers(&mut self, context: &Context) {
+        let first_output = self.transfer.stage_began + context.work.rules.first_token_timeout;
+        self.transfer.timers.set(Timer::FirstOutput, first_output);
+        match (self.transfer.mode(), self.transfer.expiry(context)) {
+            (Mode::Read, Some(expiry)) => self.transfer.timers.set(Timer::HandOffExpiry, expiry),
+            (Mode::Read, None) => {}
+            (Mode::Write, _) => self.watch_write(context),
+        }
+    }
+
+    pub(super) fn on_timeout(&mut self, context: &Context) -> Result<(), LegFailure> {
+        while let Some(timer) = self.transfer.timers.take_expired(context.now) {
+            match timer {
+                Timer::PrefillReply => {
+                    return Err(self.at_prefill(LegError::TimedOut("prefill_timeout_secs")));
+                }
+                Timer::WatchPrefill => self.transfer.note_no_reply(context),
+                Timer::FirstOutput => self.check_output(context)?,
+                Timer::HandOffExpiry => self.check_read(context)?,
+                Timer::WatchWrite => self.check_write(context)?,
+                Timer::Grace => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn check_output(&mut self, context: &Context) -> Result<(), LegFailure> {
+        let decode = &self.transfer.decode_rank.instance;
+        let deadline = context.output_deadline(decode, self.transfer.stage_began);
+        if deadline <= context.now {
+            return Err(self.at_decode(LegError::TimedOut("first_token_timeout_secs")));
+        }
+        self.transfer.timers.set(Timer::FirstOutput, deadline);
+        Ok(())
+    }
+
+    fn late(&self, lateness: Lateness) -> LegFailure {
+        self.at_decode(LegError::Late(lateness))
+    }
+
+    /// Fails once a READ decode may be reading freed blocks.
+    pub(super) fn check_read(&mut self, context: &Context) -> Result<(), LegFailure> {
+        if self.read_in_time || !self.transfer.has_expired(context) {
+            return Ok(());
+        }
+        let margin = context.work.rules.defer_timeout.mul_f64(LAST_DEFER_TIME);
+        let last_moment = self.transfer.unanswered_at + margin;
+        let streamed = context.shows_first_token();
+        let evidence = context.surroundings.evidence(self.transfer.ticket);
+        // A stream that had started would have shown a token.
+        if !streamed && evidence.started_by.is_some_and(|time| time <= last_moment) {
+            self.read_in_time = true;
+            return Ok(());
+        }
+        Err(self.late(if context.now > last_moment {
+            Lateness::Unwatched
+        } else if streamed || evidence.rank_idle {
+            Lateness::Unstarted
+        } else {
+            Lateness::Unproven
+        }))
+    }
+
+    /// After this, prefill no longer waits for a WRITE decode to announce its blocks.
+    fn write_expiry(&self, context: &Context) -> Instant {
+        self.transfer.stage_began + context.work.rules.defer_timeout.mul_f64(USABLE_DEFER_TIME)
+    }
+
+    fn watch_write(&mut self, context: &Context) {
+        let next = context.now + WATCH_WRITE_EVERY;
+        let expiry = Some(self.write_expiry(context)).filter(|expiry| *expiry > context.now);
+        self.transfer.timers.set(Timer::WatchWrite, expiry.map_or(next, |expiry| expiry.min(next)));
+    }
+
+    /// A late WRITE gives no wrong text, but its decode may wait for its KV for good.
+    fn check_write(&mut self, context: &Context) -> Result<(), LegFailure> {
+        let streamed = context.shows_first_token();
+        let evidence = context.surroundings.evidence(self.transfer.ticket);
+        if !streamed && evidence.likely_started {
+            return Ok(());
+        }
+        if self.transfer.writer_has_died(context) {
+            return Err(self.at_prefill(LegError::Broken(Break::WriterDied)));
+        }
+        let prefill = &self.transfer.prefill_rank.instance.capabilities;
+        if prefill.frees_after_defer_timeout && context.now >= self.write_expiry(context) {
+            if streamed || evidence.rank_idle || context.now >= self.longest_generation(context) {
+                return Err(self.late(Lateness::Unstarted));
+            }
+            // Such a prefill drops a late decode's transfer without telling it, so the leg may be
+            // stuck. It can also serve the request itself, so nothing is lost by giving up.
+            if !prefill.write_failed_message && prefill.plain_write_prefill {
+                return Err(self.late(Lateness::Unproven));
+            }
+        }
+        self.watch_write(context);
+        Ok(())
+    }
+
+    /// When even a slow decode would have written the longest answer that the request allows.
+    fn longest_generation(&self, context: &Context) -> Instant {
+        let decode = &self.transfer.decode_rank.instance;
+        let tokens = context.work.request.limit.or(decode.context_length());
+        let tokens = tokens.and_then(|tokens| u32::try_from(tokens).ok()).unwrap_or(u32::MAX);
+        self.transfer.stage_began + context.work.rules.first_token_timeout + SLOWEST_TOKEN * tokens
+    }
+}

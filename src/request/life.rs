@@ -1,0 +1,294 @@
+//! A sequence's transitions: it is placed, makes attempts until one answers, and
+//! cleans up after each.
+
+use std::sync::Arc;
+
+use super::cleanup::{Cause, Cleanup, CleanupStage};
+use super::context::Context;
+use super::failure::LegFailure;
+use super::pair::PairAttempt;
+use super::preflight::{self, Check, OnNo};
+use super::retries::{FailedAttempt, Retries};
+use super::shapes::{self, PREFILL_ALONE, engines, serves_alone};
+use super::single::SingleAttempt;
+use super::state::State;
+use super::timer::Timers;
+use super::transfer::{DecodeLeg, Transfer};
+use super::{Action, Answered, Failure, Input, LegError, Note, Output, Unplaced, Work};
+use crate::error::ApiError;
+use crate::openai::Plan;
+use crate::schedule::{Assignment, Demand, Pin, Placement, Progress};
+
+pub(super) struct Life {
+    state: State,
+    /// `None` only for a sequence that was refused before it was ever submitted.
+    demand: Option<Demand>,
+    retries: Retries,
+    /// Attempts that are over, and whose blocks are still being freed.
+    cleanups: Vec<Cleanup>,
+}
+
+fn advance_cleanup(cleanup: &mut Cleanup, input: Input, context: &mut Context) {
+    let before = cleanup.stage;
+    cleanup.handle(input, context);
+    if before != cleanup.stage {
+        tracing::debug!("cleanup of {}: {before:?} -> {:?}", cleanup.transfer.id, cleanup.stage);
+    }
+}
+
+impl Life {
+    pub fn begin(context: &mut Context) -> Self {
+        let mut life = Self {
+            state: State::Finished,
+            demand: None,
+            retries: Retries::default(),
+            cleanups: Vec::new(),
+        };
+        match shapes::first_demand(context) {
+            Ok(demand) => life.submit(demand, context),
+            Err(error) => life.fail(error, context),
+        }
+        life
+    }
+
+    pub fn timers(&self) -> impl Iterator<Item = &Timers> {
+        let current = match &self.state {
+            State::Pair(attempt) => Some(&attempt.transfer.timers),
+            State::Single(attempt) => Some(&attempt.timers),
+            _ => None,
+        };
+        current.into_iter().chain(self.cleanups.iter().map(|cleanup| &cleanup.transfer.timers))
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.state, State::Finished) && self.cleanups.is_empty()
+    }
+
+    pub fn handle(&mut self, input: Input, context: &mut Context) {
+        let before = self.state.name();
+        self.dispatch(input, context);
+        self.cleanups.retain(|cleanup| cleanup.stage != CleanupStage::Done);
+        if before != self.state.name() {
+            tracing::debug!("{before:?} -> {:?}", self.state.name());
+        }
+    }
+
+    fn dispatch(&mut self, input: Input, context: &mut Context) {
+        match input {
+            Input::Placed(placement) => self.on_placed(placement, context),
+            Input::Unplaced(Unplaced::UnknownModel(error)) => self.on_unknown_model(error, context),
+            Input::Unplaced(Unplaced::Refused(error)) => self.fail(error, context),
+            Input::Told(yes) => self.on_told(yes, context),
+            Input::Blamed => {
+                if let State::Blaming(failed) = self.state.take() {
+                    self.retry_or_fail(failed, context);
+                }
+            }
+            Input::Connected(leg) | Input::LegEnded(leg, _) => {
+                match self.cleanups.iter_mut().find(|x| x.transfer.ticket == leg.ticket) {
+                    Some(cleanup) => advance_cleanup(cleanup, input, context),
+                    None => self.advance_attempt(input, context),
+                }
+            }
+            Input::Timeout => {
+                for cleanup in &mut self.cleanups {
+                    advance_cleanup(cleanup, Input::Timeout, context);
+                }
+                self.advance_attempt(Input::Timeout, context);
+            }
+            Input::ClientLeft => self.abandon(Cause::Ended, context),
+        }
+    }
+
+    fn submit(&mut self, demand: Demand, context: &mut Context) {
+        context.act(Action::Submit(demand.clone()));
+        self.demand = Some(demand);
+        self.state = State::Queued { since: context.now };
+    }
+
+    fn fail(&mut self, failure: impl Into<Failure>, context: &mut Context) {
+        context.act(Action::Fail(failure.into()));
+        self.state = State::Finished;
+    }
+
+    /// An engine may load an adapter when it is first named, so a prefill judges the name.
+    fn on_unknown_model(&mut self, not_found: ApiError, context: &mut Context) {
+        // It will nearly always be refused, so it counts as no prompt and waits behind none.
+        let on_any_prefill = |demand| Demand {
+            model: None,
+            prompt: Arc::default(),
+            shapes: PREFILL_ALONE,
+            retry: true,
+            ..demand
+        };
+        match self.demand.take().map(on_any_prefill) {
+            Some(demand) if context.surroundings.can_serve(&demand) => self.submit(demand, context),
+            _ => self.fail(not_found, context),
+        }
+    }
+
+    fn on_placed(&mut self, placement: Placement, context: &mut Context) {
+        let (State::Queued { since }, Some(demand)) = (&self.state, &self.demand) else {
+            return context.report(placement.ticket, Progress::Cancelled);
+        };
+        let Work { request, sequence, rules, .. } = context.work;
+        // A request for an unknown model is placed only to be judged, and is no part of the load.
+        if demand.model.is_some() == request.model.is_some() {
+            context.note(Note::Placed {
+                waited: context.now.saturating_duration_since(*since),
+                prompt_tokens: demand.prompt.tokens,
+                expected_hit_tokens: placement.expected_hit_tokens,
+            });
+        }
+        let plan = match &placement.assignment {
+            Assignment::Single { rank } => {
+                request.check_survivable(&rank.instance.capabilities).map(|()| Plan::PrefillAlone)
+            }
+            Assignment::Pair { prefill, decode } => {
+                request.plan(sequence, &engines(&prefill.instance, &decode.instance))
+            }
+        };
+        let plan = match plan {
+            Ok(Plan::AtOnce) if rules.writes_in_sequence => Plan::InSequence,
+            Ok(plan) => plan,
+            Err(error) => {
+                context.report(placement.ticket, Progress::Cancelled);
+                return self.fail(error, context);
+            }
+        };
+        let checks = preflight::checks(request, &placement.assignment);
+        self.check_or_start(placement, plan, checks, context);
+    }
+
+    fn on_told(&mut self, yes: bool, context: &mut Context) {
+        let State::Checking { placement, plan, mut checks } = self.state.take() else { return };
+        match checks.pop().filter(|_| !yes).map(|check| check.on_no) {
+            None => self.check_or_start(placement, plan, checks, context),
+            Some(OnNo::UsePrefillAlone) => self.move_to_prefill(placement, context),
+            Some(OnNo::Refuse(error)) => {
+                context.report(placement.ticket, Progress::Cancelled);
+                self.fail(error, context);
+            }
+        }
+    }
+
+    fn check_or_start(
+        &mut self,
+        placement: Placement,
+        plan: Plan,
+        checks: Vec<Check>,
+        context: &mut Context,
+    ) {
+        if let Some(check) = checks.last() {
+            context.act(Action::Ask(check.question.clone()));
+            self.state = State::Checking { placement, plan, checks };
+            return;
+        }
+        let ticket = placement.ticket;
+        self.state = match placement.assignment {
+            Assignment::Single { rank } => {
+                State::Single(SingleAttempt::start(ticket, rank, context))
+            }
+            // The scheduler does not ask a pinned pair whether it can split the request.
+            Assignment::Pair { .. } if plan == Plan::PrefillAlone => {
+                return self.move_to_prefill(placement, context);
+            }
+            Assignment::Pair { prefill, decode } => {
+                State::Pair(PairAttempt::start(ticket, prefill, decode, plan, context))
+            }
+        };
+    }
+
+    /// Gives back a pair that has been sent nothing, and asks for a prefill alone.
+    fn move_to_prefill(&mut self, placement: Placement, context: &mut Context) {
+        context.report(placement.ticket, Progress::Cancelled);
+        let Some(mut demand) = self.demand.take() else { return };
+        if let Some(Pin::Pair { prefill, .. }) = demand.pin {
+            demand.pin = Some(Pin::Rank(prefill));
+        }
+        self.submit(Demand { shapes: PREFILL_ALONE, retry: true, ..demand }, context);
+    }
+
+    fn advance_attempt(&mut self, input: Input, context: &mut Context) {
+        let step = match &mut self.state {
+            State::Pair(attempt) => attempt.handle(input, context),
+            State::Single(attempt) => attempt.handle(input, context),
+            _ => return,
+        };
+        match step {
+            Ok(None) => {}
+            Ok(Some(answered)) => self.answer(answered, context),
+            Err(failure) => self.on_leg_failed(failure, context),
+        }
+    }
+
+    fn answer(&mut self, answered: Answered, context: &mut Context) {
+        let leg = answered.leg;
+        let streaming = matches!(answered.output, Output::Stream);
+        let from_decode_leg =
+            matches!(&self.state, State::Pair(x) if x.transfer.decode == DecodeLeg::Collected);
+        if from_decode_leg || matches!(self.state, State::Single(_)) {
+            context.report(leg.ticket, Progress::FirstOutput);
+        }
+        if !streaming {
+            context.report(leg.ticket, Progress::Ended(leg.role));
+        }
+        context.act(Action::Answer(answered));
+        let State::Pair(PairAttempt { transfer, .. }) = self.state.take() else { return };
+        // Usually prefill has handed over and decode has collected, which leaves nothing to free.
+        if !from_decode_leg || transfer.prefilled().is_none() {
+            self.clean_up(
+                transfer,
+                if streaming { Cause::Streaming } else { Cause::Ended },
+                context,
+            );
+        }
+    }
+
+    fn on_leg_failed(&mut self, failure: LegFailure, context: &mut Context) {
+        let transfer = match &self.state {
+            State::Pair(attempt) => Some(&attempt.transfer),
+            _ => None,
+        };
+        let prefill_serves_alone = transfer.is_some_and(|x| serves_alone(&x.prefill_rank.instance));
+        let decode_overdue = transfer.is_some_and(|transfer| transfer.prefilled().is_some())
+            && matches!(failure.error, LegError::Late(_) | LegError::TimedOut(_));
+        self.abandon(if decode_overdue { Cause::DecodeOverdue } else { Cause::Ended }, context);
+        let failed = FailedAttempt { failure, prefill_serves_alone };
+        let Some(blame) = failed.failure.error.blame() else {
+            return self.retry_or_fail(failed, context);
+        };
+        context.act(Action::Blame(failed.failure.at.clone(), blame));
+        self.state = State::Blaming(failed);
+    }
+
+    fn retry_or_fail(&mut self, failed: FailedAttempt, context: &mut Context) {
+        let Some(mut demand) = self.demand.take() else {
+            return self.fail(failed.failure, context);
+        };
+        match self.retries.prepare_next(failed, &mut demand, context) {
+            Ok(()) => self.submit(demand, context),
+            Err(failure) => self.fail(failure, context),
+        }
+    }
+
+    /// Gives up whatever the sequence is doing for its client.
+    fn abandon(&mut self, cause: Cause, context: &mut Context) {
+        match self.state.take() {
+            State::Queued { .. } => context.act(Action::Withdraw),
+            State::Checking { placement, .. } => {
+                context.act(Action::Withdraw);
+                context.report(placement.ticket, Progress::Cancelled);
+            }
+            State::Pair(attempt) => self.clean_up(attempt.transfer, cause, context),
+            State::Single(attempt) => attempt.abandon(context),
+            State::Blaming(_) | State::Finished => {}
+        }
+    }
+
+    fn clean_up(&mut self, transfer: Transfer, cause: Cause, context: &mut Context) {
+        let cleanup = Cleanup::start(transfer, cause, context);
+        tracing::debug!("cleanup of {}: {cause:?} -> {:?}", cleanup.transfer.id, cleanup.stage);
+        self.cleanups.push(cleanup);
+    }
+}

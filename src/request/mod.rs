@@ -1,0 +1,31 @@
+//! One sequence's life, as a state machine with no I/O, no clock and no random numbers.
+//!
+//! A *sequence* is one prompt and one sample of a request. An *attempt* is one try at it on the
+//! ranks that the scheduler assigned, and a *leg* is the HTTP request to one of those ranks.
+//! [`Machine`] says how to drive it, and `docs/architecture.md` has the table of its states.
+
+mod cleanup;
+mod context;
+mod deadlines;
+mod failure;
+mod life;
+mod machine;
+mod messages;
+mod pair;
+mod preflight;
+mod retries;
+mod retry_budget;
+mod shapes;
+mod single;
+mod state;
+#[cfg(test)]
+mod tests;
+mod timer;
+mod transfer;
+
+pub use context::{Rules, Surroundings, Work};
+pub use failure::{Blame, Break, Failure, LegError, RETRY_CAUSES, Reply, is_refusal};
+pub use machine::Machine;
+pub use messages::{Action, Answered, Input, LegId, Note, Output, Question, Release, Unplaced};
+pub use retry_budget::RetryBudget;
+pub use shapes::Target;

@@ -1,0 +1,106 @@
+//! Decides whether a failed sequence is tried again, and in what shape.
+
+use super::context::Context;
+use super::failure::{Lateness, LegFailure, Retry};
+use super::shapes::{DECODE_IF_ABLE, PREFILL_ALONE};
+use super::{Failure, LegError, Note};
+use crate::moriio::Mode;
+use crate::openai::needs_one_instance;
+use crate::schedule::{Demand, RankRef, Shape};
+
+/// Bounds the retries that cost no try.
+const MOST_FREE_RETRIES: u32 = 16;
+const MOST_STALE_RETRIES: u32 = 3;
+
+#[derive(Debug, Default)]
+pub(super) struct Retries {
+    /// Failures that count against `max_attempts`.
+    counted: u32,
+    free: u32,
+    was_late: bool,
+}
+
+/// An attempt that has failed and been abandoned.
+pub(super) struct FailedAttempt {
+    pub failure: LegFailure,
+    /// It ran on a pair whose prefill could serve the sequence by itself.
+    pub prefill_serves_alone: bool,
+}
+
+impl Retries {
+    /// The shapes that take a pair's place after a late hand-off, unless another pair is worth a try.
+    fn after_lateness(
+        &mut self,
+        lateness: Lateness,
+        decode: &RankRef,
+        context: &Context,
+    ) -> Option<&'static [Shape]> {
+        let first_time = !std::mem::replace(&mut self.was_late, true);
+        let may_pair_again = first_time && self.counted + 1 < context.work.rules.max_attempts;
+        // A READ leg that cannot be closed goes on to read freed blocks into decode's prefix cache,
+        // where the same prompt would find them.
+        let left_no_trace = decode.instance.registration.mode == Mode::Write
+            || decode.instance.capabilities.clean_read_abort;
+        match lateness {
+            Lateness::Unsent if may_pair_again => None,
+            Lateness::Unstarted if may_pair_again && left_no_trace => None,
+            // Another pair would be no easier to prove, and generating is a decode's work.
+            Lateness::Unproven => Some(DECODE_IF_ABLE),
+            _ => Some(PREFILL_ALONE),
+        }
+    }
+
+    /// Changes `demand` for the next attempt, or gives what the client is to be told.
+    pub fn prepare_next(
+        &mut self,
+        FailedAttempt { failure, prefill_serves_alone }: FailedAttempt,
+        demand: &mut Demand,
+        context: &mut Context,
+    ) -> Result<(), Failure> {
+        let LegFailure { at, error } = &failure;
+        if !matches!(error, LegError::UnfitPrompt | LegError::Stale) && !error.is_rejection() {
+            context.note(Note::LegFailed { at: at.clone(), reason: error.to_string() });
+            let blameless = matches!(error, LegError::Late(_)) && error.blame().is_none();
+            demand.avoid.extend((!blameless).then_some(at.instance.id));
+        }
+        let stand_in = match error {
+            // Prefill gives the very error, or the very answer, that one vLLM would.
+            LegError::UnfitPrompt if prefill_serves_alone => Some(PREFILL_ALONE),
+            // Any READ prefill serves alone, and in WRITE only this length is unfit.
+            LegError::UnfitPrompt => {
+                return Err(needs_one_instance("A prompt of one token").about("prompt").into());
+            }
+            LegError::Late(lateness) if prefill_serves_alone => {
+                self.after_lateness(*lateness, at, context)
+            }
+            _ => None,
+        };
+        let retry = match error {
+            _ if stand_in.is_some() => Retry::Free,
+            // When connections close again and again, it is more likely this request that does it.
+            LegError::Stale if self.free >= MOST_STALE_RETRIES => Retry::Counted,
+            _ => error.retry(),
+        };
+        match retry {
+            Retry::Free => self.free += 1,
+            _ => self.counted += 1,
+        }
+        demand.shapes = stand_in.unwrap_or(demand.shapes);
+        demand.retry = true;
+        let has_somewhere_to_go = match demand.pin {
+            // A pin is there to learn how those very ranks do.
+            Some(_) => matches!(error, LegError::Stale),
+            None => context.surroundings.can_serve(demand),
+        };
+        let allowed = retry != Retry::Never
+            && self.counted < context.work.rules.max_attempts
+            && self.free <= MOST_FREE_RETRIES
+            && has_somewhere_to_go
+            && (retry != Retry::Budgeted || context.surroundings.spend_retry());
+        if !allowed {
+            return Err(failure.into());
+        }
+        context.note(Note::Retry { cause: error.cause() });
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! Which shapes can serve a sequence: a pair, or one rank alone.
+
+use std::sync::Arc;
+
+use super::Work;
+use super::context::Context;
+use crate::error::ApiError;
+use crate::fleet::Instance;
+use crate::moriio::Role;
+use crate::openai::{Engines, Plan, Request, Route, Sequence, can_transfer, serves_plain};
+use crate::schedule::{Demand, PairRule, Pin, RankRef, Shape};
+
+const PAIR_IF_ABLE: &[Shape] = &[Shape::Pair, Shape::Single(Role::Prefill)];
+/// An old WRITE prefill cannot serve alone, and then its pair's plan says what else can be done.
+const PREFILL_IF_ABLE: &[Shape] = &[Shape::Single(Role::Prefill), Shape::Pair];
+pub(super) const PREFILL_ALONE: &[Shape] = &[Shape::Single(Role::Prefill)];
+pub(super) const DECODE_IF_ABLE: &[Shape] =
+    &[Shape::Single(Role::Decode), Shape::Single(Role::Prefill)];
+
+/// A limit is only a ceiling, and a running request is on average half done.
+const LONGEST_EXPECTED_OUTPUT: u64 = 4096;
+const DEFAULT_EXPECTED_OUTPUT: u64 = 256;
+
+/// Where a request may run.
+#[derive(Debug, Clone, Default)]
+pub enum Target {
+    #[default]
+    Fleet,
+    /// `verify` names the pair that it wants to prove.
+    Pair { prefill: RankRef, decode: RankRef },
+    /// `verify` compares that pair's answer with its prefill's own.
+    Prefill(RankRef),
+    /// A stored response's history exists only in the instance that wrote it, under its own name.
+    StoredResponse { instance: Arc<Instance>, name: String },
+}
+
+pub(super) fn engines<'a>(prefill: &'a Instance, decode: &'a Instance) -> Engines<'a> {
+    let context = decode.context_length();
+    Engines {
+        mode: prefill.registration.mode,
+        prefill: &prefill.capabilities,
+        decode: &decode.capabilities,
+        any_dp: prefill.topology.dp_size() > 1 || decode.topology.dp_size() > 1,
+        context,
+        same_context: context.is_some() && prefill.context_length() == context,
+        decode_speculates: decode.profile.speculates,
+    }
+}
+
+pub(super) fn serves_alone(instance: &Instance) -> bool {
+    serves_plain(instance.registration.role, instance.registration.mode, &instance.capabilities)
+}
+
+impl PairRule for Request {
+    fn allows(&self, prefill: &Instance, decode: &Instance) -> bool {
+        // A plan that fails is allowed, so that the client is told why.
+        !matches!(
+            self.plan(&Sequence::default(), &engines(prefill, decode)),
+            Ok(Plan::PrefillAlone)
+        )
+    }
+}
+
+fn pin(target: &Target) -> Result<Option<Pin>, ApiError> {
+    Ok(Some(match target.clone() {
+        Target::Fleet => return Ok(None),
+        Target::Pair { prefill, decode } => Pin::Pair { prefill, decode },
+        Target::Prefill(rank) if serves_alone(&rank.instance) => Pin::Rank(rank),
+        Target::Prefill(_) => {
+            return Err(ApiError::bad_request("This prefill cannot serve a request alone."));
+        }
+        Target::StoredResponse { instance, .. } if serves_alone(&instance) => {
+            Pin::Instance(instance)
+        }
+        Target::StoredResponse { .. } => {
+            let message = "Continuing a response needs a decode that serves whole requests: vLLM \
+                           0.33 in READ, or 0.32 in WRITE. Upgrade, or send the history in `input`.";
+            return Err(ApiError::bad_request(message).about("previous_response_id"));
+        }
+    }))
+}
+
+/// Whether the prefills are too old to hand this route over, so that no decode need be waited for.
+fn no_prefill_transfers(route: Route, context: &Context) -> bool {
+    if matches!(route, Route::Completions | Route::Chat) {
+        return false;
+    }
+    let transfers = |prefill: &Arc<Instance>| {
+        let has_dp = prefill.topology.dp_size() > 1;
+        can_transfer(route, prefill.registration.mode, has_dp, &prefill.capabilities)
+    };
+    let prefills = context.surroundings.serving(Role::Prefill);
+    !prefills.is_empty() && !prefills.iter().any(transfers)
+}
+
+pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
+    let Work { request, sequence, session, target, .. } = context.work;
+    let prompt = request.prompt(sequence);
+    let wants_pair = request.wants_decode() && !no_prefill_transfers(request.route, context);
+    let half_the_limit = |limit: u64| (limit / 2).min(LONGEST_EXPECTED_OUTPUT);
+    Ok(Demand {
+        model: request.model.as_deref().map(Into::into),
+        session: session.unwrap_or(prompt.whole),
+        prompt: Arc::new(prompt),
+        output_tokens: request.limit.map_or(DEFAULT_EXPECTED_OUTPUT, half_the_limit),
+        shapes: if wants_pair { PAIR_IF_ABLE } else { PREFILL_IF_ABLE },
+        pair_rule: wants_pair.then(|| request.clone() as Arc<dyn PairRule>),
+        pin: pin(target)?,
+        avoid: Vec::new(),
+        retry: false,
+    })
+}

@@ -1,0 +1,252 @@
+//! The two legs of one KV transfer: what each has been sent, and how each has ended.
+//!
+//! A `PairAttempt` owns it while a client waits, and a `Cleanup` after that.
+
+use std::borrow::Cow;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+
+use super::context::Context;
+use super::timer::{Timer, Timers};
+use super::{Action, LegError, LegId, Note, Output, Reply};
+use crate::json::Object;
+use crate::moriio::{
+    Handoff, HandoffError, Host, Mode, RequestId, Role, Side, TransferId, decode_params,
+    prefill_params,
+};
+use crate::openai::{Leg, PrefillUsage};
+use crate::schedule::{Assignment, Progress, RankRef, Ticket};
+
+/// The share of `defer_timeout` in which a hand-off may be used. Prefill's timer starts before its
+/// reply arrives, and closing a leg takes time to reach the engine.
+pub(super) const USABLE_DEFER_TIME: f64 = 0.9;
+/// How often, as a share of `defer_timeout`, a running prefill is noted to have no reply yet.
+const WATCH_PREFILL_EVERY: f64 = 0.02;
+pub(super) const WATCH_WRITE_EVERY: Duration = Duration::from_secs(2);
+
+#[derive(Debug)]
+pub(super) struct Prefilled {
+    pub handoff: Handoff,
+    pub usage: PrefillUsage,
+    pub reply: Reply,
+}
+
+#[derive(Debug)]
+pub(super) enum PrefillLeg {
+    Unsent,
+    Running,
+    /// It holds the KV for decode.
+    HandedOver(Box<Prefilled>),
+    Failed {
+        may_hold_blocks: bool,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum DecodeLeg {
+    Unsent,
+    Running,
+    /// It has produced output, so it has the KV and has told prefill to free it.
+    Collected,
+    Failed,
+}
+
+pub(super) struct Transfer {
+    pub ticket: Ticket,
+    pub prefill_rank: RankRef,
+    pub decode_rank: RankRef,
+    pub id: TransferId,
+    pub prefill_id: RequestId,
+    pub prefill: PrefillLeg,
+    pub decode: DecodeLeg,
+    pub timers: Timers,
+    began: Instant,
+    /// When the prefill leg was sent, and once it has ended, when that was.
+    pub stage_began: Instant,
+    /// Prefill had not replied by this time, so the hand-off is no older.
+    pub unanswered_at: Instant,
+    /// When `Timer::WatchPrefill` was set.
+    watch_began: Instant,
+}
+
+fn side(RankRef { instance, rank }: &RankRef) -> Side<'_> {
+    Side {
+        kv: Cow::Borrowed(&instance.registration.kv),
+        topology: Cow::Borrowed(&instance.topology),
+        rank: *rank,
+    }
+}
+
+impl Transfer {
+    pub fn new(ticket: Ticket, prefill: RankRef, decode: RankRef, context: &mut Context) -> Self {
+        let nonce = context.surroundings.next_nonce();
+        let prefill_kv = &prefill.instance.registration.kv;
+        let prefill_id = RequestId::new(prefill_kv, &decode.instance.registration.kv, nonce);
+        let assignment = Assignment::Pair { prefill: prefill.clone(), decode: decode.clone() };
+        context.note(Note::Attempt { id: prefill_id.clone(), assignment });
+        Self {
+            ticket,
+            prefill_rank: prefill,
+            decode_rank: decode,
+            id: TransferId(nonce),
+            prefill_id,
+            prefill: PrefillLeg::Unsent,
+            decode: DecodeLeg::Unsent,
+            timers: Timers::default(),
+            began: context.now,
+            stage_began: context.now,
+            unanswered_at: context.now,
+            watch_began: context.now,
+        }
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.prefill_rank.instance.registration.mode
+    }
+
+    pub fn leg(&self, role: Role) -> LegId {
+        LegId { ticket: self.ticket, role }
+    }
+
+    pub fn prefilled(&self) -> Option<&Prefilled> {
+        if let PrefillLeg::HandedOver(prefilled) = &self.prefill { Some(prefilled) } else { None }
+    }
+
+    pub fn send_prefill(&mut self, context: &mut Context) {
+        context.act(Action::Send {
+            leg: self.leg(Role::Prefill),
+            to: self.prefill_rank.clone(),
+            id: self.prefill_id.clone(),
+            sequence: context.work.sequence.clone(),
+            body: Leg::Prefill(prefill_params(self.id, &side(&self.decode_rank))),
+        });
+        self.prefill = PrefillLeg::Running;
+        self.stage_began = context.now;
+        self.unanswered_at = context.now;
+        self.timers.set(Timer::PrefillReply, context.now + context.work.rules.prefill_timeout);
+        self.start_watch(context);
+    }
+
+    fn start_watch(&mut self, context: &Context) {
+        let period = context.work.rules.defer_timeout.mul_f64(WATCH_PREFILL_EVERY);
+        self.watch_began = context.now;
+        self.timers.set(Timer::WatchPrefill, context.now + period.max(Duration::from_millis(1)));
+    }
+
+    /// For `Timer::WatchPrefill`.
+    pub fn note_no_reply(&mut self, context: &Context) {
+        // A paused process wakes to its timers before it reads its sockets. So only a wait of the
+        // usual length shows that the reply had not come when that wait began.
+        let longest_wait = context.work.rules.defer_timeout.mul_f64(2.0 * WATCH_PREFILL_EVERY);
+        if context.now < self.watch_began + longest_wait {
+            self.unanswered_at = self.watch_began;
+        }
+        self.start_watch(context);
+    }
+
+    /// When the hand-off may no longer be used. `None` if this prefill never frees it unasked.
+    pub fn expiry(&self, context: &Context) -> Option<Instant> {
+        let usable = context.work.rules.defer_timeout.mul_f64(USABLE_DEFER_TIME);
+        let expires = self.prefill_rank.instance.capabilities.frees_after_defer_timeout;
+        expires.then(|| self.unanswered_at + usable)
+    }
+
+    pub fn has_expired(&self, context: &Context) -> bool {
+        self.expiry(context).is_some_and(|expiry| expiry <= context.now)
+    }
+
+    /// A WRITE prefill replies before it pushes, and decode would wait for a dead one for good.
+    pub fn writer_has_died(&self, context: &Context) -> bool {
+        self.mode() == Mode::Write
+            && context.surroundings.has_died_since(&self.prefill_rank.instance, self.began)
+    }
+
+    /// The id and `kv_transfer_params` of a decode leg to `decode`.
+    pub fn decode_leg(&self, decode: &RankRef) -> (RequestId, Bytes) {
+        let mode = self.mode();
+        let handoff = self.prefilled().map(|prefilled| &prefilled.handoff);
+        let mut prefill = side(&self.prefill_rank);
+        if let Some(handoff) = handoff {
+            prefill = prefill.corrected(handoff, mode);
+        }
+        let needs_prefill_in_decode_slot =
+            mode == Mode::Write && decode.instance.capabilities.write_notifies_decode_slot;
+        let same_addresses = matches!(prefill.kv, Cow::Borrowed(_))
+            && decode.instance.id == self.decode_rank.instance.id;
+        let id = if needs_prefill_in_decode_slot {
+            RequestId::new(&prefill.kv, &prefill.kv, self.id.0)
+        } else if same_addresses {
+            self.prefill_id.clone()
+        } else {
+            RequestId::new(&prefill.kv, &decode.instance.registration.kv, self.id.0)
+        };
+        (id, decode_params(self.id, &prefill, mode, handoff))
+    }
+
+    fn read_prefill(&self, output: Output, context: &mut Context) -> Result<Prefilled, LegError> {
+        let Output::Whole(reply) = output else { return Err(LegError::Malformed("a stream")) };
+        let body = Object::parse(reply.body.clone()).map_err(LegError::NotJson)?;
+        let RankRef { instance, rank } = &self.prefill_rank;
+        let params = body.shared("kv_transfer_params");
+        let handoff = Handoff::check(params, self.id, *rank, instance.topology.dp_size())?;
+        // Decode will dial these hosts, so they are held to the rules for a ping.
+        let may_dial = |host: &Host| {
+            *host == instance.registration.kv.host
+                || instance.topology.hosts().contains(host)
+                || context.surroundings.allows(host)
+        };
+        if !handoff.named_hosts().all(may_dial) {
+            return Err(LegError::Malformed(
+                "a hand-off that names a host outside --allow-instance",
+            ));
+        }
+        let known = instance.topology.dp_size_local();
+        if let Some(echoed) = handoff.dp_size_local
+            && echoed != known
+            && self.mode() == Mode::Write
+        {
+            let warning = format!(
+                "it has {echoed} DP ranks on a host, not {known}; list its hosts in an [[instance]] table"
+            );
+            context.act(Action::Warn(self.prefill_rank.clone(), warning));
+        }
+        let usage = PrefillUsage::of_reply(&body, handoff.cached_tokens);
+        Ok(Prefilled { handoff, usage, reply })
+    }
+
+    pub fn end_prefill(
+        &mut self,
+        result: Result<Output, LegError>,
+        context: &mut Context,
+    ) -> Result<PrefillUsage, LegError> {
+        let took = context.now.saturating_duration_since(self.stage_began);
+        self.stage_began = context.now;
+        self.timers.stop(Timer::PrefillReply);
+        self.timers.stop(Timer::WatchPrefill);
+        match result.and_then(|output| self.read_prefill(output, context)) {
+            Ok(prefilled) => {
+                let usage = prefilled.usage;
+                let cached_share = usage.cached_share();
+                context.report(self.ticket, Progress::Prefilled { cached_share });
+                context.note(Note::Prefilled { took });
+                self.prefill = PrefillLeg::HandedOver(Box::new(prefilled));
+                Ok(usage)
+            }
+            Err(error) => {
+                if error.is_rejection() {
+                    context.report(self.ticket, Progress::Rejected);
+                }
+                context.report(self.ticket, Progress::Ended(Role::Prefill));
+                let holds_none = error.is_rejection()
+                    || matches!(error, LegError::Handoff(HandoffError::Missing));
+                self.prefill = PrefillLeg::Failed { may_hold_blocks: !holds_none };
+                Err(error)
+            }
+        }
+    }
+
+    pub fn end_decode(&mut self, result: &Result<Output, LegError>) {
+        self.decode = if result.is_ok() { DecodeLeg::Collected } else { DecodeLeg::Failed };
+    }
+}
