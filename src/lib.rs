@@ -3,24 +3,26 @@
 //! The product is the `moriio-proxy` binary, and this library offers only its entry point.
 //! `docs/architecture.md` maps the modules.
 
-mod app;
 mod cache;
 mod cli;
 mod commands;
 mod config;
-mod discovery;
-mod dispatch;
+mod dealer;
 mod error;
 mod fleet;
 mod json;
 mod moriio;
 mod openai;
+mod placement;
+mod request;
 mod schedule;
 mod server;
 // The integration tests include this module too, and use the faults that the demo does not.
 #[allow(dead_code)]
 mod sim;
+mod sources;
 mod telemetry;
+mod upstream;
 
 #[cfg(fuzzing)]
 pub mod properties;

@@ -65,7 +65,7 @@ pub fn splice(body: &[u8]) {
     for request in
         Route::ALL.into_iter().filter_map(|route| Request::parse(route, bytes.clone(), limits).ok())
     {
-        for part in request.parts() {
+        for part in request.each_sequence() {
             assert!(request.prompt(&part).uncached(1) >= 1);
             let leg =
                 request.leg_body(&part, literal("1"), Leg::Prefill(literal("2"))).into_bytes();

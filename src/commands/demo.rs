@@ -7,9 +7,9 @@ use std::time::Duration;
 use http::Method;
 use serde_json::{Value, json};
 
+use super::Proxy;
 use super::remote::{Client, RemoteError, root_cause, successful};
 use super::{CommandResult, print};
-use crate::server::Proxy;
 use crate::sim::{Engine, Fabric, Leg, Spec, text};
 
 const PROMPT: &str = "Name some things in a forest:";
@@ -62,7 +62,9 @@ fn start_fleet(proxy: &Proxy, read: bool) -> Result<Vec<Engine>, DemoError> {
 
 async fn wait_for(proxy: &Proxy, engines: usize) -> Result<(), DemoError> {
     let serving = async {
-        while proxy.app.fleet().members().filter(|member| member.is_serving()).count() < engines {
+        while proxy.server.fleet.read(|fleet| fleet.members().filter(|x| x.is_serving()).count())
+            < engines
+        {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };
@@ -72,14 +74,14 @@ async fn wait_for(proxy: &Proxy, engines: usize) -> Result<(), DemoError> {
 }
 
 async fn ask(proxy: &Proxy, url: &str, request: &Value) -> Result<Value, DemoError> {
-    let config = &proxy.app.config;
+    let config = &proxy.server.config;
     let client = Client::new(url, config.api_key.as_ref(), None)?;
     let reply = client.send(client.request(Method::POST, "/v1/completions").json(request)).await?;
     successful(reply).await?.json().await.map_err(DemoError::UnreadableReply)
 }
 
 pub async fn run(proxy: Proxy, options: DemoOptions) -> CommandResult {
-    if proxy.app.settings().tls_cert.is_some() {
+    if proxy.server.config.settings.tls_cert.is_some() {
         return Err(DemoError::Tls.into());
     }
     let engines = start_fleet(&proxy, options.mode.eq_ignore_ascii_case("read"))?;

@@ -4,6 +4,7 @@ mod demo;
 mod drain;
 mod error;
 mod remote;
+mod serve;
 mod status;
 mod table;
 mod verify;
@@ -16,10 +17,10 @@ pub use demo::DemoOptions;
 pub use drain::DrainOptions;
 pub use error::CommandError;
 pub use remote::Remote;
+use serve::Proxy;
 pub use verify::VerifyOptions;
 
 use crate::config::{Config, ConfigSources};
-use crate::server::Proxy;
 use crate::telemetry::{LogWriter, Telemetry, start_logging};
 
 type CommandResult = Result<ExitCode, CommandError>;

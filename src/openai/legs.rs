@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Part, Request, Route};
+use super::{Request, Route, Sequence};
 use crate::json::{self, Edit, Object, Rope, lax, literal};
 
 const PARAMS: &str = "kv_transfer_params";
@@ -42,9 +42,9 @@ fn without_params(object: &Object, key: &'static str) -> Option<Edit> {
 }
 
 impl Request {
-    pub fn leg_body(&self, part: &Part, id: Bytes, leg: Leg) -> Rope {
+    pub fn leg_body(&self, sequence: &Sequence, id: Bytes, leg: Leg) -> Rope {
         let mut sampling = Vec::with_capacity(16);
-        if let Some(sample) = part.sample {
+        if let Some(sample) = sequence.sample {
             sampling.push(("n", Some(literal("1"))));
             // As vLLM seeds its own samples. To it, -1 means no seed.
             let seed = self.sampling().get("seed").and_then(lax::integer).filter(|s| *s != -1);
@@ -79,7 +79,7 @@ impl Request {
             Leg::Prefill(params) | Leg::Decode(params) | Leg::Discard(params) => Some(params),
             Leg::Plain { .. } => None,
         };
-        edits.extend(part.prompt.clone().map(|prompt| ("prompt", Some(prompt))));
+        edits.extend(sequence.prompt.clone().map(|prompt| ("prompt", Some(prompt))));
         edits.extend(without_params(&self.body, "vllm_xargs"));
         edits.extend([("request_id", Some(id)), (PARAMS, params)]);
         // The first edit of a key is the one that counts, so the proxy's own params stay.
@@ -112,10 +112,10 @@ mod tests {
     use super::super::request::tests::parse;
     use super::*;
 
-    fn leg(route: Route, body: &str, part: usize, leg: fn(Bytes) -> Leg) -> String {
+    fn leg(route: Route, body: &str, sequence: usize, leg: fn(Bytes) -> Leg) -> String {
         let request = parse(route, body).unwrap();
-        let part = request.parts().nth(part).unwrap();
-        let body = request.leg_body(&part, literal("\"ID\""), leg(literal("\"KV\"")));
+        let sequence = request.each_sequence().nth(sequence).unwrap();
+        let body = request.leg_body(&sequence, literal("\"ID\""), leg(literal("\"KV\"")));
         String::from_utf8(body.into_bytes().into()).unwrap()
     }
 

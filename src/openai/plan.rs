@@ -1,7 +1,7 @@
 //! Chooses how a given pair of engines can serve a request safely.
 
 use super::request::Obstacle;
-use super::{Part, Request, Route, single_instance};
+use super::{Request, Route, Sequence, single_instance};
 use crate::error::ApiError;
 use crate::moriio::{Capabilities, Mode, Role};
 
@@ -27,8 +27,6 @@ pub enum Plan {
     AtOnce,
     /// A plain request to prefill.
     PrefillAlone,
-    /// A plain request to decode.
-    DecodeAlone,
     /// A prefill leg whose own reply is the answer, after which its blocks are released.
     PrefillAnswers,
 }
@@ -43,26 +41,27 @@ pub fn serves_plain(role: Role, mode: Mode, capabilities: &Capabilities) -> bool
     }
 }
 
+/// Whether an engine can be one side of a pair on this route.
+pub fn can_transfer(route: Route, mode: Mode, any_dp: bool, engine: &Capabilities) -> bool {
+    match route {
+        Route::Completions | Route::Chat => true,
+        Route::Responses => {
+            engine.responses_route
+                && (engine.responses_rank_header || !any_dp)
+                && (engine.survives_missed_write || mode == Mode::Read)
+        }
+        Route::Messages => engine.messages_route,
+        Route::Generate => engine.generate_route,
+    }
+}
+
 impl Engines<'_> {
     pub fn prefill_serves_plain(&self) -> bool {
         serves_plain(Role::Prefill, self.mode, self.prefill)
     }
 
-    pub fn decode_serves_plain(&self) -> bool {
-        serves_plain(Role::Decode, self.mode, self.decode)
-    }
-
     fn can_disaggregate(&self, route: Route) -> bool {
-        let able = |engine: &Capabilities| match route {
-            Route::Completions | Route::Chat => true,
-            Route::Responses => {
-                engine.responses_route
-                    && (engine.responses_rank_header || !self.any_dp)
-                    && (engine.survives_missed_write || self.mode == Mode::Read)
-            }
-            Route::Messages => engine.messages_route,
-            Route::Generate => engine.generate_route,
-        };
+        let able = |engine| can_transfer(route, self.mode, self.any_dp, engine);
         able(self.prefill) && able(self.decode)
     }
 
@@ -99,7 +98,7 @@ impl Request {
         self.obstacle.is_none()
     }
 
-    pub fn plan(&self, part: &Part, engines: &Engines) -> Result<Plan, ApiError> {
+    pub fn plan(&self, sequence: &Sequence, engines: &Engines) -> Result<Plan, ApiError> {
         self.check_survivable(engines.prefill)?;
         self.check_survivable(engines.decode)?;
         if engines.must_not_reject() && self.decode_may_reject(engines) {
@@ -124,15 +123,15 @@ impl Request {
                 Err(needs_one_instance(&format!("This use of `{key}`")).about(key))
             }
             Some(Obstacle::Invalid(key)) => Err(invalid(key)),
-            Some(Obstacle::ShortLimit) | None => Ok(self.order_of_legs(part, engines)),
+            Some(Obstacle::ShortLimit) | None => Ok(self.order_of_legs(sequence, engines)),
         }
     }
 
-    fn order_of_legs(&self, part: &Part, engines: &Engines) -> Plan {
+    fn order_of_legs(&self, sequence: &Sequence, engines: &Engines) -> Plan {
         // A decode that rejects its leg tells prefill so, which kills a prefill in mid-prompt.
         // Not every rejection can be foreseen, so such a prefill always finishes first.
         let risky = engines.prefill.write_rejection_may_crash
-            || (engines.decode.one_token_write_hangs && self.may_be_one_token(part));
+            || (engines.decode.one_token_write_hangs && self.may_be_one_token(sequence));
         // Without `min_tokens`, only its reply shows that prefill handed over.
         let unforced = self.route == Route::Responses;
         match engines.mode {
@@ -196,7 +195,7 @@ mod tests {
                 same_context: true,
                 decode_speculates: false,
             };
-            let plan = parse(route, body).unwrap().plan(&Part::default(), &engines);
+            let plan = parse(route, body).unwrap().plan(&Sequence::default(), &engines);
             assert_eq!(plan.ok(), expected, "{route:?} {body} {mode:?} {version}");
         }
     }

@@ -3,7 +3,7 @@
 //! The prefill leg has its own limit, `min_tokens`, stops and streaming, so prefill never judges
 //! the client's. Some versions die of a rejected decode leg: see `docs/failures.md`.
 
-use super::{Engines, Part, Request, Route};
+use super::{Engines, Request, Route, Sequence};
 use crate::error::ApiError;
 use crate::json::{self, lax};
 use crate::moriio::Capabilities;
@@ -47,7 +47,7 @@ impl Request {
     }
 
     /// Refuses what kills any engine of this version, with or without a transfer.
-    pub(super) fn check_survivable(&self, engine: &Capabilities) -> Result<(), ApiError> {
+    pub fn check_survivable(&self, engine: &Capabilities) -> Result<(), ApiError> {
         if !engine.min_tokens_may_crash || self.min_tokens() == 0 {
             return Ok(());
         }
@@ -98,9 +98,9 @@ impl Request {
     }
 
     /// A template adds tokens of its own, and tokenizers do not join words.
-    pub(super) fn may_be_one_token(&self, part: &Part) -> bool {
+    pub(super) fn may_be_one_token(&self, sequence: &Sequence) -> bool {
         let whole = || self.body.get("prompt").or(self.body.get("token_ids"));
-        let prompt = self.listed_prompt(part).map(|listed| &listed[..]).or_else(whole);
+        let prompt = self.listed_prompt(sequence).map(|listed| &listed[..]).or_else(whole);
         let is_one_piece = |prompt: &[u8]| match prompt {
             [b'"', text @ .., b'"'] => !text.trim_ascii().contains(&b' '),
             ids => !ids.contains(&b','),

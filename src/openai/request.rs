@@ -32,14 +32,14 @@ pub(super) enum Obstacle {
 
 /// One sequence of a request: what a single KV transfer can serve.
 #[derive(Debug, Clone, Default)]
-pub struct Part {
+pub struct Sequence {
     /// Set when the request has several prompts.
     pub(super) prompt: Option<Bytes>,
     /// Set when the request has several samples.
     pub(super) sample: Option<usize>,
 }
 
-impl Part {
+impl Sequence {
     /// Fills one block, as a prompt of one token does.
     pub fn of_two_tokens() -> Self {
         Self { prompt: Some(json::literal("[0,0]")), sample: Some(0) }
@@ -194,9 +194,9 @@ impl Request {
     }
 
     /// In the order of the reply's choices.
-    pub fn parts(&self) -> impl Iterator<Item = Part> {
+    pub fn each_sequence(&self) -> impl Iterator<Item = Sequence> {
         let several = self.prompts.len() > 1;
-        (0..self.sequences()).map(move |index| Part {
+        (0..self.sequences()).map(move |index| Sequence {
             prompt: self.prompts.get(index / self.samples).filter(|_| several).cloned(),
             sample: (self.samples > 1).then_some(index % self.samples),
         })
@@ -207,8 +207,8 @@ impl Request {
     }
 
     /// A part's prompt out of its list, so that `["a"]` and `"a"` look alike.
-    pub(super) fn listed_prompt<'a>(&'a self, part: &'a Part) -> Option<&'a Bytes> {
-        part.prompt.as_ref().or(self.prompts.first())
+    pub(super) fn listed_prompt<'a>(&'a self, sequence: &'a Sequence) -> Option<&'a Bytes> {
+        sequence.prompt.as_ref().or(self.prompts.first())
     }
 
     /// Whether output will show that the engine has the KV. A response can reason unseen for minutes.

@@ -54,6 +54,11 @@ impl PrefillUsage {
         }
     }
 
+    /// The share of the prompt that prefill did not have to compute.
+    pub fn cached_share(&self) -> Option<f64> {
+        Some(self.cached? as f64 / self.prompt_tokens?.max(1) as f64)
+    }
+
     pub fn is_mentioned(text: &[u8]) -> bool {
         CACHE_KEY.find(text).is_some()
     }

@@ -7,65 +7,62 @@ use axum::extract::{Path, State};
 use http::StatusCode;
 use http::request::Parts;
 
+use super::Server;
 use super::{WorkerStatus, auth};
-use crate::app::App;
-use crate::dispatch::Pinned;
 use crate::error::ApiError;
 use crate::fleet::{Fleet, Health, Member, mismatch, usable_prefill_ranks};
 use crate::moriio::Role;
+use crate::placement::LiveFleet;
+use crate::request::Target;
 use crate::schedule::RankRef;
 
 /// `PREFILL/RANK DECODE/RANK`, then optionally `alone`.
 pub const PIN_HEADER: &str = "x-moriio-proxy-pin";
 pub const HANDOFF_HEADER: &str = "x-moriio-proxy-handoff-ms";
 
-fn find<'a>(fleet: &'a mut Fleet, address: &str) -> Result<&'a mut Member, ApiError> {
-    let member = address.parse().ok().and_then(|address| fleet.at(&address));
+fn find(fleet: &LiveFleet, address: &str) -> Result<Member, ApiError> {
+    let member = address.parse().ok().and_then(|address| fleet.member_at(&address));
     member.ok_or_else(|| {
         ApiError::new(StatusCode::NOT_FOUND, "No instance has that HOST:PORT. See /workers.")
     })
 }
 
 fn set_draining(
-    app: &App,
+    server: &Server,
     address: &str,
     draining: bool,
     force: bool,
 ) -> Result<Json<WorkerStatus>, ApiError> {
-    let member = app.change_fleet(|fleet| {
-        let before = find(fleet, address)?.clone();
-        if draining && !force && before.is_serving() && !fleet.has_stand_in(&before.instance) {
-            let message = "No other instance can take its place, so requests would fail. To drain it anyway, use --force or ?force=true.";
-            return Err(ApiError::new(StatusCode::CONFLICT, message));
-        }
-        let member = find(fleet, address)?;
-        member.draining = draining;
-        crate::telemetry::log_state_change(&before, member);
-        Ok(member.clone())
-    })?;
-    Ok(Json(WorkerStatus::of(app, &member)))
+    let before = find(&server.fleet, address)?;
+    let harmless = !draining || force || !before.is_serving();
+    let allowed = |fleet: &Fleet| harmless || fleet.has_stand_in(&before.instance);
+    let member =
+        server.fleet.change_member_if(&before.instance, allowed, |x| x.draining = draining);
+    let message = "No other instance can take its place, so requests would fail. To drain it anyway, use --force or ?force=true.";
+    let member = member.ok_or_else(|| ApiError::new(StatusCode::CONFLICT, message))?;
+    Ok(Json(WorkerStatus::of(server, &member)))
 }
 
 pub async fn drain(
-    State(app): State<Arc<App>>,
+    State(server): State<Arc<Server>>,
     Path(address): Path<String>,
     request: Parts,
 ) -> Result<Json<WorkerStatus>, ApiError> {
-    auth::require_admin(&app, &request)?;
-    set_draining(&app, &address, true, request.uri.query() == Some("force=true"))
+    auth::require_admin(&server.config, &request)?;
+    set_draining(&server, &address, true, request.uri.query() == Some("force=true"))
 }
 
 pub async fn resume(
-    State(app): State<Arc<App>>,
+    State(server): State<Arc<Server>>,
     Path(address): Path<String>,
     request: Parts,
 ) -> Result<Json<WorkerStatus>, ApiError> {
-    auth::require_admin(&app, &request)?;
-    set_draining(&app, &address, false, false)
+    auth::require_admin(&server.config, &request)?;
+    set_draining(&server, &address, false, false)
 }
 
 /// A drained instance can be pinned, so that it can be verified before it is resumed.
-fn pick(fleet: &mut Fleet, place: Option<&str>, role: Role) -> Result<RankRef, ApiError> {
+fn pinned_rank(fleet: &LiveFleet, place: Option<&str>, role: Role) -> Result<RankRef, ApiError> {
     let form = || {
         ApiError::bad_request(format!(
             "{PIN_HEADER} must be `PREFILL/RANK DECODE/RANK`, with ranks that exist."
@@ -73,7 +70,7 @@ fn pick(fleet: &mut Fleet, place: Option<&str>, role: Role) -> Result<RankRef, A
     };
     let (address, rank) = place.and_then(|place| place.split_once('/')).ok_or_else(form)?;
     let Member { instance, health, .. } = find(fleet, address)?;
-    if *health != Health::Healthy || instance.defect().is_some() {
+    if health != Health::Healthy || instance.defect().is_some() {
         return Err(ApiError::unavailable(format!(
             "The pinned {} is not usable. See /workers.",
             role.name()
@@ -83,15 +80,16 @@ fn pick(fleet: &mut Fleet, place: Option<&str>, role: Role) -> Result<RankRef, A
         .parse()
         .ok()
         .filter(|rank| *rank < instance.ranks && instance.registration.role == role);
-    Ok(RankRef { instance: instance.clone(), rank: rank.ok_or_else(form)? })
+    Ok(RankRef { instance, rank: rank.ok_or_else(form)? })
 }
 
-pub fn pinned_pair(app: &App, request: &Parts) -> Result<Option<Pinned>, ApiError> {
-    let Some(pin) = request.headers.get(PIN_HEADER) else { return Ok(None) };
-    auth::require_admin(app, request)?;
-    let (mut words, mut fleet) = (pin.to_str().unwrap_or_default().split(' '), app.fleet());
-    let prefill = pick(&mut fleet, words.next(), Role::Prefill)?;
-    let decode = pick(&mut fleet, words.next(), Role::Decode)?;
+/// The whole fleet, unless the request is pinned.
+pub fn target(server: &Server, request: &Parts) -> Result<Target, ApiError> {
+    let Some(pin) = request.headers.get(PIN_HEADER) else { return Ok(Target::Fleet) };
+    auth::require_admin(&server.config, request)?;
+    let mut words = pin.to_str().unwrap_or_default().split(' ');
+    let prefill = pinned_rank(&server.fleet, words.next(), Role::Prefill)?;
+    let decode = pinned_rank(&server.fleet, words.next(), Role::Decode)?;
     let out_of_reach = prefill.rank >= usable_prefill_ranks(&prefill.instance, &decode.instance);
     let reason = mismatch(&prefill.instance, &decode.instance)
         .or(out_of_reach.then_some("this decode reads only rank 0"));
@@ -99,6 +97,7 @@ pub fn pinned_pair(app: &App, request: &Parts) -> Result<Option<Pinned>, ApiErro
         Some(reason) => {
             Err(ApiError::new(StatusCode::CONFLICT, format!("They cannot pair: {reason}.")))
         }
-        None => Ok(Some(Pinned { prefill, decode, alone: words.next() == Some("alone") })),
+        None if words.next() == Some("alone") => Ok(Target::Prefill(prefill)),
+        None => Ok(Target::Pair { prefill, decode }),
     }
 }

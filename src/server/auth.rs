@@ -11,8 +11,7 @@ use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 
 use super::{body, respond};
-use crate::app::App;
-use crate::config::Secret;
+use crate::config::{Config, Secret};
 use crate::error::ApiError;
 
 #[derive(Debug, Clone, Copy)]
@@ -30,12 +29,12 @@ pub fn presents(headers: &HeaderMap, key: &Option<Secret>) -> bool {
 }
 
 pub async fn require_api_key(
-    State(app): State<Arc<App>>,
+    State(config): State<Arc<Config>>,
     request: Request,
     next: Next,
 ) -> Response {
     let headers = request.headers();
-    if presents(headers, &app.config.api_key) || presents(headers, &app.config.admin_key) {
+    if presents(headers, &config.api_key) || presents(headers, &config.admin_key) {
         return next.run(request).await;
     }
     let dialect = respond::dialect_of(request.uri().path());
@@ -44,8 +43,8 @@ pub async fn require_api_key(
     respond::error(&ApiError::new(StatusCode::UNAUTHORIZED, message), dialect)
 }
 
-pub fn require_admin(app: &App, request: &Parts) -> Result<(), ApiError> {
-    check_admin(&app.config.admin_key, &request.headers, request.extensions.get().copied())
+pub fn require_admin(config: &Config, request: &Parts) -> Result<(), ApiError> {
+    check_admin(&config.admin_key, &request.headers, request.extensions.get().copied())
 }
 
 fn check_admin(

@@ -1,7 +1,6 @@
 //! Reads request bodies, within the limits on size, time and total memory.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -13,55 +12,15 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::app::App;
+use crate::config::Settings;
 use crate::error::ApiError;
+use crate::upstream::{BufferBudget, Reservation};
 
 /// An upload earns a second for each of these, so a large one can be slow and a trickle cannot.
 const BYTES_PER_EXTRA_SECOND: usize = 64 << 10;
 /// A declared length is only a claim, so room is made for it once this share of it has come.
 const DECLARED_BYTES_PER_RECEIVED: usize = 1024;
 const DISCARD_TIME: Duration = Duration::from_secs(10);
-
-#[derive(Debug)]
-pub struct BufferBudget {
-    held: AtomicUsize,
-    limit: usize,
-}
-
-impl BufferBudget {
-    pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { held: AtomicUsize::new(0), limit })
-    }
-
-    pub fn held(&self) -> usize {
-        self.held.load(Ordering::Relaxed)
-    }
-}
-
-/// A body's share of the budget, until it is dropped.
-#[derive(Debug)]
-pub struct Reservation {
-    budget: Arc<BufferBudget>,
-    bytes: usize,
-}
-
-impl Reservation {
-    fn grow(&mut self, bytes: usize) -> Result<(), ApiError> {
-        self.bytes += bytes;
-        match self.budget.held.fetch_add(bytes, Ordering::Relaxed) + bytes <= self.budget.limit {
-            true => Ok(()),
-            false => Err(ApiError::overloaded(
-                "Too many request bytes are held. Retry later, or raise max_buffered_bytes.",
-            )),
-        }
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.budget.held.fetch_sub(self.bytes, Ordering::Relaxed);
-    }
-}
 
 /// Closing a socket with unread data resets it, and a client that is still sending would lose
 /// the error that it is about to be given.
@@ -79,17 +38,25 @@ pub fn discard(request: Request) {
     }
 }
 
-pub async fn read(app: &App, mut body: Body) -> Result<(Bytes, Reservation), ApiError> {
-    let result = collect(app, &mut body).await;
+pub async fn read(
+    settings: &Settings,
+    buffers: &Arc<BufferBudget>,
+    mut body: Body,
+) -> Result<(Bytes, Reservation), ApiError> {
+    let result = collect(settings, buffers, &mut body).await;
     if result.as_ref().is_err_and(|error| error.status != StatusCode::REQUEST_TIMEOUT) {
         read_and_drop(body);
     }
     result
 }
 
-async fn collect(app: &App, body: &mut Body) -> Result<(Bytes, Reservation), ApiError> {
-    let (most, patience) =
-        (app.settings().max_payload_size.get(), app.settings().client_timeout_secs.0);
+async fn collect(
+    settings: &Settings,
+    buffers: &Arc<BufferBudget>,
+    body: &mut Body,
+) -> Result<(Bytes, Reservation), ApiError> {
+    let most = settings.max_payload_size.get();
+    let patience = settings.client_timeout_secs.0;
     let too_large = || {
         ApiError::new(
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -106,8 +73,9 @@ async fn collect(app: &App, body: &mut Body) -> Result<(Bytes, Reservation), Api
         .ok()
         .filter(|x| *x <= most)
         .ok_or_else(too_large)?;
-    let mut reservation = Reservation { budget: app.buffers.clone(), bytes: 0 };
-    let (began, mut whole) = (Instant::now(), Vec::new());
+    let mut reservation = buffers.reserve();
+    let began = Instant::now();
+    let mut whole = Vec::new();
     loop {
         let earned = Duration::from_secs((whole.len() / BYTES_PER_EXTRA_SECOND) as u64);
         let deadline = (began + earned).min(Instant::now()) + patience;

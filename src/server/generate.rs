@@ -10,22 +10,26 @@ use http::StatusCode;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::Server;
 use super::keep_alive::KeepAlive;
 use super::{HANDOFF_HEADER, PIN_HEADER, admin, body, headers, respond, shutdown};
-use crate::app::App;
-use crate::dispatch::{self, Answer, Failure, Job, Piece};
+use crate::config::Settings;
 use crate::error::ApiError;
-use crate::openai::{Limits, Request, Route, generated_tokens};
-use crate::telemetry::{Observation, Trail};
+use crate::openai::{IdRewrite, Limits, Request, Route, generated_tokens};
+use crate::request::{Failure, Target};
+use crate::telemetry::RequestTrace;
+use crate::upstream::{self, Answer, EventBatch, Job};
 
 /// A larger body is parsed off the serving thread, whose streams would stall.
 const LARGEST_INLINE_BODY: usize = 4 << 20;
 
-pub async fn generate(app: Arc<App>, route: Route, request: HttpRequest) -> Response {
-    let mut observation = Observation::begin(&app, route.path(), request.headers());
-    let (trail, pinned) = (observation.trail.clone(), request.headers().contains_key(PIN_HEADER));
-    let deadline = app.settings().request_timeout_secs.map(|limit| Instant::now() + limit.0);
-    let result = match prepare(app, route, request, trail.clone()).await {
+pub async fn generate(server: Arc<Server>, route: Route, request: HttpRequest) -> Response {
+    let mut observation = server.observe(route.path(), request.headers());
+    let trace = observation.trace.clone();
+    let pinned = request.headers().contains_key(PIN_HEADER);
+    let deadline =
+        server.config.settings.request_timeout_secs.map(|limit| Instant::now() + limit.0);
+    let result = match prepare(server, route, request, trace.clone()).await {
         Ok(job) => match KeepAlive::of(&job) {
             Some(keep_alive) => Box::pin(keep_alive.around(Box::pin(serve(job, deadline)))).await,
             None => serve(job, deadline).await,
@@ -36,17 +40,17 @@ pub async fn generate(app: Arc<App>, route: Route, request: HttpRequest) -> Resp
         observation.count_output(generated_tokens(&reply.body));
     }
     let mut response = respond::finish(observation, result, route.dialect());
-    if let Some(took) = pinned.then(|| trail.notes().handoff_time).flatten() {
+    if let Some(took) = pinned.then(|| trace.notes().handoff_time).flatten() {
         response.headers_mut().insert(HANDOFF_HEADER, (took.as_millis() as u64).into());
     }
     response
 }
 
-pub fn admit(app: &App) -> Result<(), ApiError> {
-    if !shutdown::takes_new_requests(app) {
+pub fn admit(server: &Server) -> Result<(), ApiError> {
+    if !shutdown::takes_new_requests(server) {
         return Err(ApiError::unavailable("The proxy is stopping. Retry on another replica."));
     }
-    match app.requests.len() <= app.settings().max_concurrent_requests.get() {
+    match server.requests.len() <= server.config.settings.max_concurrent_requests.get() {
         true => Ok(()),
         false => Err(ApiError::overloaded(
             "Too many requests are in flight. Retry later, or raise max_concurrent_requests.",
@@ -54,8 +58,7 @@ pub fn admit(app: &App) -> Result<(), ApiError> {
     }
 }
 
-async fn parse(app: &App, route: Route, body: Bytes) -> Result<Request, ApiError> {
-    let settings = app.settings();
+async fn parse(settings: &Settings, route: Route, body: Bytes) -> Result<Request, ApiError> {
     let limits = Limits {
         max_depth: settings.max_json_depth.into(),
         max_sequences: settings.max_sequences.get(),
@@ -69,33 +72,45 @@ async fn parse(app: &App, route: Route, body: Bytes) -> Result<Request, ApiError
 }
 
 async fn prepare(
-    app: Arc<App>,
+    server: Arc<Server>,
     route: Route,
     request: HttpRequest,
-    trail: Arc<Trail>,
+    trace: Arc<RequestTrace>,
 ) -> Result<Arc<Job>, ApiError> {
-    if let Err(error) = admit(&app) {
+    if let Err(error) = admit(&server) {
         body::discard(request);
         return Err(error);
     }
     let (head, body) = request.into_parts();
-    let (body, _buffer) = body::read(&app, body).await?;
-    let pinned = admin::pinned_pair(&app, &head)?;
-    let request = parse(&app, route, body).await?;
+    let config = server.config.clone();
+    let (body, _buffer) = body::read(&config.settings, &server.buffers, body).await?;
+    let mut target = admin::target(&server, &head)?;
+    let request = parse(&config.settings, route, body).await?;
+    let mut earlier_ids = IdRewrite::default();
+    if let Some(public_id) = request.previous_response() {
+        let stored = server.upstream.stored_response(&public_id)?;
+        earlier_ids = earlier_ids.with(&stored.id, public_id.into());
+        target = Target::StoredResponse { name: stored.name(), instance: stored.instance };
+    }
     let in_body = || request.session().map(|key| xxh3_64(key.as_bytes()));
-    let session = app
-        .config
-        .uses_sessions()
-        .then(|| headers::session(&head.headers).or_else(in_body))
-        .flatten();
-    let headers = headers::for_engines(&app, &head.headers);
-    let keep_alives = request.stream.then(Arc::default);
-    Ok(Arc::new(Job { app, request, headers, session, pinned, trail, keep_alives, _buffer }))
+    let session = || headers::session(&head.headers).or_else(in_body);
+    Ok(Arc::new(Job {
+        upstream: server.upstream.clone(),
+        headers: headers::for_engines(&config, &head.headers),
+        session: config.uses_sessions().then(session).flatten(),
+        keep_alives: request.stream.then(Arc::default),
+        request: Arc::new(request),
+        config,
+        target,
+        earlier_ids,
+        trace,
+        _buffer,
+    }))
 }
 
 async fn serve(job: Arc<Job>, deadline: Option<Instant>) -> Result<Answer, Failure> {
     match deadline {
-        None => dispatch::serve(job).await,
+        None => upstream::serve(job).await,
         Some(deadline) => Box::pin(serve_until(deadline, job)).await,
     }
 }
@@ -106,15 +121,15 @@ async fn serve_until(deadline: Instant, job: Arc<Job>) -> Result<Answer, Failure
         StatusCode::GATEWAY_TIMEOUT,
         "The request took longer than request_timeout_secs.",
     );
-    match timeout_at(deadline, dispatch::serve(job)).await.map_err(|_| expired.clone())?? {
-        Answer::Stream(headers, pieces) => {
+    match timeout_at(deadline, upstream::serve(job)).await.map_err(|_| expired.clone())?? {
+        Answer::Stream(headers, batches) => {
             let timer = Box::pin(sleep_until(deadline));
-            let mut last = Some(Piece::broken(route, &expired.into()));
-            let mut pieces = pieces.take_until(timer);
+            let mut last = Some(EventBatch::broken(route, &expired.into()));
+            let mut batches = batches.take_until(timer);
             let limited = stream::poll_fn(move |cx| {
-                pieces
+                batches
                     .poll_next_unpin(cx)
-                    .map(|piece| piece.or_else(|| pieces.take_result().and(last.take())))
+                    .map(|batch| batch.or_else(|| batches.take_result().and(last.take())))
             });
             Ok(Answer::Stream(headers, limited.boxed()))
         }

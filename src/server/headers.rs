@@ -5,7 +5,7 @@ use http::header::{AUTHORIZATION, CONNECTION};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{PIN_HEADER, auth};
-use crate::app::App;
+use crate::config::Config;
 
 /// In vllm-router's order of preference.
 const SESSION_HEADERS: [&str; 6] =
@@ -23,9 +23,9 @@ fn is_withheld(name: &str) -> bool {
     )
 }
 
-pub fn for_engines(app: &App, client: &HeaderMap) -> HeaderMap {
-    let key = &app.config.engine_authorization;
-    let keeps_credentials = key.is_none() && !auth::presents(client, &app.config.admin_key);
+pub fn for_engines(config: &Config, client: &HeaderMap) -> HeaderMap {
+    let key = &config.engine_authorization;
+    let keeps_credentials = key.is_none() && !auth::presents(client, &config.admin_key);
     let per_hop = client.get(CONNECTION).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let mut headers = HeaderMap::new();
     for (name, value) in client {

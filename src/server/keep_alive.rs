@@ -12,9 +12,10 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue};
 use tokio::sync::Notify;
 
-use crate::dispatch::{Answer, Failure, Job, Piece};
 use crate::error::ApiError;
 use crate::openai::Route;
+use crate::request::Failure;
+use crate::upstream::{Answer, EventBatch, Job};
 
 const EVENT_STREAM: HeaderValue = HeaderValue::from_static("text/event-stream; charset=utf-8");
 
@@ -32,7 +33,7 @@ impl KeepAlive {
         Some(Self {
             route: job.request.route,
             from_engines: job.keep_alives.clone()?,
-            interval: job.app.settings().sse_keep_alive(),
+            interval: job.config.settings.sse_keep_alive(),
             merged: job.request.sequences() > 1,
         })
     }
@@ -44,16 +45,16 @@ impl KeepAlive {
         }
     }
 
-    fn interleave(self, pieces: BoxStream<'static, Piece>) -> BoxStream<'static, Piece> {
-        let next = async |(this, mut pieces): (Self, BoxStream<'static, Piece>)| {
-            let piece = tokio::select! {
+    fn interleave(self, batches: BoxStream<'static, EventBatch>) -> BoxStream<'static, EventBatch> {
+        let next = async |(this, mut batches): (Self, BoxStream<'static, EventBatch>)| {
+            let batch = tokio::select! {
                 biased;
-                piece = pieces.next() => piece?,
-                () = this.due() => Piece::keep_alive(),
+                batch = batches.next() => batch?,
+                () = this.due() => EventBatch::keep_alive(),
             };
-            Some((piece, (this, pieces)))
+            Some((batch, (this, batches)))
         };
-        stream::unfold((self, pieces), next).boxed()
+        stream::unfold((self, batches), next).boxed()
     }
 
     pub async fn around(
@@ -67,26 +68,26 @@ impl KeepAlive {
         };
         Ok(match answer {
             // One engine's own comments are relayed as they are, at no cost to each token.
-            Some(Answer::Stream(headers, pieces)) if self.merged || self.interval.is_some() => {
-                Answer::Stream(headers, self.interleave(pieces))
+            Some(Answer::Stream(headers, batches)) if self.merged || self.interval.is_some() => {
+                Answer::Stream(headers, self.interleave(batches))
             }
             Some(answer) => answer,
             None => {
                 let route = self.route;
-                let rest = stream::once(serving).flat_map(move |result| pieces_of(route, result));
-                let pieces = stream::iter([Piece::keep_alive()]).chain(rest).boxed();
+                let rest = stream::once(serving).flat_map(move |result| batches_of(route, result));
+                let batches = stream::iter([EventBatch::keep_alive()]).chain(rest).boxed();
                 let headers = HeaderMap::from_iter([(CONTENT_TYPE, EVENT_STREAM)]);
-                Answer::Stream(headers, self.interleave(pieces))
+                Answer::Stream(headers, self.interleave(batches))
             }
         })
     }
 }
 
-fn pieces_of(route: Route, result: Result<Answer, Failure>) -> BoxStream<'static, Piece> {
+fn batches_of(route: Route, result: Result<Answer, Failure>) -> BoxStream<'static, EventBatch> {
     let failure = match result {
-        Ok(Answer::Stream(_, pieces)) => return pieces,
+        Ok(Answer::Stream(_, batches)) => return batches,
         Ok(Answer::Whole(_)) => ApiError::bad_gateway("The engine did not stream.").into(),
         Err(failure) => failure,
     };
-    stream::iter([Piece::broken(route, &failure)]).boxed()
+    stream::iter([EventBatch::broken(route, &failure)]).boxed()
 }

@@ -19,36 +19,33 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
+use super::Server;
 use super::auth::Caller;
 use super::threads::Threads;
-use crate::app::App;
 use crate::config::Settings;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
-pub fn bind(address: SocketAddr, settings: &Settings) -> Result<(TcpListener, SocketAddr), String> {
-    let bind = || -> io::Result<_> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        socket.set_reuse_address(true)?;
-        socket.set_nonblocking(true)?;
-        // Accepted sockets inherit these.
-        socket.set_tcp_nodelay(true)?;
-        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
-        // Ends the connection of a client that has stopped reading.
-        #[cfg(target_os = "linux")]
-        socket.set_tcp_user_timeout(Some(
-            settings.stream_idle_timeout_secs.0.min(Duration::from_secs(86_400)),
-        ))?;
-        socket.bind(&address.into())?;
-        socket.listen(settings.listen_backlog.get().try_into().unwrap_or(i32::MAX))?;
-        let listener = TcpListener::from_std(socket.into())?;
-        listener.local_addr().map(|bound| (listener, bound))
-    };
-    bind().map_err(|error| format!("cannot listen on {address}: {error}"))
+pub fn bind(address: SocketAddr, settings: &Settings) -> io::Result<(TcpListener, SocketAddr)> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    // Accepted sockets inherit these.
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
+    // Ends the connection of a client that has stopped reading.
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(Some(
+        settings.stream_idle_timeout_secs.0.min(Duration::from_secs(86_400)),
+    ))?;
+    socket.bind(&address.into())?;
+    socket.listen(settings.listen_backlog.get().try_into().unwrap_or(i32::MAX))?;
+    let listener = TcpListener::from_std(socket.into())?;
+    listener.local_addr().map(|bound| (listener, bound))
 }
 
 pub struct Acceptor {
-    pub app: Arc<App>,
+    pub server: Arc<Server>,
     pub threads: Arc<Threads>,
     pub router: Router,
     pub tls: Option<TlsAcceptor>,
@@ -58,7 +55,8 @@ pub struct Acceptor {
 impl Acceptor {
     /// Once stopped, returns when every connection has finished its request and closed.
     pub async fn run(self, listener: TcpListener) {
-        let (this, open) = (Arc::new(self), GracefulShutdown::new());
+        let this = Arc::new(self);
+        let open = GracefulShutdown::new();
         let mut failing = false;
         while let Some(accepted) = this.stop.run_until_cancelled(listener.accept()).await {
             match accepted.and_then(|(stream, caller)| Ok((stream.into_std()?, caller))) {
@@ -93,8 +91,10 @@ impl Acceptor {
         let Some(tls) = &self.tls else { return self.http(stream, caller, watcher).await };
         // Boxed, so that plain connections do not pay for its size.
         let secure = Box::pin(async {
-            let handshake =
-                tokio::time::timeout(self.app.settings().client_timeout_secs.0, tls.accept(stream));
+            let handshake = tokio::time::timeout(
+                self.server.config.settings.client_timeout_secs.0,
+                tls.accept(stream),
+            );
             if let Ok(Ok(stream)) = handshake.await {
                 self.http(stream, caller, watcher).await;
             }
@@ -114,9 +114,9 @@ impl Acceptor {
         let this = self.clone();
         let service = hyper::service::service_fn(move |mut request: http::Request<_>| {
             request.extensions_mut().insert(caller);
-            let app = this.app.clone();
+            let server = this.server.clone();
             let response = this.router.clone().call(request).map_ok(move |mut response| {
-                if app.stopping.get().is_some() {
+                if server.stopping.get().is_some() {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
                 response
@@ -125,7 +125,7 @@ impl Acceptor {
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(self.app.settings().client_timeout_secs.0)
+            .header_read_timeout(self.server.config.settings.client_timeout_secs.0)
             .serve_connection(TokioIo::new(stream), service);
         // Port probes and clients that leave are routine.
         futures_util::FutureExt::map(watcher.watch(connection), drop)

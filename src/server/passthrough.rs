@@ -12,14 +12,14 @@ use http::request::Parts;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{Reservation, adapters, auth, body, generate, headers, respond};
-use crate::app::App;
-use crate::discovery::refresh_models;
-use crate::dispatch::{Answer, Call, Failure, Reply, call};
+use super::Server;
+use super::{adapters, auth, body, generate, headers, respond};
 use crate::error::ApiError;
 use crate::fleet::{Health, Instance, Member};
 use crate::json::Object;
-use crate::telemetry::Observation;
+use crate::request::{Failure, Reply};
+use crate::schedule::Event;
+use crate::upstream::{Answer, Call, Reservation};
 
 const QUICK_CALL: Duration = Duration::from_secs(60);
 const MODEL_LIST: Duration = Duration::from_secs(10);
@@ -36,21 +36,22 @@ struct Received {
 }
 
 async fn observed(
-    app: &Arc<App>,
+    server: &Arc<Server>,
     route: &'static str,
     request: Request,
     serve: impl AsyncFnOnce(Received) -> Served,
 ) -> Response {
-    let observation = Observation::begin(app, route, request.headers());
+    let observation = server.observe(route, request.headers());
     let (head, body) = request.into_parts();
-    let result = match body::read(app, body)
+    let result = match body::read(&server.config.settings, &server.buffers, body)
         .await
-        .and_then(|read| generate::admit(app).map(|()| read))
+        .and_then(|read| generate::admit(server).map(|()| read))
     {
         Ok((body, _buffer)) => {
             // Only the path of a request that came with a whole URL.
             let uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
-            let (method, headers) = (head.method.clone(), headers::for_engines(app, &head.headers));
+            let method = head.method.clone();
+            let headers = headers::for_engines(&server.config, &head.headers);
             let call =
                 Call { method, uri, headers, body, ids: Default::default(), timeout: QUICK_CALL };
             serve(Received { head, call, _buffer }).await
@@ -61,40 +62,41 @@ async fn observed(
 }
 
 /// The serving instances that have `model`, in random order, after a short wait for one.
-async fn candidates(app: &App, model: Option<&str>) -> Result<Vec<Arc<Instance>>, ApiError> {
-    let deadline = Instant::now() + app.settings().pair_wait_secs.0;
-    if model.is_some_and(|model| app.fleet().alternatives_to(model).is_some()) {
-        refresh_models(app).await;
+async fn candidates(server: &Server, model: Option<&str>) -> Result<Vec<Arc<Instance>>, ApiError> {
+    let deadline = Instant::now() + server.config.settings.pair_wait_secs.0;
+    let is_unknown =
+        |model: &str| server.fleet.read(|fleet| fleet.alternatives_to(model).is_some());
+    if model.is_some_and(is_unknown) {
+        server.fleet.refresh_models().await;
     }
     loop {
-        {
-            let fleet = app.fleet();
-            let serving = fleet
-                .members()
-                .filter(|member| member.is_serving())
-                .map(|member| member.instance.clone());
-            // Any engine can say that a model does not exist.
-            let model = model.filter(|model| fleet.alternatives_to(model).is_none());
-            let mut found: Vec<_> =
-                serving.filter(|x| model.is_none_or(|model| x.may_serve(model))).collect();
-            fastrand::shuffle(&mut found);
-            if !found.is_empty() {
-                return Ok(found);
-            } else if Instant::now() >= deadline {
-                return Err(ApiError::unavailable(format!(
-                    "No instance can answer: {}.",
-                    fleet.why_no_pair(model)
-                )));
-            }
+        // Any engine can say that a model does not exist.
+        let model = model.filter(|model| !is_unknown(model));
+        let fits =
+            |x: &Member| x.is_serving() && model.is_none_or(|model| x.instance.may_serve(model));
+        let mut found = instances(server, fits);
+        fastrand::shuffle(&mut found);
+        if !found.is_empty() {
+            return Ok(found);
+        }
+        if Instant::now() >= deadline {
+            let reason = server.fleet.read(|fleet| fleet.why_no_pair(model));
+            return Err(ApiError::unavailable(format!("No instance can answer: {reason}.")));
         }
         sleep(Duration::from_millis(50)).await;
     }
 }
 
-async fn first_answer(app: &Arc<App>, instances: &[Arc<Instance>], request: &Call) -> Served {
+fn instances(server: &Server, wanted: impl Fn(&Member) -> bool) -> Vec<Arc<Instance>> {
+    server
+        .fleet
+        .read(|fleet| fleet.members().filter(|x| wanted(x)).map(|x| x.instance.clone()).collect())
+}
+
+async fn first_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request: &Call) -> Served {
     let mut result = Err(ApiError::unavailable("No instance is serving.").into());
     for instance in instances.iter().take(MOST_TRIES) {
-        result = call(app, instance, request).await;
+        result = server.upstream.call(instance, request, &server.config.settings).await;
         match &result {
             Err(Failure::Engine(reply)) if reply.status.is_client_error() => break,
             Err(_) => {}
@@ -104,23 +106,27 @@ async fn first_answer(app: &Arc<App>, instances: &[Arc<Instance>], request: &Cal
     result
 }
 
-pub async fn to_one(app: Arc<App>, route: &'static str, request: Request) -> Response {
-    observed(&app, route, request, async |Received { call, _buffer, .. }| {
+pub async fn to_one(server: Arc<Server>, route: &'static str, request: Request) -> Response {
+    observed(&server, route, request, async |Received { call, _buffer, .. }| {
         let model: Option<String> =
             Object::parse(call.body.clone()).ok().and_then(|body| body.decode("model"));
-        first_answer(&app, &candidates(&app, model.as_deref()).await?, &call).await
+        first_answer(&server, &candidates(&server, model.as_deref()).await?, &call).await
     })
     .await
 }
 
-fn healthy_instances(app: &App) -> Vec<Arc<Instance>> {
-    let is_healthy = |member: &&Member| member.health == Health::Healthy;
-    app.fleet().members().filter(is_healthy).map(|member| member.instance.clone()).collect()
+fn healthy_instances(server: &Server) -> Vec<Arc<Instance>> {
+    instances(server, |member| member.health == Health::Healthy)
 }
 
-async fn worst_answer(app: &Arc<App>, instances: &[Arc<Instance>], request: Call) -> Served {
+async fn worst_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request: Call) -> Served {
     let request = Call { timeout: SLOW_CALL, ..request };
-    let results = join_all(instances.iter().map(|instance| call(app, instance, &request))).await;
+    let results = join_all(
+        instances
+            .iter()
+            .map(|instance| server.upstream.call(instance, &request, &server.config.settings)),
+    )
+    .await;
     // One failure is the answer. So is one engine that says it could not do it.
     let declined = |result: &Served| match result {
         Ok(Answer::Whole(reply)) => {
@@ -132,12 +138,12 @@ async fn worst_answer(app: &Arc<App>, instances: &[Arc<Instance>], request: Call
     worst.unwrap_or_else(|| Err(ApiError::unavailable("No instance is healthy.").into()))
 }
 
-pub async fn to_all(app: Arc<App>, route: &'static str, request: Request) -> Response {
-    observed(&app, route, request, async |Received { head, call, _buffer }| {
-        auth::require_admin(&app, &head)?;
-        let answer = worst_answer(&app, &healthy_instances(&app), call).await;
+pub async fn to_all(server: Arc<Server>, route: &'static str, request: Request) -> Response {
+    observed(&server, route, request, async |Received { head, call, _buffer }| {
+        auth::require_admin(&server.config, &head)?;
+        let answer = worst_answer(&server, &healthy_instances(&server), call).await;
         if route == "/reset_prefix_cache" {
-            app.placer.apply(crate::schedule::Event::PrefixesReset);
+            server.placer.apply(Event::PrefixesReset);
         }
         answer
     })
@@ -145,33 +151,39 @@ pub async fn to_all(app: Arc<App>, route: &'static str, request: Request) -> Res
 }
 
 /// Loads or unloads an adapter, and answers once requests for it will be routed accordingly.
-pub async fn change_adapter(app: Arc<App>, route: &'static str, request: Request) -> Response {
-    observed(&app, route, request, async |Received { head, call, _buffer }| {
-        auth::require_admin(&app, &head)?;
-        refresh_models(&app).await;
-        let instances = adapters::targets(healthy_instances(&app), route, &call.body)?;
-        let answer = worst_answer(&app, &instances, call).await;
-        refresh_models(&app).await;
+pub async fn change_adapter(
+    server: Arc<Server>,
+    route: &'static str,
+    request: Request,
+) -> Response {
+    observed(&server, route, request, async |Received { head, call, _buffer }| {
+        auth::require_admin(&server.config, &head)?;
+        server.fleet.refresh_models().await;
+        let instances = adapters::targets(healthy_instances(&server), route, &call.body)?;
+        let answer = worst_answer(&server, &instances, call).await;
+        server.fleet.refresh_models().await;
         answer
     })
     .await
 }
 
 /// Asks the engines each time, so that their keys and their latest adapters apply.
-pub async fn models(State(app): State<Arc<App>>, request: Request) -> Response {
-    observed(&app, "/v1/models", request, async |Received { call, .. }| {
-        let mut instances = candidates(&app, None).await?;
+pub async fn models(State(server): State<Arc<Server>>, request: Request) -> Response {
+    observed(&server, "/v1/models", request, async |Received { call, .. }| {
+        let mut instances = candidates(&server, None).await?;
         instances.sort_by_cached_key(|x| x.model_names().map(str::to_owned).collect::<Vec<_>>());
         let alike = instances
             .chunk_by(|a, b| a.profile.models.is_some() && a.profile.models == b.profile.models);
         let call = Call { timeout: MODEL_LIST, ..call };
-        union(join_all(alike.map(|instances| first_answer(&app, instances, &call))).await)
+        union(join_all(alike.map(|instances| first_answer(&server, instances, &call))).await)
     })
     .await
 }
 
 fn union(lists: Vec<Served>) -> Served {
-    let (mut models, mut seen, mut template) = (Vec::new(), HashSet::new(), None);
+    let mut models = Vec::new();
+    let mut seen = HashSet::new();
+    let mut template = None;
     let mut failure = ApiError::bad_gateway("No instance gave a list of models.").into();
     for list in lists {
         match list {
@@ -196,22 +208,22 @@ fn union(lists: Vec<Served>) -> Served {
 }
 
 pub async fn stored_response(
-    State(app): State<Arc<App>>,
+    State(server): State<Arc<Server>>,
     Path(id): Path<String>,
     request: Request,
 ) -> Response {
     observed(
-        &app,
+        &server,
         "/v1/responses/{id}",
         request,
         async |Received { head, call: request, .. }| {
-            let stored = app.stored.find(&id)?;
+            let stored = server.upstream.stored_response(&id)?;
             let action = if head.method == http::Method::POST { "/cancel" } else { "" };
             let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
             let uri = format!("/v1/responses/{}{action}{query}", stored.name()).parse();
             let uri = uri.map_err(|_| ApiError::bad_request("The query is not valid."))?;
-            call(&app, &stored.holder(&app)?, &Call { uri, ids: stored.ids.clone(), ..request })
-                .await
+            let call = Call { uri, ids: stored.ids, ..request };
+            server.upstream.call(&stored.instance, &call, &server.config.settings).await
         },
     )
     .await

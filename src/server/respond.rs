@@ -13,10 +13,11 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use http_body::Frame;
 
-use crate::dispatch::{Answer, Failure, Flow, Piece, Reply};
 use crate::error::{ApiError, Dialect};
 use crate::openai::Route;
+use crate::request::{Failure, Reply};
 use crate::telemetry::{Observation, Outcome};
+use crate::upstream::{Answer, EventBatch, StreamState};
 
 pub fn dialect_of(path: &str) -> Dialect {
     if path.starts_with(Route::Messages.path()) { Dialect::Anthropic } else { Dialect::OpenAi }
@@ -24,7 +25,8 @@ pub fn dialect_of(path: &str) -> Dialect {
 
 fn response(status: StatusCode, headers: HeaderMap, body: Body) -> Response {
     let mut response = Response::new(body);
-    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    *response.status_mut() = status;
+    *response.headers_mut() = headers;
     response
 }
 
@@ -52,11 +54,11 @@ pub fn finish(
     result: Result<Answer, Failure>,
     dialect: Dialect,
 ) -> Response {
-    let trail = observation.trail.clone();
+    let trace = observation.trace.clone();
     let whole = |Reply { status, headers, body }| response(status, headers, body.into());
     let mut observed = |response: Response| {
-        (observation.status, observation.outcome) =
-            (Some(response.status()), Outcome::of(response.status()));
+        observation.status = Some(response.status());
+        observation.outcome = Outcome::of(response.status());
         response
     };
     let mut response = match result {
@@ -69,23 +71,23 @@ pub fn finish(
             }
             response
         }
-        Ok(Answer::Stream(headers, pieces)) => {
+        Ok(Answer::Stream(headers, batches)) => {
             observation.status = Some(StatusCode::OK);
             response(
                 StatusCode::OK,
                 headers,
-                Body::new(ClientStream { state: State::Open(pieces), observation }),
+                Body::new(ClientStream { state: State::Open(batches), observation }),
             )
         }
     };
-    if let Ok(id) = HeaderValue::from_str(trail.client_id.as_deref().unwrap_or(trail.id.as_str())) {
+    if let Ok(id) = HeaderValue::from_str(trace.client_id.as_deref().unwrap_or(trace.id.as_str())) {
         response.headers_mut().insert("x-request-id", id);
     }
     response
 }
 
 enum State {
-    Open(BoxStream<'static, Piece>),
+    Open(BoxStream<'static, EventBatch>),
     /// The error event is in hyper's buffer, which an abort would drop.
     Flushing,
     Aborting,
@@ -105,8 +107,8 @@ impl http_body::Body for ClientStream {
         cx: &mut Context,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let Self { state, observation } = self.get_mut();
-        let piece = match state {
-            State::Open(pieces) => ready!(pieces.poll_next_unpin(cx)),
+        let batch = match state {
+            State::Open(batches) => ready!(batches.poll_next_unpin(cx)),
             State::Flushing => {
                 *state = State::Aborting;
                 cx.waker().wake_by_ref();
@@ -117,12 +119,14 @@ impl http_body::Body for ClientStream {
                 return Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into())));
             }
         };
-        let Some(Piece { bytes, outputs, flow }) = piece else { return Poll::Ready(None) };
+        let Some(EventBatch { bytes, outputs, state: upstream }) = batch else {
+            return Poll::Ready(None);
+        };
         observation.count_events(outputs);
-        match flow {
-            Flow::Continues => {}
-            Flow::Complete => observation.outcome = Outcome::Ok,
-            Flow::Broken(reason) => {
+        match upstream {
+            StreamState::Continues => {}
+            StreamState::Complete => observation.outcome = Outcome::Ok,
+            StreamState::Broken(reason) => {
                 observation.fail(reason);
                 *state = State::Flushing;
             }

@@ -11,11 +11,11 @@ use http::{Method, StatusCode};
 use serde_json::json;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
+use super::Server;
+use super::metrics::render_metrics;
 use super::{Status, adapters, admin, auth, body, generate, passthrough};
-use crate::app::App;
 use crate::error::ApiError;
 use crate::openai::Route;
-use crate::telemetry::render_metrics;
 
 const UI_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
                          connect-src 'self'; img-src data:; frame-ancestors 'none'";
@@ -33,7 +33,7 @@ const POSTS_TO_ONE: [&str; 9] = [
     "/v1/responses/render",
 ];
 
-pub fn all(app: &Arc<App>) -> Router {
+pub fn all(server: &Arc<Server>) -> Router {
     let mut guarded = Router::new()
         .route("/v1/models", get(passthrough::models))
         .route("/v1/responses/{id}", get(passthrough::stored_response))
@@ -42,28 +42,36 @@ pub fn all(app: &Arc<App>) -> Router {
         .route("/workers/{address}/drain", post(admin::drain))
         .route("/workers/{address}/resume", post(admin::resume));
     for route in Route::ALL {
-        let handler = move |State(app), request| generate::generate(app, route, request);
+        let handler = move |State(server), request| generate::generate(server, route, request);
         guarded = guarded.route(route.path(), post(handler));
     }
     for path in POSTS_TO_ONE {
-        guarded = guarded
-            .route(path, post(move |State(app), request| passthrough::to_one(app, path, request)));
+        guarded = guarded.route(
+            path,
+            post(move |State(server), request| passthrough::to_one(server, path, request)),
+        );
     }
     for path in ["/tokenizer_info", "/version"] {
-        guarded = guarded
-            .route(path, get(move |State(app), request| passthrough::to_one(app, path, request)));
+        guarded = guarded.route(
+            path,
+            get(move |State(server), request| passthrough::to_one(server, path, request)),
+        );
     }
     for path in ["/start_profile", "/stop_profile", "/reset_prefix_cache"] {
-        guarded = guarded
-            .route(path, post(move |State(app), request| passthrough::to_all(app, path, request)));
+        guarded = guarded.route(
+            path,
+            post(move |State(server), request| passthrough::to_all(server, path, request)),
+        );
     }
     for path in [adapters::LOAD, adapters::UNLOAD] {
-        let handler = move |State(app), request| passthrough::change_adapter(app, path, request);
+        let handler =
+            move |State(server), request| passthrough::change_adapter(server, path, request);
         guarded = guarded.route(path, post(handler));
     }
     let mut guarded = guarded.fallback(not_found).method_not_allowed_fallback(wrong_method);
-    if app.config.api_key.is_some() {
-        guarded = guarded.layer(middleware::from_fn_with_state(app.clone(), auth::require_api_key));
+    if server.config.api_key.is_some() {
+        guarded = guarded
+            .layer(middleware::from_fn_with_state(server.config.clone(), auth::require_api_key));
     }
     let router = guarded
         .route("/health", get(health))
@@ -76,19 +84,20 @@ pub fn all(app: &Arc<App>) -> Router {
         .route("/metrics", get(metrics))
         .route("/ui", get(([(CONTENT_SECURITY_POLICY, UI_POLICY)], Html(include_str!("ui.html")))))
         .method_not_allowed_fallback(wrong_method);
-    let router = match cors(app) {
+    let router = match cors(server) {
         Some(cors) => router.layer(cors),
         None => router,
     };
-    router.with_state(app.clone())
+    router.with_state(server.clone())
 }
 
-pub fn metrics_only(app: &Arc<App>) -> Router {
-    Router::new().route("/metrics", get(metrics)).fallback(not_found).with_state(app.clone())
+pub fn metrics_only(server: &Arc<Server>) -> Router {
+    Router::new().route("/metrics", get(metrics)).fallback(not_found).with_state(server.clone())
 }
 
-fn cors(app: &App) -> Option<CorsLayer> {
-    let origins = Some(&app.settings().cors_origin).filter(|origins| !origins.is_empty())?;
+fn cors(server: &Server) -> Option<CorsLayer> {
+    let origins =
+        Some(&server.config.settings.cors_origin).filter(|origins| !origins.is_empty())?;
     let any = origins.iter().any(|origin| origin == "*");
     let layer = CorsLayer::new()
         .allow_origin(if any { AllowOrigin::any() } else { AllowOrigin::list(origins.clone()) })
@@ -102,26 +111,26 @@ async fn health() -> Response {
     Json(json!({"status": "ok"})).into_response()
 }
 
-async fn ready(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
-    match (app.is_ready(), app.stopping.get()) {
+async fn ready(State(server): State<Arc<Server>>) -> Result<Response, ApiError> {
+    match (server.is_ready(), server.stopping.get()) {
         (true, _) => Ok(Json(json!({"status": "ready"})).into_response()),
         (false, Some(_)) => Err(ApiError::unavailable("The proxy is stopping.")),
         (false, None) => Err(ApiError::unavailable(format!(
             "No usable pair: {}.",
-            app.fleet().why_no_pair(None)
+            server.fleet.read(|fleet| fleet.why_no_pair(None))
         ))),
     }
 }
 
-async fn metrics(State(app): State<Arc<App>>) -> Result<Response, ApiError> {
-    let text = render_metrics(&app)
+async fn metrics(State(server): State<Arc<Server>>) -> Result<Response, ApiError> {
+    let text = render_metrics(&server)
         .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
         .into_response())
 }
 
-async fn workers(State(app): State<Arc<App>>) -> Json<Status> {
-    Json(Status::of(&app))
+async fn workers(State(server): State<Arc<Server>>) -> Json<Status> {
+    Json(Status::of(&server))
 }
 
 async fn not_found(request: Request) -> ApiError {

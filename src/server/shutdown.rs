@@ -8,7 +8,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::app::App;
+use super::Server;
 
 /// While a drain lasts anyway, new requests are served for this long after the delay, as a load
 /// balancer may not have seen `/ready` yet.
@@ -32,28 +32,27 @@ impl Signals {
     }
 }
 
-pub fn takes_new_requests(app: &App) -> bool {
-    app.stopping
-        .get()
-        .is_none_or(|since| since.elapsed() < app.settings().shutdown_delay_secs.0 + LATE_ARRIVALS)
+pub fn takes_new_requests(server: &Server) -> bool {
+    server.stopping.get().is_none_or(|since| {
+        since.elapsed() < server.config.settings.shutdown_delay_secs.0 + LATE_ARRIVALS
+    })
 }
 
-pub async fn drain(app: &App, stop_accepting: CancellationToken, acceptor: JoinHandle<()>) {
-    app.stopping.get_or_init(Instant::now);
-    tracing::info!("stopping, with {} requests to finish", app.requests.len());
-    sleep(app.settings().shutdown_delay_secs.0).await;
-    app.requests.close();
-    app.attempts.close();
+pub async fn drain(server: &Server, stop_accepting: CancellationToken, acceptor: JoinHandle<()>) {
+    server.stopping.get_or_init(Instant::now);
+    tracing::info!("stopping, with {} requests to finish", server.requests.len());
+    sleep(server.config.settings.shutdown_delay_secs.0).await;
+    server.requests.close();
     let finished = async {
         // The port stays open until then, so that `/ready` can say 503.
-        app.requests.wait().await;
+        server.requests.wait().await;
         stop_accepting.cancel();
         let _ = timeout(FLUSH_TIME, acceptor).await;
         // Some may have come in while the port was closing.
-        app.requests.wait().await;
-        app.attempts.wait().await;
+        server.requests.wait().await;
+        server.upstream.finish().await;
     };
-    if timeout(app.settings().shutdown_timeout_secs.0, finished).await.is_err() {
-        tracing::warn!("shutdown_timeout_secs is over: cutting {} requests", app.requests.len());
+    if timeout(server.config.settings.shutdown_timeout_secs.0, finished).await.is_err() {
+        tracing::warn!("shutdown_timeout_secs is over: cutting {} requests", server.requests.len());
     }
 }

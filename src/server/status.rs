@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use crate::app::App;
-use crate::fleet::Member;
+use super::Server;
+use crate::fleet::{Fleet, Member};
 use crate::schedule::RankLoad;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,10 +67,11 @@ fn age(then: Instant) -> f64 {
 }
 
 impl WorkerStatus {
-    pub fn of(app: &App, member: &Member) -> Self {
-        let (instance, (state, reason)) = (&member.instance, member.state());
+    pub fn of(server: &Server, member: &Member) -> Self {
+        let instance = &member.instance;
+        let (state, reason) = member.state();
         let ping = &instance.registration;
-        let ranks = app.placer.inspect(|scheduler| scheduler.loads(instance, Instant::now()));
+        let ranks = server.placer.read(|scheduler| scheduler.loads(instance, Instant::now()));
         let ejected = ranks.iter().filter(|rank| rank.ejected).count();
         let ejected = (ejected > 0)
             .then(|| format!("{ejected} of {} ranks ejected for failing", ranks.len()));
@@ -97,12 +98,12 @@ impl WorkerStatus {
 }
 
 impl Status {
-    pub fn of(app: &App) -> Self {
+    pub fn of(server: &Server) -> Self {
         // A copy, so that comparing every pair holds up nothing else.
-        let fleet = app.fleet().clone();
+        let fleet = server.fleet.read(Fleet::clone);
         let mut members: Vec<&Member> = fleet.members().collect();
         members.sort_by_key(|member| member.instance.registration.role);
-        let rejected_pings = (app.rejections.lock().recent())
+        let rejected_pings = (server.rejections.lock().recent())
             .map(|x| RejectedPing {
                 sender: x.sender.clone(),
                 reason: x.reason.clone(),
@@ -110,13 +111,13 @@ impl Status {
                 last_seen_secs: age(x.last_seen),
             })
             .collect();
-        let failures = app.telemetry.failures.recent().into_iter();
-        let metrics = &app.telemetry.metrics;
+        let failures = server.telemetry.failures.recent().into_iter();
+        let metrics = &server.telemetry.metrics;
         Self {
-            ready: app.is_ready(),
-            in_flight: app.requests.len(),
-            queued: app.placer.inspect(|scheduler| scheduler.waiting()),
-            workers: members.into_iter().map(|member| WorkerStatus::of(app, member)).collect(),
+            ready: server.is_ready(),
+            in_flight: server.requests.len(),
+            queued: server.placer.read(|scheduler| scheduler.waiting()),
+            workers: members.into_iter().map(|member| WorkerStatus::of(server, member)).collect(),
             problems: fleet.problems(),
             rejected_pings,
             recent_failures: failures

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 
-use crate::dispatch::close_idle_connections;
+use crate::upstream::close_idle_connections;
 
 const MOST_BY_DEFAULT: usize = 16;
 const TIDY_EVERY: Duration = Duration::from_secs(1);

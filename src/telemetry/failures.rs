@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Trail;
+use super::RequestTrace;
 
 const REMEMBERED: usize = 50;
 
@@ -20,9 +20,9 @@ pub struct RecentFailure {
 pub struct FailureLog(Mutex<VecDeque<RecentFailure>>);
 
 impl FailureLog {
-    pub fn record(&self, trail: &Trail, reason: String) {
+    pub fn record(&self, trace: &RequestTrace, reason: String) {
         let failure =
-            RecentFailure { at: Instant::now(), request_id: trail.id.to_string(), reason };
+            RecentFailure { at: Instant::now(), request_id: trace.id.to_string(), reason };
         let mut recent = self.0.lock();
         let flood = recent
             .get(REMEMBERED - 1)
@@ -31,7 +31,7 @@ impl FailureLog {
         recent.truncate(REMEMBERED);
         drop(recent);
         if !flood {
-            tracing::warn!(request_id = %trail.id, client_request_id = trail.client_id.as_deref(), "{}", failure.reason);
+            tracing::warn!(request_id = %trace.id, client_request_id = trace.client_id.as_deref(), "{}", failure.reason);
         }
     }
 

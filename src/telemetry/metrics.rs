@@ -19,7 +19,7 @@ const TOKEN_SECONDS: [f64; 14] =
 pub type Labels<const N: usize> = [(&'static str, &'static str); N];
 
 pub struct Metrics {
-    pub(super) registry: Registry,
+    pub registry: Registry,
     pub(super) requests: Family<Labels<2>, Counter>,
     pub(super) retries: Family<Labels<1>, Counter>,
     pub(super) releases: Family<Labels<1>, Counter>,
@@ -133,11 +133,11 @@ impl Metrics {
                 );
             }
         }
-        for cause in crate::dispatch::RETRY_CAUSES {
+        for cause in crate::request::RETRY_CAUSES {
             drop(metrics.retries.get_or_create(&[("cause", cause)]));
         }
-        for method in ["release", "write_failed", "discarded_decode"] {
-            drop(metrics.releases.get_or_create(&[("method", method)]));
+        for method in crate::request::Release::ALL {
+            drop(metrics.releases.get_or_create(&[("method", method.name())]));
         }
         metrics
     }

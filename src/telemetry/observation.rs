@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use http::{HeaderMap, StatusCode};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{ANNOUNCE, Trail, spans};
-use crate::app::App;
-use crate::moriio::Nonce;
+use super::{ANNOUNCE, RequestTrace, Telemetry, spans};
+use crate::moriio::{Nonce, Role};
 use crate::schedule::RankRef;
 
 const LONGEST_CLIENT_ID: usize = 1024;
@@ -48,8 +47,9 @@ impl Outcome {
 }
 
 pub struct Observation {
-    app: Arc<App>,
-    pub trail: Arc<Trail>,
+    telemetry: Arc<Telemetry>,
+    access_log: bool,
+    pub trace: Arc<RequestTrace>,
     route: &'static str,
     began: Instant,
     first_token: Option<Duration>,
@@ -61,24 +61,31 @@ pub struct Observation {
 }
 
 impl Observation {
-    pub fn begin(app: &Arc<App>, route: &'static str, headers: &HeaderMap) -> Self {
+    pub fn begin(
+        telemetry: &Arc<Telemetry>,
+        route: &'static str,
+        headers: &HeaderMap,
+        access_log: bool,
+        in_flight: TaskTrackerToken,
+    ) -> Self {
         let client_id = headers.get("x-request-id").and_then(|id| id.to_str().ok());
-        let trail = Trail {
+        let trace = RequestTrace {
             id: Nonce::fresh(),
             client_id: client_id.filter(|id| id.len() <= LONGEST_CLIENT_ID).map(Into::into),
-            span: app.telemetry.spans.as_ref().map(|spans| spans.start_request(route, headers)),
+            span: telemetry.spans.as_ref().map(|spans| spans.start_request(route, headers)),
             notes: Default::default(),
         };
         Self {
-            app: app.clone(),
-            trail: Arc::new(trail),
+            telemetry: telemetry.clone(),
+            access_log,
+            trace: Arc::new(trace),
             route,
             began: Instant::now(),
             first_token: None,
             outputs: 0,
             status: None,
             outcome: Outcome::Cancelled,
-            _in_flight: app.requests.token(),
+            _in_flight: in_flight,
         }
     }
 
@@ -86,35 +93,35 @@ impl Observation {
     pub fn count_events(&mut self, outputs: u64) {
         if outputs > 0 && self.first_token.is_none() {
             let took = *self.first_token.insert(self.began.elapsed());
-            self.app.telemetry.metrics.record_first_token(took);
+            self.telemetry.metrics.record_first_token(took);
         }
         self.count_output(outputs);
     }
 
     pub fn count_output(&mut self, tokens: u64) {
         self.outputs += tokens;
-        self.app.telemetry.metrics.output_tokens.inc_by(tokens);
+        self.telemetry.metrics.output_tokens.inc_by(tokens);
     }
 
     pub fn fail(&mut self, reason: String) {
         self.outcome = Outcome::Error;
-        self.app.telemetry.failures.record(&self.trail, reason);
+        self.telemetry.failures.record(&self.trace, reason);
     }
 
     fn log_access(&self, took: Duration) {
-        let notes = self.trail.notes().clone();
+        let notes = self.trace.notes().clone();
         let millis = |time: Duration| (time.as_secs_f64() * 1e4).round() / 10.0;
-        let place = |pick: &RankRef| format!("{}/{}", pick.instance.name(), pick.rank);
+        let place = |rank: &RankRef| format!("{}/{}", rank.instance.name(), rank.rank);
         tracing::info!(
             target: ANNOUNCE,
             route = self.route,
             status = self.status.map(|status| status.as_u16()),
             outcome = self.outcome.name(),
-            request_id = %self.trail.id,
-            client_request_id = self.trail.client_id.as_deref(),
-            engine_request_id = notes.engine_id.map(|id| id.to_string()),
-            prefill = notes.prefill.as_ref().map(place),
-            decode = notes.decode.as_ref().map(place),
+            request_id = %self.trace.id,
+            client_request_id = self.trace.client_id.as_deref(),
+            engine_request_id = notes.engine_id.as_ref().map(|id| id.to_string()),
+            prefill = notes.rank(Role::Prefill).map(place),
+            decode = notes.rank(Role::Decode).map(place),
             attempts = notes.attempts,
             queue_ms = millis(notes.queue_wait),
             prefill_ms = notes.prefill_time.map(millis),
@@ -129,7 +136,8 @@ impl Observation {
 
 impl Drop for Observation {
     fn drop(&mut self) {
-        let (metrics, took) = (&self.app.telemetry.metrics, self.began.elapsed());
+        let metrics = &self.telemetry.metrics;
+        let took = self.began.elapsed();
         metrics
             .requests
             .get_or_create(&[("route", self.route), ("outcome", self.outcome.name())])
@@ -143,14 +151,14 @@ impl Drop for Observation {
                     .observe(took.saturating_sub(first).as_secs_f64() / (self.outputs - 1) as f64);
             }
         }
-        if let Some(span) = &self.trail.span {
-            spans::end_request(span, self.trail.id, self.status, self.outcome);
+        if let Some(span) = &self.trace.span {
+            spans::end_request(span, self.trace.id, self.status, self.outcome);
         }
         // Otherwise a request is logged only when it has an id of its client's to match with ours.
-        if self.app.settings().access_log {
+        if self.access_log {
             self.log_access(took);
-        } else if let Some(client_request_id) = self.trail.client_id.as_deref() {
-            tracing::info!(request_id = %self.trail.id, client_request_id, outcome = self.outcome.name(), "request");
+        } else if let Some(client_request_id) = self.trace.client_id.as_deref() {
+            tracing::info!(request_id = %self.trace.id, client_request_id, outcome = self.outcome.name(), "request");
         }
     }
 }

@@ -20,14 +20,23 @@ use crate::schedule::RankRef;
 const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
+#[derive(Debug, thiserror::Error)]
+pub enum ExportError {
+    #[error("cannot export to otlp_endpoint: expected an http:// or https:// URL")]
+    Scheme,
+    #[error("cannot export to otlp_endpoint: {0}")]
+    Client(#[from] reqwest::Error),
+    #[error("cannot export to otlp_endpoint: {0}")]
+    Exporter(#[from] opentelemetry_otlp::ExporterBuildError),
+}
+
 pub struct Spans {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
 }
 
 impl Spans {
-    pub fn new(collector: &reqwest::Url) -> Result<Self, String> {
-        let failed = |error: &dyn Display| format!("cannot export to otlp_endpoint: {error}");
+    pub fn new(collector: &reqwest::Url) -> Result<Self, ExportError> {
         let mut endpoint = collector.clone();
         if endpoint.path() == "/" {
             endpoint.set_path("/v1/traces");
@@ -36,13 +45,13 @@ impl Spans {
         let client = match endpoint.scheme() {
             "http" => client.tls_certs_only([]),
             "https" => client,
-            _ => return Err(failed(&"expected an http:// or https:// URL")),
+            _ => return Err(ExportError::Scheme),
         };
-        let client = client.build().map_err(|error| failed(&error))?;
+        let client = client.build()?;
         let exporter =
             SpanExporter::builder().with_http().with_http_client(client).with_endpoint(endpoint);
         let provider = SdkTracerProvider::builder()
-            .with_batch_exporter(exporter.build().map_err(|error| failed(&error))?)
+            .with_batch_exporter(exporter.build()?)
             .with_resource(Resource::builder().with_service_name(env!("CARGO_PKG_NAME")).build())
             .build();
         Ok(Self { tracer: provider.tracer(env!("CARGO_PKG_NAME")), provider })
@@ -64,14 +73,14 @@ impl Spans {
         parent.with_span(span.start_with_context(&self.tracer, &parent))
     }
 
-    pub fn start_leg(&self, parent: &Context, pick: &RankRef, headers: &mut HeaderMap) -> LegSpan {
+    pub fn start_leg(&self, parent: &Context, rank: &RankRef, headers: &mut HeaderMap) -> LegSpan {
         let span = self
             .tracer
-            .span_builder(pick.instance.registration.role.name())
+            .span_builder(rank.instance.registration.role.name())
             .with_kind(SpanKind::Client);
         let span = span.with_attributes([
-            KeyValue::new("server.address", pick.instance.name().to_owned()),
-            KeyValue::new("moriio.dp_rank", i64::from(pick.rank)),
+            KeyValue::new("server.address", rank.instance.name().to_owned()),
+            KeyValue::new("moriio.dp_rank", i64::from(rank.rank)),
         ]);
         let context = parent.with_span(span.start_with_context(&self.tracer, parent));
         let mut carrier = HashMap::new();

@@ -7,7 +7,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
-use super::{Part, Request, Route};
+use super::{Request, Route, Sequence};
 use crate::json::{self, Node};
 use hasher::Hasher;
 
@@ -59,8 +59,8 @@ pub(super) fn each_item(field: &[u8], visit: impl FnMut(Node)) -> &[u8] {
 }
 
 impl Request {
-    pub fn prompt(&self, part: &Part) -> Prompt {
-        let listed = self.listed_prompt(part);
+    pub fn prompt(&self, sequence: &Sequence) -> Prompt {
+        let listed = self.listed_prompt(sequence);
         let field = |key: &'static str| match listed {
             Some(listed) if key == "prompt" => Some((key, &listed[..])),
             _ => Some((key, self.body.get(key)?)),

@@ -6,7 +6,7 @@ use crate::openai::Route::*;
 
 fn of_text(route: Route, body: &str) -> Prompt {
     let limits = Limits { max_depth: 32, max_sequences: 1, split_remote_media: false };
-    Request::parse(route, body.to_owned().into(), limits).unwrap().prompt(&Part::default())
+    Request::parse(route, body.to_owned().into(), limits).unwrap().prompt(&Sequence::default())
 }
 
 fn prompt(route: Route, mut body: Value) -> Prompt {

@@ -1,0 +1,148 @@
+//! The wiring: builds a proxy from its parts, and runs it until it is told to stop.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::config::{Config, Settings};
+use crate::fleet::AddressRules;
+use crate::moriio::Host;
+use crate::placement::{LiveFleet, Placer};
+use crate::server::listener::{self, Acceptor};
+use crate::server::shutdown::{self, Signals};
+use crate::server::{Server, Threads, routes, tls};
+use crate::sources::{self, Discovery};
+use crate::telemetry::{ANNOUNCE, Telemetry};
+use crate::upstream::{BufferBudget, Notifier, Upstream};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("cannot start: {0}")]
+    System(#[from] io::Error),
+    #[error(transparent)]
+    Tls(#[from] tls::TlsError),
+    #[error("cannot resolve {0}")]
+    Resolve(Host),
+    #[error("cannot bind the discovery port {0}: {1}")]
+    Discovery(SocketAddr, #[source] io::Error),
+    #[error("cannot listen on {0}: {1}")]
+    Listen(SocketAddr, #[source] io::Error),
+}
+
+pub struct Proxy {
+    pub server: Arc<Server>,
+    pub http: SocketAddr,
+    pub discovery: SocketAddr,
+    signals: Signals,
+    stop_accepting: CancellationToken,
+    acceptor: tokio::task::JoinHandle<()>,
+}
+
+async fn socket_address(host: &Host, port: u16) -> Result<SocketAddr, StartError> {
+    let first = sources::lookup(host).await.into_iter().next();
+    first.map(|ip| SocketAddr::new(ip, port)).ok_or_else(|| StartError::Resolve(host.clone()))
+}
+
+async fn listen(
+    host: &Host,
+    port: u16,
+    settings: &Settings,
+) -> Result<(TcpListener, SocketAddr), StartError> {
+    let wanted = socket_address(host, port).await?;
+    listener::bind(wanted, settings).map_err(|error| StartError::Listen(wanted, error))
+}
+
+fn assemble(config: Arc<Config>, telemetry: Telemetry, notifier: Notifier) -> Arc<Server> {
+    let telemetry = Arc::new(telemetry);
+    let placer = Placer::new(config.scheduling());
+    let fleet = LiveFleet::new(placer.clone());
+    let rules = AddressRules::new(&config.settings.allow_instance);
+    Arc::new(Server {
+        upstream: Upstream::new(fleet.clone(), placer.clone(), telemetry.clone(), rules, notifier),
+        fleet,
+        placer,
+        rejections: Arc::default(),
+        telemetry,
+        buffers: BufferBudget::new(config.settings.max_buffered_bytes.get()),
+        requests: TaskTracker::new(),
+        stopping: OnceLock::new(),
+        config,
+    })
+}
+
+async fn start_discovery(server: &Server, zmq: &zmq::Context) -> Result<SocketAddr, StartError> {
+    let discovery = Discovery {
+        config: server.config.clone(),
+        rules: AddressRules::new(&server.config.settings.allow_instance),
+        fleet: server.fleet.clone(),
+        placer: server.placer.clone(),
+        rejections: server.rejections.clone(),
+        telemetry: server.telemetry.clone(),
+    };
+    let is_open = discovery.rules.is_open();
+    let (host, port) = server.config.discovery_address();
+    let wanted = socket_address(host, port).await?;
+    let bound =
+        discovery.start(zmq, wanted).map_err(|error| StartError::Discovery(wanted, error))?;
+    if is_open && !bound.ip().is_loopback() {
+        tracing::warn!(
+            "discovery is open to everyone: any host that reaches {bound} can receive prompts and keys. See --allow-instance"
+        );
+    }
+    Ok(bound)
+}
+
+impl Proxy {
+    pub async fn start(config: Arc<Config>, telemetry: Telemetry) -> Result<Self, StartError> {
+        // A stream holds up to three sockets, and the usual soft limit is 1,024.
+        if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+            tracing::warn!("cannot raise the descriptor limit: {error}");
+        }
+        config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        if let Some(advice) = config.policy_advice() {
+            tracing::info!("{advice}");
+        }
+        let settings = &config.settings;
+        let signals = Signals::listen()?;
+        let tls = settings.tls_cert.as_ref().zip(settings.tls_key.as_ref());
+        let tls = tls.map(|(cert, key)| tls::acceptor(cert, key)).transpose()?;
+        let zmq = zmq::Context::new();
+        let server = assemble(config.clone(), telemetry, Notifier::start(zmq.clone())?);
+        tokio::spawn(server.placer.clone().tick_while_requests_wait());
+        let discovery = start_discovery(&server, &zmq).await?;
+
+        let threads = Arc::new(Threads::start(settings.threads)?);
+        let stop_accepting = CancellationToken::new();
+        let accept = |router, tls| Acceptor {
+            server: server.clone(),
+            threads: threads.clone(),
+            router,
+            tls,
+            stop: stop_accepting.clone(),
+        };
+        if let Some(port) = settings.prometheus_port {
+            let host = settings.prometheus_host.as_ref().unwrap_or(&settings.host);
+            let (socket, address) = listen(host, port, settings).await?;
+            tokio::spawn(accept(routes::metrics_only(&server), None).run(socket));
+            tracing::info!(target: ANNOUNCE, %address, "serving metrics");
+        }
+        let (socket, http) = listen(&settings.host, config.port(), settings).await?;
+        let acceptor = tokio::spawn(accept(routes::all(&server), tls).run(socket));
+        tracing::info!(target: ANNOUNCE, %http, %discovery, version = env!("CARGO_PKG_VERSION"), "listening");
+        Ok(Self { server, http, discovery, signals, stop_accepting, acceptor })
+    }
+
+    /// Returns after a signal, once running requests have finished, or at a second signal.
+    pub async fn serve(mut self) {
+        self.signals.next().await;
+        let drained = shutdown::drain(&self.server, self.stop_accepting, self.acceptor);
+        tokio::select! {
+            () = drained => self.server.telemetry.flush(),
+            () = self.signals.next() => tracing::warn!("second signal: exiting at once"),
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The fleet behind a lock. Every change that matters to routing reaches the scheduler as an event.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::Placer;
+use crate::fleet::{Fleet, Health, Instance, Member};
+use crate::moriio::{HttpAddress, Registration};
+use crate::schedule::Event;
+use crate::telemetry::log_state_change;
+
+/// An instance that takes longer to list its models keeps its old list for now.
+const WAIT_FOR_MODELS: Duration = Duration::from_secs(2);
+const CHECK_MODELS_EVERY: Duration = Duration::from_millis(10);
+
+pub struct LiveFleet {
+    /// Locked before the scheduler, when both are.
+    fleet: Mutex<Fleet>,
+    placer: Arc<Placer>,
+    /// Changes whenever the lists of models are wanted afresh.
+    models_wanted: watch::Sender<()>,
+}
+
+impl LiveFleet {
+    pub fn new(placer: Arc<Placer>) -> Arc<Self> {
+        Arc::new(Self { fleet: Mutex::default(), placer, models_wanted: watch::Sender::new(()) })
+    }
+
+    pub fn read<R>(&self, query: impl FnOnce(&Fleet) -> R) -> R {
+        query(&self.fleet.lock())
+    }
+
+    /// `None` if the instance is no longer registered.
+    pub fn read_member<R>(
+        &self,
+        instance: &Instance,
+        query: impl FnOnce(&Member) -> R,
+    ) -> Option<R> {
+        self.fleet.lock().member(instance).map(|member| query(member))
+    }
+
+    pub fn member_at(&self, address: &HttpAddress) -> Option<Member> {
+        self.fleet.lock().at(address).cloned()
+    }
+
+    /// Notes a ping that repeats the last one. False if it says something new.
+    pub fn refresh(&self, ping: &Registration) -> bool {
+        self.fleet.lock().refresh(ping, Instant::now())
+    }
+
+    /// Adds an instance, in place of an earlier one at its address.
+    pub fn register(&self, instance: &Arc<Instance>) {
+        let mut fleet = self.fleet.lock();
+        if let Some(earlier) = fleet.at(&instance.registration.http) {
+            self.placer.apply(Event::MemberRemoved(earlier.instance.id));
+        }
+        fleet.register(instance.clone(), Instant::now());
+        if let Some(member) = fleet.member(instance) {
+            self.placer.apply(Event::MemberChanged(member));
+        }
+    }
+
+    pub fn forget(&self, instance: &Instance) {
+        let mut fleet = self.fleet.lock();
+        fleet.forget(instance.id);
+        self.placer.apply(Event::MemberRemoved(instance.id));
+    }
+
+    /// Changes a member if it is still registered, and logs its new state.
+    pub fn change_member(&self, instance: &Instance, change: impl FnOnce(&mut Member)) {
+        self.change_member_if(instance, |_| true, change);
+    }
+
+    /// The same, in one step with a condition. Gives the changed member.
+    pub fn change_member_if(
+        &self,
+        instance: &Instance,
+        condition: impl FnOnce(&Fleet) -> bool,
+        change: impl FnOnce(&mut Member),
+    ) -> Option<Member> {
+        let mut fleet = self.fleet.lock();
+        let member = condition(&fleet).then(|| fleet.member(instance))??;
+        let before = member.clone();
+        change(member);
+        let routing = |x: &Member| (x.is_serving(), x.died, Arc::as_ptr(&x.instance));
+        if routing(&before) != routing(member) {
+            self.placer.apply(Event::MemberChanged(member));
+        }
+        log_state_change(&before, member);
+        Some(member.clone())
+    }
+
+    /// For an instance's monitor, which lists its models again at each change.
+    pub fn models_wanted(&self) -> watch::Receiver<()> {
+        self.models_wanted.subscribe()
+    }
+
+    /// Returns when every healthy instance has been asked for its models since this call.
+    pub async fn refresh_models(&self) {
+        let wanted = Instant::now();
+        self.models_wanted.send_replace(());
+        let is_stale = |x: &Member| x.health == Health::Healthy && x.models_asked < wanted;
+        while self.read(|fleet| fleet.members().any(is_stale)) && wanted.elapsed() < WAIT_FOR_MODELS
+        {
+            tokio::time::sleep(CHECK_MODELS_EVERY).await;
+        }
+    }
+}

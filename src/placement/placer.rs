@@ -1,0 +1,138 @@
+//! Gives the scheduler a lock and a clock, and wakes the requests that it places.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use super::lease::{ReadWatch, StreamLease};
+use super::waiting::Waiting;
+use crate::error::ApiError;
+use crate::moriio::Role;
+use crate::schedule::{Demand, Event, Options, Placement, Progress, Scheduler, Submitted, Ticket};
+
+/// A rank opens as its work advances, which no event announces.
+const TICK: Duration = Duration::from_millis(4);
+/// A client that takes nothing of a stream between two of these has stopped reading it.
+const LOOK_FOR_UNREAD_EVERY: Duration = Duration::from_secs(1);
+
+struct Locked {
+    scheduler: Scheduler,
+    waiters: HashMap<Ticket, oneshot::Sender<Placement>>,
+    streams: HashMap<Ticket, ReadWatch>,
+}
+
+impl Locked {
+    fn wake_placed(&mut self, now: Instant) {
+        if self.waiters.is_empty() {
+            return;
+        }
+        for placement in self.scheduler.poll_placements(now) {
+            // If its request has just left, `Waiting` gives the ticket back.
+            if let Some(waiter) = self.waiters.remove(&placement.ticket) {
+                let _ = waiter.send(placement);
+            }
+        }
+    }
+
+    /// vLLM generates on whether or not it is read, so an unread stream soon holds no blocks.
+    fn discount_unread(&mut self, now: Instant) {
+        for (ticket, _) in self.streams.extract_if(|_, watch| watch.has_stalled()) {
+            self.scheduler.apply(Event::Request(ticket, Progress::Unread), now);
+        }
+    }
+}
+
+pub enum Submission {
+    Placed(Placement),
+    Waiting(Waiting),
+}
+
+pub struct Placer {
+    locked: Mutex<Locked>,
+    queued: Notify,
+}
+
+impl Placer {
+    pub fn new(options: Options) -> Arc<Self> {
+        let locked = Locked {
+            scheduler: Scheduler::new(options, fastrand::u64(..)),
+            waiters: HashMap::new(),
+            streams: HashMap::new(),
+        };
+        Arc::new(Self { locked: Mutex::new(locked), queued: Notify::new() })
+    }
+
+    pub fn read<R>(&self, query: impl FnOnce(&Scheduler) -> R) -> R {
+        query(&self.locked.lock().scheduler)
+    }
+
+    fn change<R>(&self, change: impl FnOnce(&mut Locked, Instant) -> R) -> R {
+        let mut locked = self.locked.lock();
+        let now = Instant::now();
+        let result = change(&mut locked, now);
+        locked.wake_placed(now);
+        result
+    }
+
+    pub fn apply(&self, event: Event) {
+        self.change(|locked, now| locked.scheduler.apply(event, now));
+    }
+
+    pub fn submit(self: &Arc<Self>, demand: &Demand) -> Result<Submission, ApiError> {
+        self.change(|locked, now| match locked.scheduler.submit(demand, now) {
+            Submitted::Placed(placement) => Ok(Submission::Placed(placement)),
+            Submitted::Queued(ticket) => {
+                let (sender, receiver) = oneshot::channel();
+                locked.waiters.insert(ticket, sender);
+                self.queued.notify_one();
+                Ok(Submission::Waiting(Waiting::new(self.clone(), ticket, receiver)))
+            }
+            Submitted::QueueFull => Err(ApiError::overloaded(
+                "The queue is full. Retry later, or raise max_queued_requests.",
+            )),
+            Submitted::PinGone => {
+                Err(ApiError::unavailable("A pinned instance has left the fleet."))
+            }
+        })
+    }
+
+    pub(super) fn withdraw(&self, ticket: Ticket) {
+        self.change(|locked, now| {
+            locked.waiters.remove(&ticket);
+            locked.scheduler.apply(Event::Request(ticket, Progress::Cancelled), now);
+        });
+    }
+
+    /// Hands one rank's share of a ticket to the stream that the rank is sending.
+    pub fn lease(self: &Arc<Self>, ticket: Ticket, role: Role) -> StreamLease {
+        let (lease, watch) = StreamLease::new(self.clone(), ticket, role);
+        self.locked.lock().streams.insert(ticket, watch);
+        lease
+    }
+
+    pub(super) fn end_stream(&self, ticket: Ticket, role: Role) {
+        self.change(|locked, now| {
+            locked.streams.remove(&ticket);
+            locked.scheduler.apply(Event::Request(ticket, Progress::Ended(role)), now);
+        });
+    }
+
+    pub async fn tick_while_requests_wait(self: Arc<Self>) {
+        let mut looked = Instant::now();
+        loop {
+            self.queued.notified().await;
+            while self.read(Scheduler::waiting) > 0 {
+                tokio::time::sleep(TICK).await;
+                self.change(|locked, now| {
+                    if now >= looked + LOOK_FOR_UNREAD_EVERY {
+                        locked.discount_unread(now);
+                        looked = now;
+                    }
+                });
+            }
+        }
+    }
+}

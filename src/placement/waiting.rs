@@ -1,0 +1,112 @@
+//! A sequence in the scheduler's queue, and when to stop waiting for it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::StatusCode;
+use tokio::sync::oneshot;
+
+use super::{LiveFleet, Placer};
+use crate::error::ApiError;
+use crate::request::Unplaced;
+use crate::schedule::{Demand, Placement, Ticket};
+
+const CHECK_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Patience {
+    /// `pair_wait_secs`.
+    pub for_instances: Duration,
+    /// `queue_timeout_secs`.
+    pub for_room: Duration,
+}
+
+/// Dropping it gives its ticket back, even if that has just been placed.
+pub struct Waiting {
+    placer: Arc<Placer>,
+    ticket: Ticket,
+    placed: oneshot::Receiver<Placement>,
+    since: Instant,
+    /// When the fleet last had instances that could serve it.
+    servable_at: Instant,
+    taken: bool,
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        if !self.taken {
+            self.placer.withdraw(self.ticket);
+        }
+    }
+}
+
+impl Waiting {
+    pub(super) fn new(
+        placer: Arc<Placer>,
+        ticket: Ticket,
+        placed: oneshot::Receiver<Placement>,
+    ) -> Self {
+        let since = Instant::now();
+        Self { placer, ticket, placed, since, servable_at: since, taken: false }
+    }
+
+    pub async fn placement(
+        mut self,
+        fleet: &LiveFleet,
+        demand: &Demand,
+        patience: Patience,
+    ) -> Result<Placement, Unplaced> {
+        // An adapter may have been loaded since the lists of models were read.
+        let may_be_new = self.placer.read(|x| !x.can_serve(demand) && x.has_pair(None));
+        let mut placed = tokio::select! {
+            biased;
+            placed = &mut self.placed => placed.ok(),
+            () = async { if may_be_new { fleet.refresh_models().await } } => None,
+        };
+        loop {
+            if let Some(placement) = placed.or_else(|| self.placed.try_recv().ok()) {
+                self.taken = true;
+                return Ok(placement);
+            }
+            self.check_prospects(fleet, demand, patience)?;
+            let waited = tokio::time::timeout(CHECK_EVERY, &mut self.placed).await;
+            placed = waited.ok().and_then(Result::ok);
+        }
+    }
+
+    fn check_prospects(
+        &mut self,
+        fleet: &LiveFleet,
+        demand: &Demand,
+        patience: Patience,
+    ) -> Result<(), Unplaced> {
+        let unavailable = |message: String| Err(Unplaced::Refused(ApiError::unavailable(message)));
+        if self.placer.read(|scheduler| scheduler.can_serve(demand)) {
+            self.servable_at = Instant::now();
+            let moved = self.placer.read(|scheduler| scheduler.queue_moved(self.ticket));
+            if moved.map_or(self.since, |moved| moved.max(self.since)).elapsed() > patience.for_room
+            {
+                let message = "No engine has had room for a request within queue_timeout_secs.";
+                return unavailable(format!("{message} See /workers."));
+            }
+            return Ok(());
+        }
+        let model = demand.model.as_deref();
+        fleet.read(|fleet| {
+            if let Some(model) = model
+                && let Some(known) = fleet.alternatives_to(model)
+            {
+                let model: String = model.chars().take(256).collect();
+                let known = known.join(", ");
+                let message =
+                    format!("The model `{model}` does not exist. Valid aliases: {known}.");
+                let not_found = ApiError::new(StatusCode::NOT_FOUND, message).about("model");
+                return Err(Unplaced::UnknownModel(not_found));
+            }
+            if self.servable_at.elapsed() >= patience.for_instances {
+                return unavailable(format!("No usable pair: {}.", fleet.why_no_pair(model)));
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,170 @@
+//! Watches one instance, from its first ping until it is replaced or forgotten.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::time::{sleep, timeout_at};
+
+use super::Discovery;
+use super::probe::Prober;
+use super::resolve::resolve;
+use crate::fleet::{Addresses, EngineReport, Health, Instance, Outage, Profile};
+use crate::schedule::Event;
+
+const PROBE_EVERY: Duration = Duration::from_secs(1);
+/// Quicker, so that an instance is used as soon as it is well.
+const PROBE_WHEN_DOWN_EVERY: Duration = Duration::from_millis(250);
+/// Adapters are loaded and unloaded while an engine runs.
+const RELEARN_EVERY: Duration = Duration::from_secs(10);
+/// Any client can make the proxy ask for models, by naming one that does not exist.
+const LEAST_TIME_BETWEEN_LISTS: Duration = Duration::from_millis(100);
+
+pub struct Monitor {
+    discovery: Arc<Discovery>,
+    prober: Prober,
+    instance: Arc<Instance>,
+    learnt: Instant,
+    /// When `/metrics` last answered, and the work that it showed.
+    last_report: Option<(Instant, Option<u64>)>,
+}
+
+impl Monitor {
+    pub fn new(discovery: Arc<Discovery>, prober: Prober, instance: Arc<Instance>) -> Self {
+        Self { discovery, prober, instance, learnt: Instant::now(), last_report: None }
+    }
+
+    pub async fn run(mut self) {
+        let mut models_wanted = self.discovery.fleet.models_wanted();
+        loop {
+            let state = self
+                .discovery
+                .fleet
+                .read_member(&self.instance, |x| (x.health, x.silent_for(Instant::now())));
+            let Some((health, silence)) = state else { return };
+            if health != Health::Healthy
+                && silence > self.discovery.config.settings.forget_after_secs.0
+            {
+                tracing::warn!(
+                    "forgetting {}: no ping or healthy probe for {silence:.0?}",
+                    self.instance.name()
+                );
+                return self.discovery.fleet.forget(&self.instance);
+            }
+            let checked = match health {
+                Health::Healthy => self.check().await,
+                Health::Starting | Health::Down(_) => self.revive().await,
+            };
+            self.discovery.fleet.change_member(&self.instance, |member| match checked {
+                // A request found it down while this probe was under way.
+                Ok(()) if health == Health::Healthy && member.health != health => {}
+                Ok(()) => {
+                    member.instance = self.instance.clone();
+                    member.record_healthy(Instant::now());
+                }
+                Err(outage) => member.record_outage(outage, Instant::now()),
+            });
+            if checked.is_err() {
+                sleep(PROBE_WHEN_DOWN_EVERY).await;
+                continue;
+            }
+            let next_probe = tokio::time::Instant::now() + PROBE_EVERY;
+            while tokio::time::Instant::now() < next_probe
+                && let Ok(Ok(())) = timeout_at(next_probe, models_wanted.changed()).await
+            {
+                self.refresh_models().await;
+                sleep(LEAST_TIME_BETWEEN_LISTS).await;
+            }
+        }
+    }
+
+    async fn refresh_models(&mut self) {
+        let asked = Instant::now();
+        let addresses = self.instance.addresses.clone();
+        if let Ok(models @ Some(_)) = self.prober.models(&self.instance, addresses.http).await {
+            self.update(addresses, Profile { models, ..self.instance.profile.clone() });
+        }
+        self.discovery.fleet.change_member(&self.instance, |member| {
+            member.instance = self.instance.clone();
+            member.models_asked = asked;
+        });
+    }
+
+    async fn check(&mut self) -> Result<(), Outage> {
+        let addresses = self.instance.addresses.clone();
+        self.prober.health(&self.instance, addresses.http).await?;
+        let now = Instant::now();
+        // Only `/health` decides. If these fail, what is known stands.
+        if now - self.learnt >= RELEARN_EVERY {
+            let _ = self.learn(addresses, self.instance.profile.clone()).await;
+        } else if self.progress_is_old(now)
+            || self.discovery.placer.read(|x| x.wants_report(self.instance.id, now))
+        {
+            let _ = self.read_report(&addresses).await;
+        }
+        Ok(())
+    }
+
+    /// Reports are the only sign of life of an unstreamed request, so they must outpace its deadline.
+    fn progress_is_old(&self, now: Instant) -> bool {
+        let deadline = self.discovery.config.settings.first_token_timeout_secs.0;
+        self.last_report.is_none_or(|(then, _)| now - then > deadline / 4)
+    }
+
+    /// It may have come back at another address, or as another version or model.
+    async fn revive(&mut self) -> Result<(), Outage> {
+        let resolved = resolve(&self.discovery, &self.instance.registration).await;
+        let mut outage = Outage::Refused;
+        for addresses in resolved.unwrap_or_else(|_| vec![self.instance.addresses.clone()]) {
+            match self.prober.health(&self.instance, addresses.http).await {
+                Ok(()) => return self.learn(addresses, Profile::default()).await,
+                Err(found) => outage = found,
+            }
+        }
+        Err(outage)
+    }
+
+    async fn learn(&mut self, addresses: Addresses, known: Profile) -> Result<(), Outage> {
+        self.learnt = Instant::now();
+        let version = self.prober.version(&self.instance, addresses.http).await?;
+        let models = self.prober.models(&self.instance, addresses.http).await?;
+        let report = self.read_report(&addresses).await.unwrap_or_default();
+        let profile = Profile {
+            version: version.or(known.version),
+            models: models.or(known.models),
+            capacity: report.capacity.unwrap_or(known.capacity),
+            speculates: report.speculates || known.speculates,
+        };
+        self.update(addresses, profile);
+        Ok(())
+    }
+
+    fn update(&mut self, addresses: Addresses, profile: Profile) {
+        let old = &self.instance;
+        if profile != old.profile || addresses != old.addresses {
+            let ping = old.registration.clone();
+            let assumed = self.discovery.config.settings.engine_version;
+            let settings = self.discovery.config.instance(&ping.http);
+            self.instance =
+                Arc::new(Instance::new(old.id, ping, settings, addresses, profile, assumed));
+        }
+    }
+
+    async fn read_report(&mut self, addresses: &Addresses) -> Result<EngineReport, Outage> {
+        let asked = Instant::now();
+        let report = self.prober.report(&self.instance, addresses.http).await?;
+        let now = Instant::now();
+        let id = self.instance.id;
+        self.discovery.placer.apply(Event::Report {
+            instance: id,
+            report: &report,
+            read: asked..now,
+        });
+        let work_done = report.work_done();
+        let earlier = self.last_report.replace((now, work_done));
+        // An engine that counts no work is taken to be working.
+        if earlier.is_some_and(|(_, before)| before.is_none() || before != work_done) {
+            self.discovery.fleet.change_member(&self.instance, |member| member.last_progress = now);
+        }
+        Ok(report)
+    }
+}

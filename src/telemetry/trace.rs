@@ -1,0 +1,53 @@
+//! What is noted about one request as it goes, for its access line and its span.
+
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::moriio::{Nonce, RequestId, Role};
+use crate::schedule::{Assignment, RankRef};
+
+pub struct RequestTrace {
+    pub id: Nonce,
+    /// The client's `X-Request-Id`.
+    pub client_id: Option<Box<str>>,
+    pub(super) span: Option<opentelemetry::Context>,
+    pub(super) notes: Mutex<Notes>,
+}
+
+/// With several attempts or sequences, these describe the latest.
+#[derive(Debug, Default, Clone)]
+pub struct Notes {
+    pub attempts: u32,
+    pub engine_id: Option<RequestId>,
+    pub assignment: Option<Assignment>,
+    pub queue_wait: Duration,
+    pub prefill_time: Option<Duration>,
+    pub handoff_time: Option<Duration>,
+}
+
+impl RequestTrace {
+    pub fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock()
+    }
+
+    /// Returns the new attempt's number, from 1.
+    pub fn count_attempt(&self) -> u32 {
+        let mut notes = self.notes();
+        notes.attempts += 1;
+        notes.attempts
+    }
+}
+
+impl Notes {
+    /// The rank of this role that the latest attempt used, if it used one.
+    pub fn rank(&self, role: Role) -> Option<&RankRef> {
+        match (self.assignment.as_ref()?, role) {
+            (Assignment::Pair { prefill, .. }, Role::Prefill) => Some(prefill),
+            (Assignment::Pair { decode, .. }, Role::Decode) => Some(decode),
+            (Assignment::Single { rank }, _) => {
+                (rank.instance.registration.role == role).then_some(rank)
+            }
+        }
+    }
+}

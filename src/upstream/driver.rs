@@ -1,0 +1,264 @@
+//! Runs one sequence's machine: does the I/O that it asks for, and tells it what came of that.
+//!
+//! It is a task of its own, because the machine must go on when its client leaves or stops reading.
+
+use std::collections::VecDeque;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
+use tokio::time::Sleep;
+use tracing::Instrument;
+
+use super::connection::Connection;
+use super::exchange::{OpenStream, Received};
+use super::relay::{PrefillResult, Source, relay};
+use super::{Answer, Job, Notifier, questions};
+use crate::error::ApiError;
+use crate::moriio::HandoffError;
+use crate::openai::{PrefillUsage, Sequence};
+use crate::placement::{Patience, Submission};
+use crate::request::{
+    Action, Answered, Failure, Input, LegError, LegId, Machine, Output, Unplaced,
+};
+use crate::schedule::{Demand, Event, RankRef};
+
+/// Where a leg's connection has got to.
+enum Link {
+    Connecting(BoxFuture<'static, Result<Box<Connection>, LegError>>),
+    Idle(Box<Connection>),
+    Running(BoxFuture<'static, Result<Received, LegError>>),
+}
+
+struct Driver {
+    job: Arc<Job>,
+    sequence: Sequence,
+    /// `None` once the client has been answered, or has left.
+    client: Option<oneshot::Sender<Result<Answer, Failure>>>,
+    /// Inputs that needed no waiting.
+    ready: VecDeque<Input>,
+    /// The wait for a placement, or for the reply to a question.
+    awaited: Option<BoxFuture<'static, Input>>,
+    links: Vec<(LegId, Link)>,
+    /// The stream that the latest input spoke of.
+    opened: Option<Box<OpenStream>>,
+    /// To a stream that began before prefill had replied.
+    confirmation: Option<oneshot::Sender<Result<PrefillUsage, HandoffError>>>,
+    sent_frame: bool,
+}
+
+/// Dropping the future tells the machine that its client has left.
+pub async fn serve(job: Arc<Job>, sequence: Sequence) -> Result<Answer, Failure> {
+    let (client, answer) = oneshot::channel();
+    let upstream = job.upstream.clone();
+    let span = tracing::debug_span!("sequence", request_id = %job.trace.id);
+    let driver = Driver {
+        job,
+        sequence,
+        client: Some(client),
+        ready: VecDeque::new(),
+        awaited: None,
+        links: Vec::new(),
+        opened: None,
+        confirmation: None,
+        sent_frame: false,
+    };
+    upstream.drivers.spawn(Box::new(driver).run().instrument(span));
+    answer.await.unwrap_or_else(|_| Err(ApiError::unavailable("The proxy is stopping.").into()))
+}
+
+impl Driver {
+    async fn run(mut self: Box<Self>) {
+        let work = self.job.work(self.sequence.clone());
+        let mut machine = Machine::new(work, Instant::now(), &*self.job);
+        let mut timer = pin!(None::<Sleep>);
+        loop {
+            while let Some(action) = machine.poll_action() {
+                self.perform(action);
+            }
+            self.opened = None;
+            if machine.is_done() {
+                break;
+            }
+            // Moving a timer costs more than waking early, so it is only ever brought forward.
+            if let Some(timeout) = machine.poll_timeout().map(tokio::time::Instant::from_std)
+                && timer.as_ref().as_pin_ref().is_none_or(|timer| timeout < timer.deadline())
+            {
+                timer.set(Some(tokio::time::sleep_until(timeout)));
+            }
+            let input = std::future::poll_fn(|cx| self.poll_input(timer.as_mut(), cx)).await;
+            machine.handle(input, Instant::now(), &*self.job);
+        }
+        if self.sent_frame {
+            tokio::time::sleep(Notifier::FLIGHT_TIME).await;
+        }
+    }
+
+    /// The timer comes last, so that a reply which is at hand is never taken for a silence.
+    fn poll_input(&mut self, mut timer: Pin<&mut Option<Sleep>>, cx: &mut Context) -> Poll<Input> {
+        if let Some(input) = self.ready.pop_front() {
+            return Poll::Ready(input);
+        }
+        if self.client.take_if(|client| client.poll_closed(cx).is_ready()).is_some() {
+            return Poll::Ready(Input::ClientLeft);
+        }
+        if let Some(Poll::Ready(input)) = self.awaited.as_mut().map(|x| x.poll_unpin(cx)) {
+            self.awaited = None;
+            return Poll::Ready(input);
+        }
+        if let Some(input) = (0..self.links.len()).find_map(|index| self.poll_link(index, cx)) {
+            return Poll::Ready(input);
+        }
+        if timer.as_mut().as_pin_mut().is_some_and(|timer| timer.poll(cx).is_ready()) {
+            timer.set(None);
+            return Poll::Ready(Input::Timeout);
+        }
+        Poll::Pending
+    }
+
+    fn poll_link(&mut self, index: usize, cx: &mut Context) -> Option<Input> {
+        let (leg, link) = &mut self.links[index];
+        let result = match link {
+            Link::Idle(_) => return None,
+            Link::Connecting(connecting) => match connecting.poll_unpin(cx) {
+                Poll::Pending => return None,
+                Poll::Ready(Ok(connection)) => {
+                    *link = Link::Idle(connection);
+                    return Some(Input::Connected(*leg));
+                }
+                Poll::Ready(Err(error)) => Err(error),
+            },
+            Link::Running(running) => match running.poll_unpin(cx) {
+                Poll::Pending => return None,
+                Poll::Ready(result) => result,
+            },
+        };
+        let (leg, _) = self.links.remove(index);
+        let output = result.map(|received| match received {
+            Received::Whole(reply) => Output::Whole(reply),
+            Received::Stream(stream) => {
+                self.opened = Some(stream);
+                Output::Stream
+            }
+        });
+        Some(Input::LegEnded(leg, output))
+    }
+
+    fn take_link(&mut self, leg: LegId) -> Option<Link> {
+        let index = self.links.iter().position(|(id, _)| *id == leg)?;
+        Some(self.links.remove(index).1)
+    }
+
+    fn perform(&mut self, action: Action) {
+        let upstream = &self.job.upstream;
+        match action {
+            Action::Submit(demand) => self.submit(demand),
+            Action::Ask(question) => {
+                let job = self.job.clone();
+                let sequence = self.sequence.clone();
+                let told =
+                    async move { Input::Told(questions::ask(&job, question, &sequence).await) };
+                self.awaited = Some(told.boxed());
+            }
+            Action::Withdraw => self.awaited = None,
+            Action::Connect(leg, to) => self.connect(leg, &to),
+            Action::Send { leg, to, id, sequence, body } => {
+                if let Some(Link::Idle(connection)) = self.take_link(leg) {
+                    let running = self.job.send_leg(connection, &to, &sequence, &id, body);
+                    self.links.push((leg, Link::Running(running.boxed())));
+                }
+            }
+            Action::Close(leg) => drop(self.take_link(leg)),
+            Action::Notify { endpoints, frame } => {
+                upstream.notifier.send(endpoints, frame);
+                self.sent_frame = true;
+            }
+            Action::Report(ticket, progress) => {
+                upstream.placer.apply(Event::Request(ticket, progress))
+            }
+            Action::Blame(rank, blame) => {
+                upstream.blame(&rank, blame);
+                self.ready.push_back(Input::Blamed);
+            }
+            Action::Warn(rank, warning) => {
+                upstream.fleet.change_member(&rank.instance, |x| x.warning = Some(warning));
+            }
+            Action::Answer(answered) => {
+                upstream.retry_budget.lock().record_success();
+                if let Some(answer) = self.answer(answered) {
+                    self.tell_client(Ok(answer));
+                }
+            }
+            Action::Fail(failure) => self.tell_client(Err(failure)),
+            Action::Confirm(result) => drop(self.confirmation.take().map(|x| x.send(result))),
+            Action::Note(note) => upstream.telemetry.record(&self.job.trace, note),
+        }
+    }
+
+    fn tell_client(&mut self, result: Result<Answer, Failure>) {
+        // If it has just left, dropping the answer closes its stream.
+        drop(self.client.take().map(|client| client.send(result)));
+    }
+
+    fn submit(&mut self, demand: Demand) {
+        let waiting = match self.job.upstream.placer.submit(&demand) {
+            Ok(Submission::Waiting(waiting)) => waiting,
+            Ok(Submission::Placed(placement)) => {
+                return self.ready.push_back(Input::Placed(placement));
+            }
+            Err(error) => return self.ready.push_back(Input::Unplaced(Unplaced::Refused(error))),
+        };
+        let settings = &self.job.config.settings;
+        let patience = Patience {
+            for_instances: settings.pair_wait_secs.0,
+            for_room: settings.queue_timeout_secs.0,
+        };
+        let fleet = self.job.upstream.fleet.clone();
+        let placed = async move {
+            let placement = waiting.placement(&fleet, &demand, patience).await;
+            placement.map_or_else(Input::Unplaced, Input::Placed)
+        };
+        self.awaited = Some(placed.boxed());
+    }
+
+    fn connect(&mut self, leg: LegId, to: &RankRef) {
+        let address = to.instance.addresses.http;
+        let link = match Connection::reuse(address) {
+            Some(connection) => {
+                self.ready.push_back(Input::Connected(leg));
+                Link::Idle(connection)
+            }
+            None => {
+                let timeout = self.job.config.settings.connect_timeout_secs.0;
+                Link::Connecting(Connection::open(address, timeout).boxed())
+            }
+        };
+        self.links.push((leg, link));
+    }
+
+    fn answer(&mut self, answered: Answered) -> Option<Answer> {
+        let Answered { leg, rank, id, output, prefill_usage } = answered;
+        let job = &self.job;
+        let ids = job.rewrite_of(&id);
+        if let Output::Whole(mut reply) = output {
+            job.remember_response(&rank, &id, &reply.body);
+            reply.body = ids.apply(prefill_usage.unwrap_or_default().apply(reply.body));
+            return Some(Answer::Whole(reply));
+        }
+        let lease = Some(job.upstream.placer.lease(leg.ticket, leg.role));
+        let stream = self.opened.take()?;
+        job.remember_response(&rank, &id, &stream.first);
+        let prefill = prefill_usage.map(PrefillResult::Known).unwrap_or_else(|| {
+            let (sender, receiver) = oneshot::channel();
+            self.confirmation = Some(sender);
+            PrefillResult::Awaited(receiver)
+        });
+        let upstream = job.upstream.clone();
+        let source = Source { upstream, route: job.request.route, rank, ids, prefill, lease };
+        Some(relay(source, stream, &job.config.settings))
+    }
+}

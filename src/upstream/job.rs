@@ -1,0 +1,162 @@
+//! A client's request as the proxy holds it, and the legs that are made from it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use http::header::HeaderName;
+use http::{HeaderMap, HeaderValue, Method, Uri};
+use tokio::sync::Notify;
+
+use super::connection::Connection;
+use super::exchange::{Reading, Received, engine_request, exchange};
+use super::stored::Stored;
+use super::{Reservation, Upstream};
+use crate::config::Config;
+use crate::fleet::Instance;
+use crate::moriio::{Host, Nonce, RequestId, Role};
+use crate::openai::{IdRewrite, Leg, RESPONSE_PREFIX, Request, Route, Sequence};
+use crate::request::{LegError, Rules, Surroundings, Target, Work};
+use crate::schedule::{Demand, Evidence, RankRef, Ticket};
+use crate::telemetry::RequestTrace;
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+const DP_RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
+
+pub struct Job {
+    pub upstream: Arc<Upstream>,
+    /// The settings as they were when the request came.
+    pub config: Arc<Config>,
+    pub request: Arc<Request>,
+    /// Those of the client's headers that an engine may see.
+    pub headers: HeaderMap,
+    pub session: Option<u64>,
+    pub target: Target,
+    /// Hides the engine's id for the stored response that this request continues.
+    pub earlier_ids: IdRewrite,
+    pub trace: Arc<RequestTrace>,
+    /// For a stream: told when an engine sends a keep-alive that no relay passes on.
+    pub keep_alives: Option<Arc<Notify>>,
+    /// Held for as long as the body is.
+    pub _buffer: Reservation,
+}
+
+impl Job {
+    pub(super) fn work(&self, sequence: Sequence) -> Work {
+        let settings = &self.config.settings;
+        Work {
+            request: self.request.clone(),
+            sequence,
+            session: self.session,
+            target: self.target.clone(),
+            rules: Rules {
+                prefill_timeout: settings.prefill_timeout_secs.0,
+                first_token_timeout: settings.first_token_timeout_secs.0,
+                defer_timeout: settings.defer_timeout_secs.0,
+                max_attempts: settings.max_attempts.get(),
+                writes_in_sequence: self.config.writes_in_sequence(),
+            },
+        }
+    }
+
+    /// The id that the client sees in place of the engines' ids.
+    fn public_id(&self) -> Bytes {
+        let prefix = if self.request.route == Route::Responses { RESPONSE_PREFIX } else { "" };
+        [prefix, self.trace.id.as_str()].concat().into()
+    }
+
+    pub(super) fn rewrite_of(&self, id: &RequestId) -> IdRewrite {
+        self.earlier_ids.clone().with(id, self.public_id())
+    }
+
+    /// `first_bytes` of the engine's answer show under what name it stored the response.
+    pub(super) fn remember_response(&self, rank: &RankRef, id: &RequestId, first_bytes: &[u8]) {
+        if self.request.route != Route::Responses {
+            return;
+        }
+        let prefixed = format!("{RESPONSE_PREFIX}{id}");
+        let is_prefixed = memchr::memmem::find(first_bytes, prefixed.as_bytes()).is_some();
+        let stored = Stored {
+            instance: rank.instance.clone(),
+            id: id.clone(),
+            prefix: if is_prefixed { RESPONSE_PREFIX } else { "" },
+            ids: self.rewrite_of(id),
+        };
+        self.upstream.stored.remember(&self.public_id(), stored);
+    }
+
+    /// Dropping the future aborts the leg.
+    pub(super) fn send_leg(
+        &self,
+        connection: Box<Connection>,
+        to: &RankRef,
+        sequence: &Sequence,
+        id: &RequestId,
+        leg: Leg,
+    ) -> impl Future<Output = Result<Received, LegError>> + Send + use<> {
+        let uri = Uri::from_static(self.request.route.path());
+        let body = self.request.leg_body(sequence, id.json(), leg);
+        let mut request = engine_request(&to.instance, Method::POST, uri, &self.headers, body);
+        let headers = request.headers_mut();
+        headers.extend(HeaderValue::from_maybe_shared(id.bytes()).ok().map(|id| (REQUEST_ID, id)));
+        if to.instance.topology.dp_size() > 1 {
+            headers.insert(DP_RANK, to.rank.into());
+        }
+        let span = self.upstream.telemetry.start_leg(&self.trace, to, headers);
+        let reading = Reading {
+            route: Some(self.request.route),
+            ids: self.rewrite_of(id),
+            max_bytes: self.config.settings.max_payload_size.get(),
+            keep_alives: self.keep_alives.clone(),
+        };
+        async move {
+            let mut received = exchange(connection, request, &reading).await;
+            match &mut received {
+                Ok(Received::Stream(stream)) => stream.span = span,
+                Ok(Received::Whole(_)) => {}
+                Err(error) => span.fail(error),
+            }
+            received
+        }
+    }
+}
+
+impl Surroundings for Job {
+    /// The request's own id for its first attempt, so that one search finds it in every log.
+    fn next_nonce(&self) -> Nonce {
+        if self.trace.count_attempt() == 1 { self.trace.id } else { Nonce::fresh() }
+    }
+
+    fn spend_retry(&self) -> bool {
+        self.upstream.retry_budget.lock().spend(Instant::now())
+    }
+
+    fn can_serve(&self, demand: &Demand) -> bool {
+        self.upstream.placer.read(|scheduler| scheduler.can_serve(demand))
+    }
+
+    fn serving(&self, role: Role) -> Vec<Arc<Instance>> {
+        self.upstream.fleet.read(|fleet| fleet.serving(role).cloned().collect())
+    }
+
+    fn evidence(&self, ticket: Ticket) -> Evidence {
+        self.upstream.placer.read(|scheduler| scheduler.evidence(ticket))
+    }
+
+    fn last_progress(&self, instance: &Instance) -> Option<Instant> {
+        self.upstream.fleet.read_member(instance, |member| member.last_progress)
+    }
+
+    fn has_died_since(&self, instance: &Instance, time: Instant) -> bool {
+        // One that has been forgotten or replaced is dead too.
+        self.upstream
+            .fleet
+            .read_member(instance, |member| member.died >= Some(time))
+            .unwrap_or(true)
+    }
+
+    fn allows(&self, host: &Host) -> bool {
+        let rules = &self.upstream.address_rules;
+        host.ip().map_or(rules.is_open(), |ip| rules.check(ip).is_ok())
+    }
+}

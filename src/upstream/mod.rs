@@ -1,0 +1,94 @@
+//! Talks to the engines: connections, legs, release frames, and the relay of answers.
+//!
+//! It decides nothing. `fan_out` starts a `driver` for each of a request's sequences, and the
+//! driver does what that sequence's machine in `request` says.
+
+mod answer;
+mod buffers;
+mod call;
+mod connection;
+mod driver;
+mod exchange;
+mod fan_out;
+mod job;
+mod notifier;
+mod questions;
+mod relay;
+mod stored;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+
+pub use answer::{Answer, EventBatch, StreamState};
+pub use buffers::{BufferBudget, Reservation};
+pub use call::Call;
+pub use connection::close_idle_connections;
+pub use fan_out::serve;
+pub use job::Job;
+pub use notifier::Notifier;
+use stored::StoredResponses;
+
+use crate::fleet::{AddressRules, Outage};
+use crate::placement::{LiveFleet, Placer};
+use crate::request::{Blame, RetryBudget};
+use crate::schedule::{Event, RankRef};
+use crate::telemetry::Telemetry;
+
+/// What the sequences of all requests share.
+pub struct Upstream {
+    fleet: Arc<LiveFleet>,
+    placer: Arc<Placer>,
+    telemetry: Arc<Telemetry>,
+    address_rules: AddressRules,
+    notifier: Notifier,
+    retry_budget: Mutex<RetryBudget>,
+    stored: StoredResponses,
+    /// One for each sequence. They outlive their clients, to free blocks.
+    drivers: TaskTracker,
+}
+
+impl Upstream {
+    pub fn new(
+        fleet: Arc<LiveFleet>,
+        placer: Arc<Placer>,
+        telemetry: Arc<Telemetry>,
+        address_rules: AddressRules,
+        notifier: Notifier,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            fleet,
+            placer,
+            telemetry,
+            address_rules,
+            notifier,
+            retry_budget: Mutex::new(RetryBudget::new(Instant::now())),
+            stored: StoredResponses::default(),
+            drivers: TaskTracker::new(),
+        })
+    }
+
+    /// Returns when no sequence has blocks left to free.
+    pub async fn finish(&self) {
+        self.drivers.close();
+        self.drivers.wait().await;
+    }
+
+    fn blame(&self, rank: &RankRef, blame: Blame) {
+        let now = Instant::now();
+        if blame == Blame::Down {
+            return self
+                .fleet
+                .change_member(&rank.instance, |x| x.record_outage(Outage::Refused, now));
+        }
+        let is_ejected = || self.placer.read(|scheduler| scheduler.is_ejected(rank, now));
+        let was_ejected = is_ejected();
+        self.placer.apply(Event::RankFailed(rank));
+        if !was_ejected && is_ejected() {
+            let name = rank.instance.name();
+            tracing::warn!("ejected {name} rank {} for a while: it keeps failing", rank.rank);
+        }
+    }
+}
