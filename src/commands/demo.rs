@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Proxy;
 use super::remote::{Client, RemoteError, root_cause, successful};
 use super::{CommandResult, print};
-use crate::sim::{Engine, Fabric, Leg, Spec, text};
+use crate::sim::{Engine, Fabric, ReceivedRequest, Spec, text};
 
 const PROMPT: &str = "Name some things in a forest:";
 const TOKENS: u64 = 8;
@@ -93,7 +93,7 @@ pub async fn run(proxy: Proxy, options: DemoOptions) -> CommandResult {
     print(&format!("\nThe client sent:\n  {request}"));
     for engine in &engines {
         let role = if engine.spec().prefill { "Prefill" } else { "Decode" };
-        for Leg { body, .. } in engine.legs() {
+        for ReceivedRequest { body, .. } in engine.legs() {
             print(&format!("\n{role} {} got:\n  {body}", engine.address));
         }
     }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::engine::{Life, remember};
 use super::generation::Generation;
 use super::replies::{Api, error};
-use super::{Leg, Spec, text, validation};
+use super::{ReceivedRequest, Spec, text, validation};
 
 fn cache_config(spec: &Spec) -> String {
     let blocks = spec.kv_tokens / 16 / spec.context_parallel * u64::from(spec.dp);
@@ -57,7 +57,7 @@ fn models(life: &Life) -> Value {
     json!({"object": "list", "data": life.models.lock().iter().map(card).collect::<Vec<_>>()})
 }
 
-fn is_authorized(life: &Life, leg: &Leg) -> bool {
+fn is_authorized(life: &Life, leg: &ReceivedRequest) -> bool {
     let presented = leg.headers.get("authorization").and_then(|value| value.to_str().ok());
     let guarded = leg.path.starts_with("/v1") || leg.path.starts_with("/inference");
     !guarded
@@ -68,7 +68,7 @@ pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<R
     let (head, body) = request.into_parts();
     let raw = body.collect().await.map_err(io::Error::other)?.to_bytes();
     let body = serde_json::from_slice(&raw).unwrap_or_default();
-    let leg = Leg { path: head.uri.path().into(), headers: head.headers, raw, body };
+    let leg = ReceivedRequest { path: head.uri.path().into(), headers: head.headers, raw, body };
     if head.method == "POST" {
         remember(&life.legs, leg.clone());
     }

@@ -11,15 +11,33 @@ pub struct Peer {
     pub notify: u16,
 }
 
-fn parse_address(text: &str) -> Result<Peer, String> {
+/// Why the connector brings its engine down.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum ConnectorError {
+    #[error("Malformed zmq_address {0:?}")]
+    MalformedAddress(String),
+    #[error("Cannot parse peer zmq_address from request_id: {0:?}")]
+    NoPeerInId(String),
+    #[error("KeyError: {0}")]
+    MissingKey(&'static str),
+    #[error("TypeError: {0}")]
+    WrongType(&'static str),
+    #[error("0.{minor} does not know the frame {frame:?}")]
+    UnknownFrame { minor: u32, frame: Vec<u8> },
+    /// A request that one transfer cannot serve.
+    #[error("{0}")]
+    Misuse(&'static str),
+}
+
+fn parse_address(text: &str) -> Result<Peer, ConnectorError> {
     let value =
         |name: &str| text.split(',').find_map(|item| item.strip_prefix(name)?.strip_prefix(':'));
     let peer = || {
-        let (handshake, notify) =
-            (value("handshake")?.parse().ok()?, value("notify")?.parse().ok()?);
+        let handshake = value("handshake")?.parse().ok()?;
+        let notify = value("notify")?.parse().ok()?;
         Some(Peer { host: value("host")?.into(), handshake, notify })
     };
-    peer().ok_or_else(|| format!("Malformed zmq_address {text:?}"))
+    peer().ok_or_else(|| ConnectorError::MalformedAddress(text.into()))
 }
 
 fn slot(id: &str, decode_slot: bool) -> Option<&str> {
@@ -43,7 +61,7 @@ fn explicit(params: &Value) -> Option<Peer> {
     })
 }
 
-pub fn find_peer(spec: &Spec, id: &str, params: &Value) -> Result<Peer, String> {
+pub fn find_peer(spec: &Spec, id: &str, params: &Value) -> Result<Peer, ConnectorError> {
     let notifies_itself = !spec.read && (20..=22).contains(&spec.minor);
     let embedded = || slot(id, spec.prefill || notifies_itself).map(parse_address);
     let found = match spec.minor {
@@ -52,27 +70,27 @@ pub fn find_peer(spec: &Spec, id: &str, params: &Value) -> Result<Peer, String> 
         24..=27 => explicit(params).map(Ok).or_else(embedded),
         _ => embedded().or_else(|| explicit(params).map(Ok)),
     };
-    found.unwrap_or_else(|| Err(format!("Cannot parse peer zmq_address from request_id: {id:?}")))
+    found.unwrap_or_else(|| Err(ConnectorError::NoPeerInId(id.into())))
 }
 
-pub fn transfer_id(spec: &Spec, params: &Value) -> Result<String, String> {
+pub fn transfer_id(spec: &Spec, params: &Value) -> Result<String, ConnectorError> {
     let mut required = vec!["remote_engine_id", "remote_block_ids"];
     required.extend((spec.minor <= 19).then_some("remote_port"));
     let always_read = spec.minor <= 30 || !spec.read;
     if let Some(key) =
         required.into_iter().find(|key| spec.prefill && always_read && params.get(key).is_none())
     {
-        return Err(format!("KeyError: {key}"));
+        return Err(ConnectorError::MissingKey(key));
     }
     for key in
         ["tp_size", "remote_tp_size", "remote_dp_size", "remote_dp_size_local", "remote_dp_rank"]
     {
         if params.get(key).is_some_and(|number| !number.is_u64()) {
-            return Err(format!("TypeError: {key}"));
+            return Err(ConnectorError::WrongType(key));
         }
     }
     let id = params["transfer_id"].as_str().filter(|id| id.starts_with("tx"));
-    id.map(Into::into).ok_or_else(|| "KeyError: transfer_id".into())
+    id.map(Into::into).ok_or(ConnectorError::MissingKey("transfer_id"))
 }
 
 /// The peer's global DP rank that `params` lead to. `None` dials a port where nothing listens.
@@ -84,8 +102,8 @@ pub fn locate(own: &Spec, peer: &Spec, host: &str, params: &Value) -> Option<u32
     if tp.unwrap_or(own.tp) != peer.tp || (peer.spans_tp() && hosts != peer.host_list()) {
         return None;
     }
-    let (size, rank) =
-        (number("remote_dp_size").unwrap_or(1), number("remote_dp_rank").unwrap_or(0));
+    let size = number("remote_dp_size").unwrap_or(1);
+    let rank = number("remote_dp_rank").unwrap_or(0);
     if own.read {
         // Every rank is dialled on the one host.
         let pod = (0..peer.dp).find(|rank| peer.pod_host(*rank) == host)?;

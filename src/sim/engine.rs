@@ -48,13 +48,14 @@ pub enum Fault {
 
 /// A POST as the engine received it.
 #[derive(Debug, Clone)]
-pub struct Leg {
+pub struct ReceivedRequest {
     pub path: String,
     pub headers: HeaderMap,
     pub raw: Bytes,
     pub body: Value,
 }
 
+/// One run of an engine, from its start until it is killed. A restart begins another.
 pub struct Life {
     pub number: usize,
     pub spec: Spec,
@@ -64,7 +65,7 @@ pub struct Life {
     /// The spec's models, and then the adapters that are loaded.
     pub models: Mutex<Vec<String>>,
     pub faults: Mutex<VecDeque<Fault>>,
-    pub legs: Mutex<VecDeque<Leg>>,
+    pub legs: Mutex<VecDeque<ReceivedRequest>>,
     pub stored: Mutex<VecDeque<Value>>,
     /// While false, nothing is scheduled.
     pub open: watch::Sender<bool>,
@@ -121,12 +122,14 @@ impl Engine {
         http: u16,
         notify: u16,
     ) -> io::Result<Self> {
-        let (zmq, head) = (zmq::Context::new(), spec.hosts[0]);
+        let zmq = zmq::Context::new();
+        let head = spec.hosts[0];
         let listeners = sockets::bind(&zmq, &spec, notify)?;
         let socket = if head.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
         socket.bind(SocketAddr::new(head, http))?;
-        let (address, listener) = (socket.local_addr()?, socket.listen(8192)?);
+        let address = socket.local_addr()?;
+        let listener = socket.listen(8192)?;
         let ping = sockets::ping(&spec, address.port(), notify);
         let number = fabric.nodes().add(spec.clone(), address.port(), notify);
         let life = Arc::new(Life {
@@ -211,7 +214,7 @@ impl Engine {
     }
 
     /// The latest POSTs, oldest first.
-    pub fn legs(&self) -> Vec<Leg> {
+    pub fn legs(&self) -> Vec<ReceivedRequest> {
         self.life.legs.lock().iter().cloned().collect()
     }
 

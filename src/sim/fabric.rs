@@ -65,18 +65,17 @@ pub struct Nodes {
 
 impl Nodes {
     pub fn add(&mut self, spec: Spec, handshake: u16, notify: u16) -> usize {
-        let (computing, held, announced, allocations, closed) = Default::default();
         let node = Node {
             spec,
             handshake,
             notify,
             crashed: false,
             drops_kv: false,
-            computing,
-            held,
-            announced,
-            allocations,
-            closed,
+            computing: HashSet::new(),
+            held: HashMap::new(),
+            announced: HashMap::new(),
+            allocations: HashMap::new(),
+            closed: HashSet::new(),
         };
         self.lives += 1;
         self.alive.insert(self.lives, node);

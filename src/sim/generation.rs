@@ -14,11 +14,11 @@ use serde_json::Value;
 use super::engine::{Life, remember};
 use super::replies::{Api, Envelope, error, error_body};
 use super::transfer::Transfer;
-use super::{Fault, Leg, text, validation};
+use super::{Fault, ReceivedRequest, text, validation};
 
 pub struct Generation {
     life: Arc<Life>,
-    leg: Leg,
+    leg: ReceivedRequest,
     envelope: Envelope,
     fault: Option<Fault>,
     transfer: Option<Transfer>,
@@ -49,7 +49,7 @@ impl Drop for Generation {
 }
 
 impl Generation {
-    pub fn new(life: Arc<Life>, api: Api, leg: Leg) -> Self {
+    pub fn new(life: Arc<Life>, api: Api, leg: ReceivedRequest) -> Self {
         let fault = life.faults.lock().pop_front();
         let aborted_after = match fault {
             Some(Fault::AbortAfter(tokens)) => Some(tokens),
@@ -75,7 +75,9 @@ impl Generation {
     }
 
     fn rejection(&self) -> Option<Response> {
-        let (spec, body, envelope) = (&self.life.spec, &self.leg.body, &self.envelope);
+        let spec = &self.life.spec;
+        let body = &self.leg.body;
+        let envelope = &self.envelope;
         let previous = body["previous_response_id"].as_str();
         if !self.life.models.lock().contains(&envelope.model) {
             return Some(error(404, &format!("The model `{}` does not exist.", envelope.model)));
@@ -103,7 +105,8 @@ impl Generation {
         if self.leg.body["stream"] == true {
             return Ok(self.stream());
         }
-        let (mut answer, mut echo) = (String::new(), Value::Null);
+        let mut answer = String::new();
+        let mut echo = Value::Null;
         if let Err(reason) = self.obtain_kv().await {
             return Ok(error(500, reason));
         }
@@ -141,7 +144,8 @@ impl Generation {
             let _tokenizing = Counted::new(&life.tokenizing);
             tokio::time::sleep(time).await;
         }
-        let (spec, _waiting) = (&life.spec, Counted::new(&life.waiting));
+        let spec = &life.spec;
+        let _waiting = Counted::new(&life.waiting);
         if let Some(Fault::Stall(time)) = self.fault {
             tokio::time::sleep(time).await;
         }

@@ -17,6 +17,6 @@ mod validation;
 
 #[cfg(any(test, fuzzing))]
 pub use connector::find_peer;
-pub use engine::{Engine, Fault, Leg};
+pub use engine::{Engine, Fault, ReceivedRequest};
 pub use fabric::Fabric;
 pub use spec::Spec;

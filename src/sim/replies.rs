@@ -5,7 +5,7 @@ use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::Leg;
+use super::ReceivedRequest;
 
 pub fn error_body(code: u16, message: &str) -> Value {
     let kind = match code {
@@ -72,12 +72,12 @@ impl Api {
     }
 
     /// The id of the cleanup request, which never comes from the header.
-    pub fn body_id(self, leg: &Leg) -> String {
+    pub fn body_id(self, leg: &ReceivedRequest) -> String {
         let given = leg.body["request_id"].as_str().filter(|_| self != Self::Messages);
         given.map_or_else(|| format!("{:016x}", fastrand::u64(..)), Into::into)
     }
 
-    pub fn reply_id(self, leg: &Leg) -> String {
+    pub fn reply_id(self, leg: &ReceivedRequest) -> String {
         let header = leg.headers.get("x-request-id").and_then(|id| id.to_str().ok());
         let id = header
             .filter(|_| self != Self::Responses)
@@ -110,7 +110,9 @@ fn named(name: &str, mut data: Value) -> String {
 
 impl Envelope {
     fn usage(&self) -> Value {
-        let (prompt, cached, tokens) = (self.prompt_tokens, self.cached_tokens, self.tokens);
+        let prompt = self.prompt_tokens;
+        let cached = self.cached_tokens;
+        let tokens = self.tokens;
         match self.api {
             Api::Responses => {
                 json!({"input_tokens": prompt, "output_tokens": tokens, "input_tokens_details": {"cached_tokens": cached}})

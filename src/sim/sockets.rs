@@ -10,6 +10,7 @@ use std::time::Instant;
 use serde_json::{Value, json};
 
 use super::Spec;
+use super::connector::ConnectorError;
 use super::engine::Life;
 
 const POLL_MILLIS: i64 = 20;
@@ -33,15 +34,16 @@ fn socket(
 pub fn bind(zmq: &zmq::Context, spec: &Spec, base: u16) -> zmq::Result<Listeners> {
     let ranks = (0..spec.dp).flat_map(|dp| (0..spec.tp).map(move |tp| (dp, tp)));
     let listen = |(dp, tp): (u32, u32)| {
-        let (host, offset) =
-            (spec.hosts[(dp / spec.dp_local()) as usize], dp % spec.dp_local() * spec.tp + tp);
+        let host = spec.hosts[(dp / spec.dp_local()) as usize];
+        let offset = dp % spec.dp_local() * spec.tp + tp;
         Ok((dp, socket(zmq, zmq::ROUTER, SocketAddr::new(host, base + offset as u16))?))
     };
     ranks.map(listen).collect()
 }
 
 pub fn ping(spec: &Spec, http: u16, notify: u16) -> Value {
-    let (role, host) = (if spec.prefill { "P" } else { "D" }, spec.head());
+    let role = if spec.prefill { "P" } else { "D" };
+    let host = spec.head();
     let mut ping = match spec.minor {
         ..=19 => {
             json!({"type": "register", "role": role, "index": "1", "handshake_port": http, "notify_port": notify,
@@ -60,7 +62,7 @@ pub fn ping(spec: &Spec, http: u16, notify: u16) -> Value {
 }
 
 /// The transfer that a frame is about, or why it ends the listener.
-fn understand(spec: &Spec, frame: &[u8]) -> Result<String, String> {
+fn parse_frame(spec: &Spec, frame: &[u8]) -> Result<String, ConnectorError> {
     let message: Value = rmp_serde::from_slice(frame).unwrap_or_default();
     let known = match message["type"].as_str() {
         Some("release") => spec.prefill && spec.minor >= 24,
@@ -73,10 +75,10 @@ fn understand(spec: &Spec, frame: &[u8]) -> Result<String, String> {
     let transfer = message["transfer_id"].as_str().filter(|_| known);
     transfer
         .map(Into::into)
-        .ok_or_else(|| format!("0.{} does not know the frame {frame:?}", spec.minor))
+        .ok_or_else(|| ConnectorError::UnknownFrame { minor: spec.minor, frame: frame.into() })
 }
 
-fn act(life: &Life, rank: u32, transfer: &str) {
+fn handle_frame(life: &Life, rank: u32, transfer: &str) {
     let mut nodes = life.fabric.nodes();
     if !life.spec.prefill {
         return nodes.end_write(life.number, transfer, None);
@@ -97,10 +99,13 @@ pub fn serve(
     proxy: SocketAddr,
     ping: &Value,
 ) -> io::Result<std::thread::JoinHandle<()>> {
-    let (dealer, life) = (socket(zmq, zmq::DEALER, proxy)?, life.clone());
+    let dealer = socket(zmq, zmq::DEALER, proxy)?;
+    let life = life.clone();
     let ping = rmp_serde::to_vec(ping).map_err(io::Error::other)?;
-    // Blocks are freed only when every TP rank has heard.
-    let (mut next_ping, mut heard) = (Instant::now(), HashMap::<(u32, String), u32>::new());
+    let mut next_ping = Instant::now();
+    // Blocks are freed only when every TP rank has heard, so frames are counted for each DP rank
+    // and transfer.
+    let mut heard = HashMap::<(u32, String), u32>::new();
     std::thread::Builder::new().name("sim".into()).spawn(move || {
         while life.fabric.nodes().alive.contains_key(&life.number) {
             if Instant::now() >= next_ping && !life.pings_stalled.load(Relaxed) {
@@ -112,14 +117,14 @@ pub fn serve(
             let _ = zmq::poll(&mut items, POLL_MILLIS);
             for (rank, socket) in &listeners {
                 while let Ok(frames) = socket.recv_multipart(zmq::DONTWAIT) {
-                    match understand(&life.spec, &frames[1]) {
+                    match parse_frame(&life.spec, &frames[1]) {
                         Ok(transfer) => *heard.entry((*rank, transfer)).or_default() += 1,
-                        Err(reason) => life.fabric.nodes().crash(life.number, reason),
+                        Err(error) => life.fabric.nodes().crash(life.number, error.to_string()),
                     }
                 }
             }
             for ((rank, transfer), _) in heard.extract_if(|_, ranks| *ranks >= life.spec.tp) {
-                act(&life, rank, &transfer);
+                handle_frame(&life, rank, &transfer);
             }
         }
     })

@@ -6,12 +6,12 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::connector::{self, Peer};
+use super::connector::{self, ConnectorError, Peer};
 use super::engine::Life;
 use super::fabric::{Allocation, Held, Nodes};
 use super::replies::Api;
 use super::text::GARBAGE;
-use super::{Fault, Leg};
+use super::{Fault, ReceivedRequest};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Stage {
@@ -33,7 +33,7 @@ pub struct Transfer {
 }
 
 /// What one transfer cannot serve. vLLM hangs, corrupts or crashes; all are reported as crashes.
-fn misuse(life: &Life, api: Api, leg: &Leg) -> Option<&'static str> {
+fn misuse(life: &Life, api: Api, leg: &ReceivedRequest) -> Option<&'static str> {
     let sampling = api.sampling(&leg.body);
     let prompt_logprobs = !sampling["prompt_logprobs"].is_null()
         || (leg.body["echo"] == true && !leg.body["logprobs"].is_null());
@@ -48,8 +48,9 @@ fn misuse(life: &Life, api: Api, leg: &Leg) -> Option<&'static str> {
 }
 
 impl Transfer {
-    pub fn of(life: &Arc<Life>, api: Api, leg: &Leg, request_id: &str) -> Option<Self> {
-        let (spec, params) = (&life.spec, leg.body["kv_transfer_params"].clone());
+    pub fn of(life: &Arc<Life>, api: Api, leg: &ReceivedRequest, request_id: &str) -> Option<Self> {
+        let spec = &life.spec;
+        let params = leg.body["kv_transfer_params"].clone();
         if params[if spec.prefill { "do_remote_decode" } else { "do_remote_prefill" }] != true {
             return None;
         }
@@ -61,12 +62,13 @@ impl Transfer {
         let rank = header.unwrap_or_else(|| fastrand::u32(..spec.dp));
         let parsed =
             match misuse(life, api, leg).or((rank >= spec.dp).then_some("a rank out of range")) {
-                Some(reason) => Err(reason.into()),
+                Some(reason) => Err(ConnectorError::Misuse(reason)),
                 None => connector::find_peer(spec, request_id, &params)
                     .and_then(|peer| Ok((peer, connector::transfer_id(spec, &params)?))),
             };
         let mut nodes = life.fabric.nodes();
-        let (peer, id) = parsed.map_err(|reason| nodes.crash(life.number, reason)).ok()?;
+        let (peer, id) =
+            parsed.map_err(|error| nodes.crash(life.number, error.to_string())).ok()?;
         nodes.get(life.number)?.computing.insert(id.clone());
         let cleans_up = !spec.prefill && spec.minor >= 21 && api != Api::Generate;
         let cleanup_id = cleans_up.then(|| api.body_id(leg));
@@ -85,9 +87,10 @@ impl Transfer {
         self.cleanup_id = None;
     }
 
-    /// Such a failure skips every cleanup.
+    /// vLLM runs no cleanup for a request that fails inside the engine, so dropping this does none.
     pub fn fail_in_engine(&mut self) {
-        (self.stage, self.cleanup_id) = (Stage::Done, None);
+        self.stage = Stage::Done;
+        self.cleanup_id = None;
     }
 
     /// The peer's life and DP rank.
@@ -147,8 +150,10 @@ impl Transfer {
 
     /// Ends the request normally. Returns the reply's `kv_transfer_params`.
     pub fn finish(&mut self, kv: u64, by_length: bool, fault: Option<Fault>) -> Value {
-        (self.stage, self.cleanup_id) = (Stage::Done, None);
-        let (life, mut nodes) = (&self.life, self.life.fabric.nodes());
+        self.stage = Stage::Done;
+        self.cleanup_id = None;
+        let life = &self.life;
+        let mut nodes = self.life.fabric.nodes();
         if !by_length && life.spec.prefill && !life.spec.read && life.spec.minor <= 27 {
             nodes.crash(life.number, "a WRITE prefill ended on EOS".into());
         }
@@ -168,7 +173,8 @@ impl Transfer {
     }
 
     fn echo(&self) -> Value {
-        let (life, spec) = (&self.life, &self.life.spec);
+        let life = &self.life;
+        let spec = &self.life.spec;
         let blocks = if spec.minor >= 30 { json!([[life.number]]) } else { json!([life.number]) };
         let host = spec.pod_host(self.rank);
         let all = [
@@ -196,7 +202,8 @@ impl Transfer {
 
     /// A decode request that ends before it is scheduled, which the cleanup request does too.
     fn abort_unscheduled(&self, nodes: &mut Nodes) {
-        let (spec, prefill) = (&self.life.spec, nodes.find(&self.peer));
+        let spec = &self.life.spec;
+        let prefill = nodes.find(&self.peer);
         match (spec.read, spec.minor, prefill) {
             (true, 24 | 25, _) => nodes.crash(self.life.number, "a read into no blocks".into()),
             (true, 31.., Some(prefill)) | (false, 24.., Some(prefill)) => {
@@ -209,16 +216,17 @@ impl Transfer {
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        let (life, mut nodes) = (&self.life, self.life.fabric.nodes());
+        let life = &self.life;
+        let mut nodes = self.life.fabric.nodes();
         let Some(own) = nodes.get(life.number) else { return };
         own.computing.remove(&self.id);
         if let Some(allocation) = own.allocations.get_mut(&self.id) {
             allocation.forgotten = life.spec.minor <= 34;
         }
-        if let Some(Err(reason)) =
+        if let Some(Err(error)) =
             self.cleanup_id.as_ref().map(|id| connector::find_peer(&life.spec, id, &self.params))
         {
-            return nodes.crash(life.number, reason);
+            return nodes.crash(life.number, error.to_string());
         }
         let cleanup_acts =
             self.cleanup_id.is_some() && (life.spec.read || self.stage != Stage::Allocated);

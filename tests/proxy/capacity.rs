@@ -44,8 +44,9 @@ async fn a_conversation_that_the_index_has_forgotten_goes_back_to_its_prefill() 
         }
     }
     for conversation in &conversations {
-        let is_turn =
-            |leg: &crate::sim::Leg| conversation.starts_with(leg.body["prompt"].as_str().unwrap());
+        let is_turn = |leg: &crate::sim::ReceivedRequest| {
+            conversation.starts_with(leg.body["prompt"].as_str().unwrap())
+        };
         assert_eq!(fleet.prefills.iter().filter(|x| x.legs().iter().any(is_turn)).count(), 1);
     }
 }
