@@ -4,7 +4,7 @@
 
 use std::borrow::Cow;
 
-/// No number or flag is this long.
+/// No number or flag is this long, so a longer value need not be read.
 const MAX_SCALAR_BYTES: usize = 256;
 
 fn scalar_text(raw: &[u8]) -> Option<Cow<'_, str>> {

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use super::Rope;
 use super::scan::{self, JsonError, MAX_DEPTH};
 
-/// No API has a twentieth of this. It bounds the index of a hostile body.
+/// Each key takes an entry in the index, so a hostile body's must be bounded. No API has a
+/// twentieth of this many.
 const MAX_KEYS: usize = 4096;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 

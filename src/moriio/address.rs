@@ -124,7 +124,9 @@ impl FromStr for KvAddress {
             let form = Expected("host:HOST,handshake:PORT,notify:PORT");
             found.map(|(_, value)| value.trim()).ok_or(form)
         };
-        let (host, handshake, notify) = (item("host")?, item("handshake")?, item("notify")?);
+        let host = item("host")?;
+        let handshake = item("handshake")?;
+        let notify = item("notify")?;
         Ok(Self { host: host.parse()?, handshake: port(handshake)?, notify: port(notify)? })
     }
 }

@@ -131,7 +131,8 @@ pub struct Capabilities {
     pub responses_rank_header: bool,
     /// WRITE prefill survives a leg that ends without handing over.
     pub survives_missed_write: bool,
-    /// `/v1/messages` has `min_tokens`, without which a hand-over cannot be forced.
+    /// `/v1/messages` has `min_tokens`. Prefill hands off only if it ends by length, and without
+    /// that field it may stop early.
     pub messages_route: bool,
     pub generate_route: bool,
     /// The connector can measure a prompt that is embeddings and no token ids.

@@ -55,13 +55,16 @@ impl Side<'_> {
     }
 
     fn describe(&self, transfer: TransferId, out: &mut Vec<u8>) -> std::io::Result<()> {
-        let (KvAddress { host, handshake, notify }, layout) = (&*self.kv, &*self.topology);
+        let KvAddress { host, handshake, notify } = &*self.kv;
+        let topology = &*self.topology;
         write!(out, r#""transfer_id":"{transfer}","remote_host":"{host}","remote_hosts":"#)?;
-        for (index, node) in layout.hosts().iter().enumerate() {
+        for (index, node) in topology.hosts().iter().enumerate() {
             write!(out, r#"{}"{node}""#, if index == 0 { "[" } else { "," })?;
         }
         write!(out, r#"],"remote_port":{handshake},"remote_handshake_port":{handshake}"#)?;
-        let (tp, dp, local) = (layout.tp_size(), layout.dp_size(), layout.dp_size_local());
+        let tp = topology.tp_size();
+        let dp = topology.dp_size();
+        let local = topology.dp_size_local();
         write!(out, r#","remote_notify_port":{notify},"tp_size":{tp},"remote_tp_size":{tp}"#)?;
         write!(out, r#","remote_dp_size":{dp},"remote_dp_size_local":{local}"#)?;
         write!(out, r#","remote_dp_rank":{}}}"#, self.rank)
@@ -74,7 +77,8 @@ impl Side<'_> {
     }
 }
 
-/// Both keys must be present, even as null.
+/// Prefill's connector looks up `remote_engine_id` and `remote_block_ids` without a default, and
+/// dies if one is missing. So both are sent, as null.
 const NO_BLOCKS: &[u8] = br#""remote_engine_id":null,"remote_block_ids":null,"#;
 
 pub fn prefill_params(transfer: TransferId, decode: &Side) -> Bytes {
@@ -100,7 +104,7 @@ pub fn decode_params(
         out.extend_from_slice(NO_BLOCKS);
         withheld = &["remote_engine_id", "remote_block_ids"];
     }
-    // Keys that do not exist yet must reach decode too.
+    // A later vLLM may hand off keys that the proxy does not know, so the rest are passed on.
     for (key, member) in handoff.iter().flat_map(|handoff| handoff.echo.members()) {
         if !OWN_KEYS.iter().chain(withheld).any(|own| own.as_bytes() == key) {
             out.extend_from_slice(member);
