@@ -6,6 +6,7 @@ mod sim;
 mod support;
 
 mod access;
+mod accounting;
 mod adapters;
 mod blocks;
 mod capacity;
@@ -16,6 +17,7 @@ mod deadlines;
 mod fan_out;
 mod keep_alives;
 mod late_handoffs;
+mod layers;
 mod legs;
 mod limits;
 mod memory;
