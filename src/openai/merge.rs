@@ -60,7 +60,9 @@ fn list(items: Vec<Rope>) -> Vec<Bytes> {
 
 /// `replies` are in the order of the parts. `None` means that one is not a completion.
 pub fn merge_replies(replies: Vec<Bytes>, samples: usize) -> Option<Bytes> {
-    let (mut first, mut choices, mut usage) = (None, Vec::new(), Value::Null);
+    let mut first = None;
+    let mut choices = Vec::new();
+    let mut usage = Value::Null;
     for (index, reply) in replies.into_iter().enumerate() {
         let reply = Object::parse(reply).ok()?;
         choices.extend(renumbered(&reply, index)?);

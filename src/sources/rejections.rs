@@ -35,14 +35,12 @@ impl Rejections {
         self.warnings.retain(|then| !long_ago(then));
         let warn = warned.as_ref().is_none_or(long_ago) && self.warnings.len() < MOST_WARNINGS;
         self.warnings.extend(warn.then_some(now));
-        let (sender, reason, warned) =
-            (sender.into(), reason.into(), warn.then_some(now).or(warned));
         self.recent.push_front(Rejection {
-            sender,
-            reason,
+            sender: sender.into(),
+            reason: reason.into(),
             count: count + 1,
             last_seen: now,
-            warned,
+            warned: warn.then_some(now).or(warned),
         });
         self.recent.truncate(REMEMBERED);
         warn
@@ -59,7 +57,8 @@ mod tests {
 
     #[test]
     fn warnings_are_rationed() {
-        let (mut log, now) = (Rejections::default(), Instant::now());
+        let mut log = Rejections::default();
+        let now = Instant::now();
         assert!(log.record("a", "bad", now));
         assert!(!log.record("a", "bad", now + Duration::from_secs(59)));
         let later = now + Duration::from_secs(60);

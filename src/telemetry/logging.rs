@@ -10,7 +10,7 @@ use tracing_subscriber::prelude::*;
 use super::LogWriter;
 use crate::config::{LogFormat, Settings};
 use crate::fleet::{Health, Member};
-use crate::moriio::Role;
+use crate::moriio::{Registration, Role};
 
 /// The target of lines that are written at every log level, because scripts depend on them.
 pub const ANNOUNCE: &str = "announce";
@@ -34,14 +34,17 @@ pub fn start_logging(settings: &Settings, writer: Arc<LogWriter>) {
 }
 
 pub fn log_state_change(before: &Member, after: &Member) {
-    let (instance, (state, reason)) = (&after.instance, after.state());
-    let (name, ping) = (instance.name(), &instance.registration);
+    let instance = &after.instance;
+    let name = instance.name();
+    let ping = &instance.registration;
+    let (state, reason) = after.state();
     if before.health == Health::Starting && after.is_serving() {
         let role = if ping.role == Role::Prefill { "Prefill" } else { "Decode" };
         let version = instance.profile.version.as_deref().unwrap_or("unknown");
-        let (mode, tp, dp) = (ping.mode.name(), ping.tp_size, ping.dp_size);
+        let mode = ping.mode.name();
+        let Registration { tp_size, dp_size, .. } = ping;
         // Scripts count the toy proxy's phrase or vllm-router's, one line to an instance.
-        tracing::info!(target: ANNOUNCE, "Registered {role} {name} (Add {role}): {mode}, TP {tp}, DP {dp}, vLLM {version}");
+        tracing::info!(target: ANNOUNCE, "Registered {role} {name} (Add {role}): {mode}, TP {tp_size}, DP {dp_size}, vLLM {version}");
         if let Some(hazard) = instance.hazard() {
             tracing::warn!("{name}: {hazard}");
         }
