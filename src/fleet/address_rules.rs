@@ -16,6 +16,14 @@ const METADATA: [IpAddr; 2] = [
     IpAddr::V6(Ipv6Addr::new(0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254)),
 ];
 
+#[derive(Debug, thiserror::Error)]
+pub enum ForbiddenAddress {
+    #[error("{0} is link-local, multicast, unspecified or for metadata")]
+    Special(IpAddr),
+    #[error("{0} is outside --allow-instance")]
+    Unlisted(IpAddr),
+}
+
 impl AddressRules {
     pub fn new(allowed: &[IpNet]) -> Self {
         Self { allowed: allowed.to_vec() }
@@ -25,17 +33,17 @@ impl AddressRules {
         self.allowed.is_empty()
     }
 
-    pub fn check(&self, address: IpAddr) -> Result<(), String> {
+    pub fn check(&self, address: IpAddr) -> Result<(), ForbiddenAddress> {
         let address = address.to_canonical();
         let special = match address {
             IpAddr::V4(v4) => v4.is_link_local() || v4.is_broadcast() || v4.octets()[0] == 0,
             IpAddr::V6(v6) => v6.is_unicast_link_local() || v6.is_unspecified(),
         };
         if special || address.is_multicast() || METADATA.contains(&address) {
-            return Err(format!("{address} is link-local, multicast, unspecified or for metadata"));
+            return Err(ForbiddenAddress::Special(address));
         }
         if !self.is_open() && !self.allowed.iter().any(|network| network.contains(&address)) {
-            return Err(format!("{address} is outside --allow-instance"));
+            return Err(ForbiddenAddress::Unlisted(address));
         }
         Ok(())
     }

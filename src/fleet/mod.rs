@@ -6,7 +6,7 @@ mod instance;
 mod pairing;
 mod registry;
 
-pub use address_rules::AddressRules;
+pub use address_rules::{AddressRules, ForbiddenAddress};
 pub use engine_report::{EngineReport, KvCapacity, RankReport};
 pub use instance::{Addresses, Instance, InstanceId, InstanceSettings, Model, Profile};
 pub use pairing::{mismatch, usable_prefill_ranks};

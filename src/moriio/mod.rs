@@ -15,5 +15,5 @@ pub use frames::{release_frame, write_failed_frame};
 pub use handoff::{Handoff, HandoffError};
 pub use ids::{Nonce, RequestId, TransferId};
 pub use params::{Side, decode_params, prefill_params};
-pub use ping::{Mode, Registration, Role, parse_ping};
+pub use ping::{Mode, PingError, Registration, Role, parse_ping};
 pub use topology::Topology;

@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 use super::Discovery;
 use super::monitor::Monitor;
 use super::probe::Prober;
+use super::rejections::Refusal;
 use super::replicas::{Envelope, Replicas};
 use super::resolve::resolve;
 use super::socket::Message;
@@ -25,7 +26,7 @@ const MOST_LOOKUPS: usize = 64;
 struct Resolved {
     ping: Registration,
     sender: Option<IpAddr>,
-    addresses: Result<Vec<Addresses>, String>,
+    addresses: Result<Vec<Addresses>, Refusal>,
 }
 
 pub struct Intake {
@@ -65,21 +66,20 @@ impl Intake {
         }
     }
 
-    fn reject(&self, sender: Option<IpAddr>, reason: &str) {
+    fn reject(&self, sender: Option<IpAddr>, refusal: &Refusal) {
+        let reason = refusal.to_string();
         let sender = sender.map_or("an unknown sender".into(), |ip| ip.to_canonical().to_string());
         self.discovery.telemetry.metrics.rejected_pings.inc();
-        if self.discovery.rejections.lock().record(&sender, reason, Instant::now()) {
+        if self.discovery.rejections.lock().record(&sender, &reason, Instant::now()) {
             tracing::warn!("dropped a ping from {sender}: {reason}");
         }
     }
 
-    fn check_sender(&self, sender: Option<IpAddr>) -> Result<(), String> {
+    fn check_sender(&self, sender: Option<IpAddr>) -> Result<(), Refusal> {
         match sender {
-            Some(ip) => {
-                self.discovery.rules.check(ip).map_err(|problem| format!("its sender {problem}"))
-            }
+            Some(ip) => self.discovery.rules.check(ip).map_err(Refusal::ForbiddenSender),
             None if self.discovery.rules.is_open() => Ok(()),
-            None => Err("its sender cannot be checked against --allow-instance".into()),
+            None => Err(Refusal::UnknownSender),
         }
     }
 
@@ -87,13 +87,13 @@ impl Intake {
         &self,
         senders: [Option<IpAddr>; 2],
         payload: &[u8],
-    ) -> Result<Option<Registration>, String> {
+    ) -> Result<Option<Registration>, Refusal> {
         senders.into_iter().try_for_each(|sender| self.check_sender(sender))?;
         let most = self.discovery.config.settings.max_ping_bytes;
         if payload.len() > most as usize {
-            return Err(format!("it is over max_ping_bytes, which is {most}"));
+            return Err(Refusal::TooLarge(most));
         }
-        parse_ping(payload).map_err(|error| error.to_string())
+        Ok(parse_ping(payload)?)
     }
 
     fn hear(&mut self, message: &Message) {
@@ -149,7 +149,7 @@ impl Intake {
             Err(reason) => return self.reject(sender, &reason),
         };
         if !discovery.fleet.read(|fleet| fleet.has_room_for(&ping.http, most)) {
-            return self.reject(sender, &format!("max_instances, which is {most}, are registered"));
+            return self.reject(sender, &Refusal::FleetFull(most));
         }
         self.registrations += 1;
         let id = InstanceId(self.registrations);

@@ -3,10 +3,32 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use crate::fleet::ForbiddenAddress;
+use crate::moriio::{Host, PingError};
+
 const REMEMBERED: usize = 32;
 const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(60);
 /// In that time, over all senders and reasons.
 const MOST_WARNINGS: usize = 32;
+
+/// Why a ping is turned away.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("its sender {0}")]
+    ForbiddenSender(#[source] ForbiddenAddress),
+    #[error("its sender cannot be checked against --allow-instance")]
+    UnknownSender,
+    #[error("it is over max_ping_bytes, which is {0}")]
+    TooLarge(u32),
+    #[error(transparent)]
+    Malformed(#[from] PingError),
+    #[error("{field} names {host}, which does not resolve")]
+    Unresolved { field: &'static str, host: Host },
+    #[error("{field} names {host}, and {source}")]
+    ForbiddenHost { field: &'static str, host: Host, source: ForbiddenAddress },
+    #[error("max_instances, which is {0}, are registered")]
+    FleetFull(usize),
+}
 
 #[derive(Debug, Clone)]
 pub struct Rejection {

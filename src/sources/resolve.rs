@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::Discovery;
+use super::rejections::Refusal;
 use crate::fleet::Addresses;
 use crate::moriio::{Host, Registration, Topology};
 
@@ -27,20 +28,27 @@ pub async fn lookup(host: &Host) -> Vec<IpAddr> {
 /// Every address of a host must pass, because an engine may dial any of them.
 async fn vet(
     discovery: &Discovery,
-    field: &str,
+    field: &'static str,
     host: &Host,
     required: bool,
-) -> Result<Vec<IpAddr>, String> {
+) -> Result<Vec<IpAddr>, Refusal> {
     let addresses = lookup(host).await;
     if addresses.is_empty() && (required || !discovery.rules.is_open()) {
-        return Err(format!("{field} names {host}, which does not resolve"));
+        return Err(Refusal::Unresolved { field, host: host.clone() });
     }
     let checked = addresses.iter().try_for_each(|address| discovery.rules.check(*address));
-    checked.map(|()| addresses).map_err(|problem| format!("{field} names {host}, and {problem}"))
+    checked.map(|()| addresses).map_err(|source| Refusal::ForbiddenHost {
+        field,
+        host: host.clone(),
+        source,
+    })
 }
 
 /// One entry for each address that the HTTP host has, and never none.
-pub async fn resolve(discovery: &Discovery, ping: &Registration) -> Result<Vec<Addresses>, String> {
+pub async fn resolve(
+    discovery: &Discovery,
+    ping: &Registration,
+) -> Result<Vec<Addresses>, Refusal> {
     let http = vet(discovery, "http_address", &ping.http.host, true).await?;
     vet(discovery, "zmq_address", &ping.kv.host, false).await?;
     for host in &ping.node_hosts {
