@@ -37,12 +37,14 @@ struct Chaos {
 }
 
 impl Chaos {
-    /// A paused process wakes to its timers before it reads its sockets.
     fn maybe_pause(&mut self) {
         if self.rng.u8(..12) == 0 {
             self.was_paused = true;
             self.run.world.now += Duration::from_secs(self.rng.u64(3..100));
-            self.run.handle(Input::Timeout);
+            // A paused process may wake to its timers or to its sockets first.
+            if self.rng.bool() {
+                self.run.handle(Input::Timeout);
+            }
         }
     }
 
@@ -75,6 +77,10 @@ impl Chaos {
 
     fn step_decode(&mut self, ticket: Ticket) {
         let leg = (ticket, Role::Decode);
+        self.maybe_pause();
+        if !matches!(self.run.links.get(&leg), Some(Link::Running { .. })) {
+            return;
+        }
         let now = self.run.world.now;
         let transfer = self.run.transfers.get_mut(&ticket).unwrap();
         if self.rng.u8(..6) == 0 || (transfer.told_to_fail && transfer.started.is_none()) {
