@@ -30,20 +30,38 @@ fn token_id(raw: &[u8]) -> Option<u32> {
     lax::integer(raw)?.try_into().ok()
 }
 
-impl Request {
-    pub fn min_tokens(&self) -> u64 {
-        self.sampling().count("min_tokens").unwrap_or(0)
-    }
+/// What the fields that only decode sees amount to. They are read once, when the request is
+/// parsed, because the scheduler asks about them under its lock.
+#[derive(Debug, Default)]
+pub(super) struct DecodeFields {
+    min_tokens: u64,
+    highest_stop_id: Option<u32>,
+    /// There are too many, or one that no vocabulary has.
+    has_unsafe_stop_ids: bool,
+    is_malformed: bool,
+    needs_plain_sampling: bool,
+}
 
-    /// The client's stop ids, and `None` for each that no vocabulary has.
-    fn stop_ids(&self) -> Vec<Option<u32>> {
+impl Request {
+    pub(super) fn read_decode_fields(&self) -> DecodeFields {
         let list = self.sampling().get("stop_token_ids").unwrap_or_default();
         let elements = json::elements(list, MOST_STOPS).unwrap_or_default();
-        elements.into_iter().map(|at| token_id(&list[at])).collect()
+        let stop_ids: Vec<_> = elements.into_iter().map(|at| token_id(&list[at])).collect();
+        DecodeFields {
+            min_tokens: self.sampling().count("min_tokens").unwrap_or(0),
+            highest_stop_id: stop_ids.iter().flatten().copied().max(),
+            has_unsafe_stop_ids: stop_ids.len() > MOST_STOP_IDS || stop_ids.contains(&None),
+            is_malformed: !self.has_sound_decode_fields(),
+            needs_plain_sampling: self.needs_plain_sampling(),
+        }
+    }
+
+    pub fn min_tokens(&self) -> u64 {
+        self.decode_fields.min_tokens
     }
 
     pub fn highest_stop_id(&self) -> Option<u32> {
-        self.stop_ids().into_iter().flatten().max()
+        self.decode_fields.highest_stop_id
     }
 
     /// Refuses what kills any engine of this version, with or without a transfer.
@@ -55,8 +73,7 @@ impl Request {
             let message = format!("With `min_tokens`, this vLLM version needs {needs}.");
             Err(ApiError::bad_request(message).about(key))
         };
-        let stop_ids = self.stop_ids();
-        if stop_ids.len() > MOST_STOP_IDS || stop_ids.contains(&None) {
+        if self.decode_fields.has_unsafe_stop_ids {
             return refuse("stop_token_ids", &format!("at most {MOST_STOP_IDS} valid stop ids"));
         }
         if self.route == Route::Generate && self.limit.is_none() && self.min_tokens() > 1 {
@@ -112,10 +129,10 @@ impl Request {
     /// What can be told without asking decode, and before the prompt's length is known.
     pub(super) fn decode_may_reject(&self, engines: &Engines) -> bool {
         let truncated = self.body.count("truncate_prompt_tokens");
-        !self.has_sound_decode_fields()
+        self.decode_fields.is_malformed
             || self.min_tokens() > self.known_limit().unwrap_or(1)
             || truncated.is_some_and(|tokens| engines.overflows(tokens, self.limit))
-            || (engines.decode_speculates && self.needs_plain_sampling())
+            || (engines.decode_speculates && self.decode_fields.needs_plain_sampling)
     }
 }
 

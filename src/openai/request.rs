@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::rejection::DecodeFields;
 use super::{Route, single_instance};
 use crate::error::ApiError;
 use crate::json::{self, JsonError, Object, lax};
@@ -56,6 +57,7 @@ pub struct Request {
     pub stream: bool,
     pub limit: Option<u64>,
     pub(super) obstacle: Option<Obstacle>,
+    pub(super) decode_fields: DecodeFields,
     prompts: Vec<Bytes>,
     pub samples: usize,
 }
@@ -111,10 +113,12 @@ impl Request {
             nested,
             limit: None,
             obstacle: None,
+            decode_fields: DecodeFields::default(),
             prompts: Vec::new(),
             samples: 1,
         };
         request.limit = request.limit_key().and_then(|key| request.sampling().count(key));
+        request.decode_fields = request.read_decode_fields();
         request.obstacle = request.find_obstacle(limits)?;
         if !matches!(request.obstacle, Some(Obstacle::Feature(_) | Obstacle::Invalid(_))) {
             request.split(limits.max_sequences)?;
@@ -211,7 +215,8 @@ impl Request {
         sequence.prompt.as_ref().or(self.prompts.first())
     }
 
-    /// Whether output will show that the engine has the KV. A response can reason unseen for minutes.
+    /// Whether output comes as soon as the engine has the KV. A streamed response sends no event
+    /// while its model reasons unseen, which can take minutes, so its silence proves nothing.
     pub fn shows_first_token(&self) -> bool {
         self.stream && self.route != Route::Responses
     }

@@ -78,7 +78,14 @@ impl Placer {
     }
 
     pub fn apply(&self, event: Event) {
-        self.change(|locked, now| locked.scheduler.apply(event, now));
+        use Progress::{DecodeSentEarly, HandedOff, Rejected};
+        match event {
+            // These free nothing, so the queue need not be searched.
+            Event::Request(_, DecodeSentEarly | HandedOff { .. } | Rejected) => {
+                self.locked.lock().scheduler.apply(event, Instant::now())
+            }
+            _ => self.change(|locked, now| locked.scheduler.apply(event, now)),
+        }
     }
 
     pub fn submit(self: &Arc<Self>, demand: &Demand) -> Result<Submission, ApiError> {
