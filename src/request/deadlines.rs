@@ -47,6 +47,10 @@ impl PairAttempt {
     }
 
     fn check_output(&mut self, context: &Context) -> Result<(), LegFailure> {
+        // After a pause both deadlines may be over, and lateness says more of what is safe next.
+        if self.transfer.mode() == Mode::Read {
+            self.check_read(context)?;
+        }
         let decode = &self.transfer.decode_rank.instance;
         let deadline = context.output_deadline(decode, self.transfer.stage_began);
         if deadline <= context.now {

@@ -7,11 +7,11 @@ use super::cleanup::{Cause, Cleanup, CleanupStage};
 use super::context::Context;
 use super::failure::LegFailure;
 use super::pair::PairAttempt;
-use super::preflight::{self, Check, OnNo};
+use super::preflight::{self, OnNo};
 use super::retries::{FailedAttempt, Retries};
 use super::shapes::{self, PREFILL_ALONE, engines, serves_alone};
 use super::single::SingleAttempt;
-use super::state::State;
+use super::state::{Assigned, State};
 use super::timer::Timers;
 use super::transfer::{DecodeLeg, Transfer};
 use super::{Action, Answered, Failure, Input, LegError, Note, Output, Unplaced, Work};
@@ -24,6 +24,8 @@ pub(super) struct Life {
     /// `None` only for a sequence that was refused before it was ever submitted.
     demand: Option<Demand>,
     retries: Retries,
+    /// No instance lists the model, so the sequence is sent only for an engine to judge the name.
+    model_is_unlisted: bool,
     /// Attempts that are over, and whose blocks are still being freed.
     cleanups: Vec<Cleanup>,
 }
@@ -42,6 +44,7 @@ impl Life {
             state: State::Finished,
             demand: None,
             retries: Retries::default(),
+            model_is_unlisted: false,
             cleanups: Vec::new(),
         };
         match shapes::first_demand(context) {
@@ -113,7 +116,8 @@ impl Life {
 
     /// An engine may load an adapter when it is first named, so a prefill judges the name.
     fn on_unknown_model(&mut self, not_found: ApiError, context: &mut Context) {
-        // It will nearly always be refused, so it counts as no prompt and waits behind none.
+        self.model_is_unlisted = true;
+        // It will nearly always be refused, so it counts as no prompt. As a retry, it skips the queue.
         let on_any_prefill = |demand| Demand {
             model: None,
             prompt: Arc::default(),
@@ -128,18 +132,10 @@ impl Life {
     }
 
     fn on_placed(&mut self, placement: Placement, context: &mut Context) {
-        let (State::Queued { since }, Some(demand)) = (&self.state, &self.demand) else {
+        let State::Queued { since } = self.state else {
             return context.report(placement.ticket, Progress::Cancelled);
         };
         let Work { request, sequence, rules, .. } = context.work;
-        // A request for an unknown model is placed only to be judged, and is no part of the load.
-        if demand.model.is_some() == request.model.is_some() {
-            context.note(Note::Placed {
-                waited: context.now.saturating_duration_since(*since),
-                prompt_tokens: demand.prompt.tokens,
-                expected_hit_tokens: placement.expected_hit_tokens,
-            });
-        }
         let plan = match &placement.assignment {
             Assignment::Single { rank } => {
                 request.check_survivable(&rank.instance.capabilities).map(|()| Plan::PrefillAlone)
@@ -157,41 +153,42 @@ impl Life {
             }
         };
         let checks = preflight::checks(request, &placement.assignment);
-        self.check_or_start(placement, plan, checks, context);
+        let waited = context.now.saturating_duration_since(since);
+        self.check_or_start(Assigned { placement, waited, plan, checks }, context);
     }
 
     fn on_told(&mut self, yes: bool, context: &mut Context) {
-        let State::Checking { placement, plan, mut checks } = self.state.take() else { return };
-        match checks.pop().filter(|_| !yes).map(|check| check.on_no) {
-            None => self.check_or_start(placement, plan, checks, context),
-            Some(OnNo::UsePrefillAlone) => self.move_to_prefill(placement, context),
+        let State::Checking(mut assigned) = self.state.take() else { return };
+        match assigned.checks.pop().filter(|_| !yes).map(|check| check.on_no) {
+            None => self.check_or_start(assigned, context),
+            Some(OnNo::UsePrefillAlone) => self.move_to_prefill(assigned.placement, context),
             Some(OnNo::Refuse(error)) => {
-                context.report(placement.ticket, Progress::Cancelled);
+                context.report(assigned.placement.ticket, Progress::Cancelled);
                 self.fail(error, context);
             }
         }
     }
 
-    fn check_or_start(
-        &mut self,
-        placement: Placement,
-        plan: Plan,
-        checks: Vec<Check>,
-        context: &mut Context,
-    ) {
-        if let Some(check) = checks.last() {
+    fn check_or_start(&mut self, assigned: Assigned, context: &mut Context) {
+        if let Some(check) = assigned.checks.last() {
             context.act(Action::Ask(check.question.clone()));
-            self.state = State::Checking { placement, plan, checks };
+            self.state = State::Checking(assigned);
             return;
+        }
+        let Assigned { placement, waited, plan, .. } = assigned;
+        // The scheduler does not ask a pinned pair whether it can split the request.
+        if plan == Plan::PrefillAlone && matches!(placement.assignment, Assignment::Pair { .. }) {
+            return self.move_to_prefill(placement, context);
+        }
+        if let Some(demand) = self.demand.as_ref().filter(|_| !self.model_is_unlisted) {
+            let prompt_tokens = demand.prompt.tokens;
+            let expected_hit_tokens = placement.expected_hit_tokens;
+            context.note(Note::Placed { waited, prompt_tokens, expected_hit_tokens });
         }
         let ticket = placement.ticket;
         self.state = match placement.assignment {
             Assignment::Single { rank } => {
                 State::Single(SingleAttempt::start(ticket, rank, context))
-            }
-            // The scheduler does not ask a pinned pair whether it can split the request.
-            Assignment::Pair { .. } if plan == Plan::PrefillAlone => {
-                return self.move_to_prefill(placement, context);
             }
             Assignment::Pair { prefill, decode } => {
                 State::Pair(PairAttempt::start(ticket, prefill, decode, plan, context))
@@ -206,6 +203,7 @@ impl Life {
         if let Some(Pin::Pair { prefill, .. }) = demand.pin {
             demand.pin = Some(Pin::Rank(prefill));
         }
+        // It has had its turn in the queue, as a retry has.
         self.submit(Demand { shapes: PREFILL_ALONE, retry: true, ..demand }, context);
     }
 
@@ -254,6 +252,10 @@ impl Life {
         let decode_overdue = transfer.is_some_and(|transfer| transfer.prefilled().is_some())
             && matches!(failure.error, LegError::Late(_) | LegError::TimedOut(_));
         self.abandon(if decode_overdue { Cause::DecodeOverdue } else { Cause::Ended }, context);
+        // An adapter that cannot be loaded gives a 500 on every engine, and that is no fault of theirs.
+        if self.model_is_unlisted && matches!(failure.error, LegError::Status(_)) {
+            return self.fail(failure, context);
+        }
         let failed = FailedAttempt { failure, prefill_serves_alone };
         let Some(blame) = failed.failure.error.blame() else {
             return self.retry_or_fail(failed, context);
@@ -276,7 +278,7 @@ impl Life {
     fn abandon(&mut self, cause: Cause, context: &mut Context) {
         match self.state.take() {
             State::Queued { .. } => context.act(Action::Withdraw),
-            State::Checking { placement, .. } => {
+            State::Checking(Assigned { placement, .. }) => {
                 context.act(Action::Withdraw);
                 context.report(placement.ticket, Progress::Cancelled);
             }

@@ -1,6 +1,6 @@
 //! What a sequence is doing for its client.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::pair::{PairAttempt, PairStage};
 use super::preflight::Check;
@@ -9,16 +9,20 @@ use super::single::SingleAttempt;
 use crate::openai::Plan;
 use crate::schedule::Placement;
 
+/// A placement that no attempt has used yet.
+pub(super) struct Assigned {
+    pub placement: Placement,
+    pub waited: Duration,
+    pub plan: Plan,
+    /// What an engine has yet to confirm. The last is being asked.
+    pub checks: Vec<Check>,
+}
+
 pub(super) enum State {
     Queued {
         since: Instant,
     },
-    /// An engine is being asked the last of `checks`.
-    Checking {
-        placement: Placement,
-        plan: Plan,
-        checks: Vec<Check>,
-    },
+    Checking(Assigned),
     Pair(PairAttempt),
     Single(SingleAttempt),
     /// Blame can take an instance out of service, so it comes before the choice to retry.
@@ -42,7 +46,7 @@ impl State {
     pub fn name(&self) -> StateName {
         match self {
             Self::Queued { .. } => StateName::Queued,
-            Self::Checking { .. } => StateName::Checking,
+            Self::Checking(_) => StateName::Checking,
             Self::Pair(attempt) => StateName::Pair(attempt.stage),
             Self::Single(_) => StateName::Single,
             Self::Blaming(_) => StateName::Blaming,

@@ -19,7 +19,7 @@ use super::exchange::{OpenStream, Received};
 use super::relay::{PrefillResult, Source, relay};
 use super::{Answer, Job, Notifier, questions};
 use crate::error::ApiError;
-use crate::moriio::HandoffError;
+use crate::moriio::{HandoffError, Role};
 use crate::openai::{PrefillUsage, Sequence};
 use crate::placement::{Patience, Submission};
 use crate::request::{
@@ -100,11 +100,15 @@ impl Driver {
 
     /// The timer comes last, so that a reply which is at hand is never taken for a silence.
     fn poll_input(&mut self, mut timer: Pin<&mut Option<Sleep>>, cx: &mut Context) -> Poll<Input> {
+        // A placement holds a ticket, which only the machine gives back, so it goes first.
+        let holds_ticket = self.ready.iter().any(|input| matches!(input, Input::Placed(_)));
+        if !holds_ticket
+            && self.client.take_if(|client| client.poll_closed(cx).is_ready()).is_some()
+        {
+            return Poll::Ready(Input::ClientLeft);
+        }
         if let Some(input) = self.ready.pop_front() {
             return Poll::Ready(input);
-        }
-        if self.client.take_if(|client| client.poll_closed(cx).is_ready()).is_some() {
-            return Poll::Ready(Input::ClientLeft);
         }
         if let Some(Poll::Ready(input)) = self.awaited.as_mut().map(|x| x.poll_unpin(cx)) {
             self.awaited = None;
@@ -169,10 +173,16 @@ impl Driver {
             Action::Send { leg, to, id, sequence, body } => {
                 if let Some(Link::Idle(connection)) = self.take_link(leg) {
                     let running = self.job.send_leg(connection, &to, &sequence, &id, body);
-                    self.links.push((leg, Link::Running(running.boxed())));
+                    // Prefills are polled first. When both legs have ended, a failed prefill
+                    // explains whatever its decode did.
+                    let index = if leg.role == Role::Prefill { 0 } else { self.links.len() };
+                    self.links.insert(index, (leg, Link::Running(running.boxed())));
                 }
             }
-            Action::Close(leg) => drop(self.take_link(leg)),
+            Action::Close(leg) => {
+                self.take_link(leg);
+                self.ready.retain(|input| !matches!(input, Input::Connected(id) if *id == leg));
+            }
             Action::Notify { endpoints, frame } => {
                 upstream.notifier.send(endpoints, frame);
                 self.sent_frame = true;

@@ -64,3 +64,11 @@ async fn an_admin_loads_and_unloads_on_every_instance_of_one_model() {
     assert_eq!(calls(UNLOAD), [0, 2]);
     assert_eq!(fleet.complete(&completion(json!({"model": "sql"}))).await.status, 404);
 }
+
+#[tokio::test]
+async fn an_unlisted_name_that_fails_to_load_is_tried_once() {
+    let fleet = Fleet::pair(READ).await;
+    fleet.prefills[0].inject(crate::sim::Fault::Status(500));
+    assert_eq!(fleet.complete(&completion(json!({"model": "none"}))).await.status, 500);
+    assert_eq!(fleet.prefills[0].legs().len(), 1);
+}
