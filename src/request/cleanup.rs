@@ -201,9 +201,9 @@ impl Cleanup {
         let deadline =
             if closes_cleanly(&transfer.prefill_rank) && closes_cleanly(&transfer.decode_rank) {
                 // Closed before it has seen the leg, it would free nothing.
-                transfer.stage_began + GRACE
+                transfer.prefill_ended + GRACE
             } else {
-                let waiting_since = self.began.max(transfer.stage_began);
+                let waiting_since = self.began.max(transfer.prefill_ended);
                 context.output_deadline(&transfer.decode_rank.instance, waiting_since)
             };
         if deadline <= context.now {

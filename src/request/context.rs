@@ -10,7 +10,7 @@ use crate::moriio::{Host, Nonce, Role};
 use crate::openai::{Request, Sequence};
 use crate::schedule::{Demand, Evidence, Progress, Ticket};
 
-/// The settings that a sequence lives by. They are copied, so a reload cannot change them midway.
+/// The settings that a sequence lives by. They are copied, so they cannot change midway.
 #[derive(Debug, Clone, Copy)]
 pub struct Rules {
     pub prefill_timeout: Duration,

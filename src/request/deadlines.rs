@@ -21,7 +21,7 @@ const SLOWEST_TOKEN: Duration = Duration::from_millis(250);
 
 impl PairAttempt {
     pub(super) fn set_decode_timers(&mut self, context: &Context) {
-        let first_output = self.transfer.stage_began + context.work.rules.first_token_timeout;
+        let first_output = self.transfer.prefill_ended + context.work.rules.first_token_timeout;
         self.transfer.timers.set(Timer::FirstOutput, first_output);
         match (self.transfer.mode(), self.transfer.expiry(context)) {
             (Mode::Read, Some(expiry)) => self.transfer.timers.set(Timer::HandOffExpiry, expiry),
@@ -52,7 +52,7 @@ impl PairAttempt {
             self.check_read(context)?;
         }
         let decode = &self.transfer.decode_rank.instance;
-        let deadline = context.output_deadline(decode, self.transfer.stage_began);
+        let deadline = context.output_deadline(decode, self.transfer.prefill_ended);
         if deadline <= context.now {
             return Err(self.at_decode(LegError::TimedOut("first_token_timeout_secs")));
         }
@@ -89,7 +89,7 @@ impl PairAttempt {
 
     /// After this, prefill no longer waits for a WRITE decode to announce its blocks.
     fn write_expiry(&self, context: &Context) -> Instant {
-        self.transfer.stage_began + context.work.rules.defer_timeout.mul_f64(USABLE_DEFER_TIME)
+        self.transfer.prefill_ended + context.work.rules.defer_timeout.mul_f64(USABLE_DEFER_TIME)
     }
 
     fn watch_write(&mut self, context: &Context) {
@@ -128,6 +128,8 @@ impl PairAttempt {
         let decode = &self.transfer.decode_rank.instance;
         let tokens = context.work.request.limit.or(decode.context_length());
         let tokens = tokens.and_then(|tokens| u32::try_from(tokens).ok()).unwrap_or(u32::MAX);
-        self.transfer.stage_began + context.work.rules.first_token_timeout + SLOWEST_TOKEN * tokens
+        self.transfer.prefill_ended
+            + context.work.rules.first_token_timeout
+            + SLOWEST_TOKEN * tokens
     }
 }

@@ -49,7 +49,7 @@ pub enum LegError {
     Broken(#[source] Break),
     /// vLLM does this to a `/v1/responses` stream that it finds invalid.
     #[error("ended the stream before its first token, perhaps because the request is invalid")]
-    Withdrawn,
+    EndedAfterPreamble,
     #[error("aborted the request, as it does while it shuts down")]
     Aborted,
     #[error("answered {}", .0.status)]
@@ -137,9 +137,10 @@ impl LegError {
             Self::Oversized => Retry::Never,
             _ if self.is_refusal() => Retry::Free,
             Self::Stale | Self::UnfitPrompt => Retry::Free,
-            Self::Broken(_) | Self::Withdrawn | Self::Aborted | Self::Late(Lateness::Unstarted) => {
-                Retry::Counted
-            }
+            Self::Broken(_)
+            | Self::EndedAfterPreamble
+            | Self::Aborted
+            | Self::Late(Lateness::Unstarted) => Retry::Counted,
             Self::Late(_) => Retry::Free,
             _ => Retry::Budgeted,
         }
@@ -153,7 +154,7 @@ impl LegError {
                 reply.status.is_server_error() && reply.status != StatusCode::SERVICE_UNAVAILABLE
             }
             Self::Late(lateness) => *lateness == Lateness::Unstarted,
-            Self::Stale | Self::Withdrawn | Self::UnfitPrompt | Self::Oversized => false,
+            Self::Stale | Self::EndedAfterPreamble | Self::UnfitPrompt | Self::Oversized => false,
             _ => true,
         };
         at_fault.then_some(Blame::Fault)
@@ -164,7 +165,7 @@ impl LegError {
         match self {
             Self::Unreachable(_) => "unreachable",
             Self::Stale => "stale_connection",
-            Self::Broken(_) | Self::Withdrawn | Self::Aborted => "broken_connection",
+            Self::Broken(_) | Self::EndedAfterPreamble | Self::Aborted => "broken_connection",
             Self::Status(_) => "error_status",
             Self::Handoff(_) => "no_handoff",
             Self::Malformed(_) | Self::NotJson(_) | Self::Oversized => "malformed_reply",

@@ -110,7 +110,7 @@ pub enum Note {
         took: Duration,
     },
     /// From prefill's reply to a stream's first token.
-    HandedOff {
+    FirstToken {
         took: Duration,
     },
     LegFailed {

@@ -189,8 +189,9 @@ impl PairAttempt {
         let transfer = &self.transfer;
         let prefill_usage = transfer.prefilled().map(|prefilled| prefilled.usage);
         if matches!(output, Output::Stream) {
-            let replied = if prefill_usage.is_some() { transfer.stage_began } else { context.now };
-            context.note(Note::HandedOff { took: context.now.saturating_duration_since(replied) });
+            let replied =
+                if prefill_usage.is_some() { transfer.prefill_ended } else { context.now };
+            context.note(Note::FirstToken { took: context.now.saturating_duration_since(replied) });
         }
         Answered {
             leg: transfer.leg(Role::Decode),

@@ -62,8 +62,9 @@ pub(super) struct Transfer {
     pub decode: DecodeLeg,
     pub timers: Timers,
     began: Instant,
-    /// When the prefill leg was sent, and once it has ended, when that was.
-    pub stage_began: Instant,
+    prefill_sent: Instant,
+    /// When the proxy read prefill's reply or failure. Before that, it has no meaning.
+    pub prefill_ended: Instant,
     /// Prefill had not replied by this time, so the hand-off is no older.
     pub unanswered_at: Instant,
     /// When `Timer::WatchPrefill` was set.
@@ -95,7 +96,8 @@ impl Transfer {
             decode: DecodeLeg::Unsent,
             timers: Timers::default(),
             began: context.now,
-            stage_began: context.now,
+            prefill_sent: context.now,
+            prefill_ended: context.now,
             unanswered_at: context.now,
             watch_began: context.now,
         }
@@ -122,7 +124,7 @@ impl Transfer {
             body: Leg::Prefill(prefill_params(self.id, &side(&self.decode_rank))),
         });
         self.prefill = PrefillLeg::Running;
-        self.stage_began = context.now;
+        self.prefill_sent = context.now;
         self.unanswered_at = context.now;
         self.timers.set(Timer::PrefillReply, context.now + context.work.rules.prefill_timeout);
         self.start_watch(context);
@@ -220,8 +222,8 @@ impl Transfer {
         result: Result<Output, LegError>,
         context: &mut Context,
     ) -> Result<PrefillUsage, LegError> {
-        let took = context.now.saturating_duration_since(self.stage_began);
-        self.stage_began = context.now;
+        let took = context.now.saturating_duration_since(self.prefill_sent);
+        self.prefill_ended = context.now;
         self.timers.stop(Timer::PrefillReply);
         self.timers.stop(Timer::WatchPrefill);
         match result.and_then(|output| self.read_prefill(output, context)) {

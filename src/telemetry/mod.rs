@@ -70,7 +70,7 @@ impl Telemetry {
                 metrics.prefill.observe(took.as_secs_f64());
                 trace.notes().prefill_time = Some(took);
             }
-            Note::HandedOff { took } => {
+            Note::FirstToken { took } => {
                 metrics.handoff.observe(took.as_secs_f64());
                 trace.notes().handoff_time = Some(took);
             }

@@ -82,7 +82,7 @@ impl Body for LegBody {
 pub struct Connection {
     sender: http1::SendRequest<LegBody>,
     /// `None` once the connection has closed.
-    driver: Option<http1::Connection<TokioIo<TcpStream>, LegBody>>,
+    io: Option<http1::Connection<TokioIo<TcpStream>, LegBody>>,
     address: SocketAddr,
     reused: bool,
 }
@@ -105,7 +105,7 @@ impl Connection {
             std::iter::from_fn(|| pool.pop()).find_map(|(since, mut connection)| {
                 // This is where a connection that the engine has closed shows it.
                 connection.drive(&mut Context::from_waker(Waker::noop()));
-                let open = connection.driver.is_some() && connection.sender.is_ready();
+                let open = connection.io.is_some() && connection.sender.is_ready();
                 (open && since.elapsed() < IDLE_LIMIT).then_some(connection)
             })
         })
@@ -115,15 +115,15 @@ impl Connection {
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
         SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE)?;
-        let (sender, driver) =
+        let (sender, io) =
             http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-        Ok(Box::new(Self { sender, driver: Some(driver), address, reused: false }))
+        Ok(Box::new(Self { sender, io: Some(io), address, reused: false }))
     }
 
     fn drive(&mut self, cx: &mut Context) {
-        // Dropping the driver passes its error to whoever waits for the reply or the body.
-        if self.driver.as_mut().is_some_and(|driver| Pin::new(driver).poll(cx).is_ready()) {
-            self.driver = None;
+        // Dropping `io` passes its error to whoever waits for the reply or the body.
+        if self.io.as_mut().is_some_and(|io| Pin::new(io).poll(cx).is_ready()) {
+            self.io = None;
         }
     }
 
@@ -152,7 +152,7 @@ impl Connection {
         self.reused = true;
         IDLE.with_borrow_mut(|idle| {
             let pool = idle.entry(self.address).or_default();
-            if self.driver.is_some() && pool.len() < MOST_IDLE {
+            if self.io.is_some() && pool.len() < MOST_IDLE {
                 pool.push((Instant::now(), self));
             }
         });
@@ -171,7 +171,7 @@ impl EngineBody {
     }
 
     pub fn poll_chunk(&mut self, cx: &mut Context) -> Poll<Result<Option<Bytes>, LegError>> {
-        // Only the driver fills the body, and it has this task's waker.
+        // Only `io` fills the body, and it has this task's waker.
         let mut poll_body =
             || Pin::new(&mut self.body).poll_frame(&mut Context::from_waker(Waker::noop()));
         loop {

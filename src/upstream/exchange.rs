@@ -149,7 +149,7 @@ async fn first_token(
         };
         let run = match chunk {
             Ok(Some(chunk)) => framer.push(chunk),
-            _ if has_preamble => return Err(LegError::Withdrawn),
+            _ if has_preamble => return Err(LegError::EndedAfterPreamble),
             Ok(None) => {
                 return Err(LegError::Broken(Break::NoToken));
             }

@@ -1,7 +1,8 @@
 //! Talks to the engines: connections, legs, release frames, and the relay of answers.
 //!
-//! It decides nothing. `fan_out` starts a `driver` for each of a request's sequences, and the
-//! driver does what that sequence's machine in `request` says.
+//! `fan_out` starts a `driver` for each of a request's sequences, and the driver does what that
+//! sequence's machine in `request` says. This module says what happened to a leg, and the machine
+//! what follows from that.
 
 mod answer;
 mod buffers;
