@@ -119,7 +119,8 @@ impl Instance {
 
     /// Why no request can be sent here, whatever its partner.
     pub fn defect(&self) -> Option<&'static str> {
-        let (layout, able) = (&self.topology, &self.capabilities);
+        let layout = &self.topology;
+        let able = &self.capabilities;
         // A build that lists its nodes dials them, whatever its version.
         let dials_pods = able.multi_pod_dp || !self.registration.node_hosts.is_empty();
         if !able.supported {

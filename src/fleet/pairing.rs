@@ -5,19 +5,28 @@ use crate::moriio::Mode;
 
 /// Why two instances cannot pair.
 pub fn mismatch(prefill: &Instance, decode: &Instance) -> Option<&'static str> {
+    let same_mode = prefill.registration.mode == decode.registration.mode;
+    let shares_model =
+        || prefill.profile.models.is_none() || prefill.model_names().any(|x| decode.may_serve(x));
+    if same_mode && !shares_model() {
+        Some("they serve different models")
+    } else {
+        transfer_mismatch(prefill, decode)
+    }
+}
+
+/// Why KV cannot pass between two instances, even for a model that both have.
+pub fn transfer_mismatch(prefill: &Instance, decode: &Instance) -> Option<&'static str> {
     let mode = prefill.registration.mode;
-    let (prefill_tp, decode_tp) = (prefill.topology.tp_size(), decode.topology.tp_size());
+    let prefill_tp = prefill.topology.tp_size();
+    let decode_tp = decode.topology.tp_size();
     let bridges_tp = [prefill, decode].iter().all(|side| match mode {
         Mode::Read => side.capabilities.reads_across_unequal_tp,
         Mode::Write => side.capabilities.writes_across_unequal_tp,
     });
-    let shares_model =
-        prefill.profile.models.is_none() || prefill.model_names().any(|x| decode.may_serve(x));
     let same_ids = prefill.capabilities.nested_block_ids == decode.capabilities.nested_block_ids;
     if mode != decode.registration.mode {
         Some("one is in READ mode and the other in WRITE")
-    } else if !shares_model {
-        Some("they serve different models")
     } else if !prefill_tp.max(decode_tp).is_multiple_of(prefill_tp.min(decode_tp)) {
         Some("neither TP size divides the other")
     } else if prefill_tp != decode_tp && !bridges_tp {
@@ -32,11 +41,14 @@ pub fn mismatch(prefill: &Instance, decode: &Instance) -> Option<&'static str> {
     }
 }
 
+/// An old READ decode always reads from a prefill's DP rank 0, whichever rank has the blocks.
+pub fn collects_from_any_rank(decode: &Instance) -> bool {
+    decode.registration.mode == Mode::Write || decode.capabilities.reads_any_dp_rank
+}
+
 /// How many of prefill's DP ranks this decode can collect from.
 pub fn usable_prefill_ranks(prefill: &Instance, decode: &Instance) -> u32 {
-    let rank_0_only =
-        decode.registration.mode == Mode::Read && !decode.capabilities.reads_any_dp_rank;
-    if rank_0_only { 1 } else { prefill.ranks }
+    if collects_from_any_rank(decode) { prefill.ranks } else { 1 }
 }
 
 #[cfg(test)]

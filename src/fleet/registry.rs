@@ -70,7 +70,9 @@ impl Member {
     }
 
     pub fn record_healthy(&mut self, now: Instant) {
-        (self.health, self.last_healthy, self.missed_probes) = (Health::Healthy, now, 0);
+        self.health = Health::Healthy;
+        self.last_healthy = now;
+        self.missed_probes = 0;
     }
 
     pub fn record_outage(&mut self, outage: Outage, now: Instant) {
@@ -94,6 +96,8 @@ impl Member {
 #[derive(Debug, Clone, Default)]
 pub struct Fleet {
     members: BTreeMap<HttpAddress, Member>,
+    /// One entry for each member.
+    addresses: BTreeMap<InstanceId, HttpAddress>,
 }
 
 impl Fleet {
@@ -129,6 +133,10 @@ impl Fleet {
     pub fn register(&mut self, instance: Arc<Instance>, now: Instant) {
         let address = instance.registration.http.clone();
         let earlier = self.members.get(&address);
+        if let Some(earlier) = earlier {
+            self.addresses.remove(&earlier.instance.id);
+        }
+        self.addresses.insert(instance.id, address.clone());
         let member = Member {
             instance,
             health: Health::Starting,
@@ -145,7 +153,9 @@ impl Fleet {
     }
 
     pub fn forget(&mut self, id: InstanceId) {
-        self.members.retain(|_, member| member.instance.id != id);
+        if let Some(address) = self.addresses.remove(&id) {
+            self.members.remove(&address);
+        }
     }
 
     /// Whether another serving instance could do the work of this one.
@@ -159,16 +169,21 @@ impl Fleet {
                 self.serving(Role::Prefill).any(|prefill| mismatch(prefill, other).is_none())
             }
         };
-        let others = || self.serving(role).filter(|other| other.id != instance.id && pairs(other));
-        others().next().is_some()
-            && instance.model_names().all(|model| others().any(|x| x.may_serve(model)))
+        let others = || self.serving(role).filter(|other| other.id != instance.id);
+        // Finding a partner takes a pass over the other role, so the model is checked first.
+        let is_covered = |model| others().any(|other| other.may_serve(model) && pairs(other));
+        others().any(|other| pairs(other)) && instance.model_names().all(is_covered)
     }
 
     /// What keeps pairs from forming, or from using every rank.
     pub fn problems(&self) -> Vec<String> {
         let mut problems = BTreeSet::new();
+        let decodes: Vec<_> = self.serving(Role::Decode).collect();
         for prefill in self.serving(Role::Prefill) {
-            for decode in self.serving(Role::Decode) {
+            if problems.len() >= MAX_PROBLEMS {
+                break;
+            }
+            for decode in &decodes {
                 let rank_0_only = (usable_prefill_ranks(prefill, decode) < prefill.ranks)
                     .then_some(
                         "only prefill's DP rank 0 is used, as READ needs vLLM 0.27 for the others",
