@@ -1,21 +1,28 @@
 //! Where each conversation last ran, for long after a rank's prefix index has forgotten it.
 //!
 //! The index forgets at the GPU's capacity, but a host cache that `/metrics` does not show may
-//! hold many times that. A conversation is filed under a few of its blocks, its landmarks, at
-//! positions that the next turn can name without knowing how long the last one was.
+//! hold many times that. A conversation is filed under the last few of its landmarks.
+
+use super::CacheId;
+use super::landmarks::{landmarks, slot_of, tag_of};
 
 /// Recomputing a shorter prompt costs next to nothing.
 const FEWEST_BLOCKS: usize = 8;
 /// Enough that one is left when a turn rewrites the end of the last, or a slot is overwritten.
 const LANDMARKS_FILED: usize = 4;
-/// Three MiB, of which only the touched pages are ever resident.
+/// Four MiB, of which only the touched pages are ever resident.
 const SLOTS: usize = 1 << 18;
 
-/// Names one prefill rank's cache. It changes when the engine restarts.
-pub type CacheId = u32;
+/// A block's tag, the two parts of the cache's id, and the length in blocks of its prompt.
+/// A plain array is allocated as zero pages.
+type Slot = [u32; 4];
 
-/// A block's tag, the cache that it went to, and the length in blocks of its prompt.
-type Slot = [u32; 3];
+/// The cache that last got a prefix, and about how many blocks of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Home {
+    pub cache: CacheId,
+    pub blocks: usize,
+}
 
 #[derive(Debug, Default)]
 pub struct Homes {
@@ -23,41 +30,36 @@ pub struct Homes {
     slots: Vec<Slot>,
 }
 
-/// The prefix lengths that have only three significant bits, such as 8, 10, 12, 14, 16 and 20.
-/// They are at most a quarter apart. The longest comes first.
-fn landmarks(blocks: usize) -> impl Iterator<Item = usize> {
-    let at_most = |length: usize| {
-        let dropped_bits = (length >= FEWEST_BLOCKS).then(|| length.ilog2() - 2)?;
-        Some(length >> dropped_bits << dropped_bits)
-    };
-    std::iter::successors(at_most(blocks), move |length| at_most(length - 1))
-}
-
-fn slot_and_tag(block: u64) -> (usize, u32) {
-    ((block >> 32) as usize % SLOTS, block as u32 | 1)
+fn long_landmarks(blocks: usize) -> impl Iterator<Item = usize> {
+    landmarks(blocks).take_while(|length| *length >= FEWEST_BLOCKS)
 }
 
 impl Homes {
     pub fn record(&mut self, blocks: &[u64], cache: CacheId) {
-        for length in landmarks(blocks.len()).take(LANDMARKS_FILED) {
+        for length in long_landmarks(blocks.len()).take(LANDMARKS_FILED) {
             if self.slots.is_empty() {
-                self.slots = vec![[0; 3]; SLOTS];
+                self.slots = vec![[0; 4]; SLOTS];
             }
-            let (slot, tag) = slot_and_tag(blocks[length - 1]);
-            self.slots[slot] = [tag, cache, blocks.len() as u32];
+            let block = blocks[length - 1];
+            self.slots[slot_of(block, SLOTS)] =
+                [tag_of(block), cache.rank, cache.epoch, blocks.len() as u32];
         }
     }
 
-    /// The cache that last got more than `beyond` of these blocks, and about how many it got.
-    pub fn find(&self, blocks: &[u64], beyond: usize) -> Option<(CacheId, usize)> {
+    /// The cache that last got more than `beyond` of these blocks.
+    pub fn find(&self, blocks: &[u64], beyond: usize) -> Option<Home> {
         let mut differs_at = blocks.len() + 1;
-        for length in landmarks(blocks.len()).take_while(|length| *length > beyond) {
-            let (slot, tag) = slot_and_tag(blocks[length - 1]);
-            let [filed_tag, cache, filed_length] = *self.slots.get(slot)?;
-            if filed_tag == tag {
-                // A prompt that ended before the next landmark was most likely the last turn.
+        for length in long_landmarks(blocks.len()).take_while(|length| *length > beyond) {
+            let block = blocks[length - 1];
+            let [tag, rank, epoch, filed_length] = *self.slots.get(slot_of(block, SLOTS))?;
+            if tag == tag_of(block) {
+                // A prompt that ended before the next landmark was most likely the last turn, so
+                // all of it is a prefix of this one.
                 let whole = Some(filed_length as usize).filter(|filed| *filed < differs_at);
-                return Some((cache, whole.unwrap_or(length)));
+                return Some(Home {
+                    cache: CacheId { rank, epoch },
+                    blocks: whole.unwrap_or(length),
+                });
             }
             differs_at = length;
         }
@@ -74,10 +76,12 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut blocks = |count| (0..count).map(|_| rng.u64(..)).collect::<Vec<_>>();
         let first = blocks(1000);
+        let cache = CacheId { rank: 7, epoch: 1 };
+        let home = |blocks| Some(Home { cache, blocks });
         let mut homes = Homes::default();
-        homes.record(&first, 7);
-        assert_eq!(homes.find(&[first.clone(), blocks(5000)].concat(), 0), Some((7, 1000)));
-        assert_eq!(homes.find(&[&first[..700], &blocks(400)].concat(), 0), Some((7, 640)));
+        homes.record(&first, cache);
+        assert_eq!(homes.find(&[first.clone(), blocks(5000)].concat(), 0), home(1000));
+        assert_eq!(homes.find(&[&first[..700], &blocks(400)].concat(), 0), home(640));
         assert_eq!(homes.find(&first, 1000), None);
         assert_eq!(homes.find(&blocks(1000), 0), None);
     }

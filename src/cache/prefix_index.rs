@@ -82,7 +82,8 @@ impl PrefixIndex {
         let share_per_age = (weight << 24) / capacity;
         // Last block first, so that a prompt is evicted from its end, as vLLM does it.
         for block in prompt.blocks.iter().rev() {
-            let ((index, tag), clock) = (self.place(*block), self.clock);
+            let (index, tag) = self.place(*block);
+            let clock = self.clock;
             let bucket = &mut self.buckets[index];
             let (way, tokens) = match bucket.find(tag) {
                 Some(way) => {
@@ -92,7 +93,8 @@ impl PrefixIndex {
                 None => (bucket.oldest(clock), weight),
             };
             self.clock = clock.wrapping_add(tokens as u32);
-            (bucket.tags[way], bucket.stamps[way]) = (tag, self.clock);
+            bucket.tags[way] = tag;
+            bucket.stamps[way] = self.clock;
         }
     }
 }

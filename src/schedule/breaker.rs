@@ -18,8 +18,8 @@ impl Breaker {
         self.until.is_some_and(|until| now < until)
     }
 
-    /// True if this failure ejects the rank. After an ejection, one more failure is enough.
-    pub fn fail(&mut self, may_eject: bool, now: Instant) -> bool {
+    /// After an ejection, one more failure is enough.
+    pub fn fail(&mut self, may_eject: bool, now: Instant) {
         self.failures = self.failures.saturating_add(1);
         let eject = may_eject && self.failures >= FAILURES_TO_EJECT && !self.is_ejected(now);
         if eject {
@@ -27,6 +27,5 @@ impl Breaker {
             self.until = Some(now + length.min(LONGEST_EJECTION));
             self.ejections = self.ejections.saturating_add(1);
         }
-        eject
     }
 }

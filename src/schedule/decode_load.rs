@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::workers::Load;
+use super::ranks::Load;
 use crate::fleet::RankReport;
 
 /// By this time a leg has usually got from the API server into the engine's own counts.
@@ -95,7 +95,7 @@ impl DecodeLoad {
                 .range(self.latest_started + 1..)
                 .nth(OVERDUE_TO_CLOSE - 1)
                 .is_some_and(overdue);
-        let sequences = self.requests.saturating_sub(self.unread);
+        let sequences = self.sequences();
         // What could never fit is let through, for the engine to reject, and holds up nobody.
         let full = capacity
             .is_some_and(|capacity| tokens <= capacity && self.tokens + tokens > capacity)
@@ -216,6 +216,14 @@ impl DecodeLoad {
 impl Load for DecodeLoad {
     fn requests(&self) -> usize {
         self.requests
+    }
+
+    fn sequences(&self) -> usize {
+        self.requests.saturating_sub(self.unread)
+    }
+
+    fn idle_at(&self) -> Option<Instant> {
+        None
     }
 
     fn tokens(&self) -> u64 {

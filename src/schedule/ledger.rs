@@ -1,74 +1,266 @@
-//! What each placed request holds, so that it is given back exactly once.
+//! What each placed request holds of its ranks, so that it gives each share back exactly once.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::decode_load::{Pending, Stage};
-use super::{Progress, RankRef, Scheduler, Ticket};
+use super::breaker::Breaker;
+use super::decode_load::{DecodeLoad, Pending, Stage};
+use super::fleet_view::{Chosen, decode_tokens};
+use super::pools::LARGEST_SCANNED_POOL;
+use super::prefill_choice::Affinity;
+use super::prefill_load::PrefillLoad;
+use super::ranks::{Rank, RankKey};
+use super::{Assignment, Demand, Evidence, Placement, Progress, Scheduler, Ticket};
+use crate::cache::{CacheId, Homes};
 use crate::moriio::Role;
+use crate::openai::Prompt;
+
+/// A prompt that was sent to a cache, and is not in its index yet.
+#[derive(Debug)]
+struct SentPrompt {
+    prompt: Arc<Prompt>,
+    cache: CacheId,
+    /// The part of it, from 0 to 1, that the rank once had and the index has forgotten.
+    forgotten: Range<f64>,
+    was_rejected: bool,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum PrefillUse {
+    Leg,
+    /// An unstreamed reply shows nothing until its end, so the prompt counts only until this time.
+    Single {
+        computed_by: Instant,
+    },
+}
 
 #[derive(Debug)]
-pub struct Holding {
-    /// Its place in the order of placements.
-    pub number: u64,
-    pub single: bool,
-    pub prefill: Option<RankRef>,
-    pub decode: Option<RankRef>,
-    pub tokens: u64,
-    pub stage: Stage,
+struct PrefillShare {
+    rank: RankKey,
+    /// The number of its placement.
+    number: u64,
+    usage: PrefillUse,
+    sent: Option<SentPrompt>,
+}
+
+#[derive(Debug)]
+struct DecodeShare {
+    rank: RankKey,
+    tokens: u64,
+    stage: Stage,
+}
+
+/// Every entry belongs to a request in flight, and goes when that ends.
+#[derive(Debug, Default)]
+pub struct Ledger {
+    prefills: BTreeMap<Ticket, PrefillShare>,
+    decodes: BTreeMap<Ticket, DecodeShare>,
+    /// The `computed_by` of single requests, until it has passed.
+    singles_due: BTreeSet<(Instant, Ticket)>,
+}
+
+#[cfg(test)]
+impl Ledger {
+    pub fn entries(&self) -> usize {
+        self.prefills.len() + self.decodes.len() + self.singles_due.len()
+    }
+}
+
+impl PrefillShare {
+    /// Takes the prompt to be in the rank's cache from now on.
+    fn index_prompt(&mut self, rank: &mut Rank<PrefillLoad>, homes: &mut Homes) {
+        let Some(sent) = self.sent.take() else { return };
+        rank.load.cache.withdraw(self.number);
+        if rank.load.cache.keep(sent.cache, &sent.prompt, rank.at.instance.cache_tokens()) {
+            homes.record(&sent.prompt.blocks, sent.cache);
+        }
+    }
+
+    fn apply(
+        &mut self,
+        progress: Progress,
+        rank: &mut Rank<PrefillLoad>,
+        homes: &mut Homes,
+        held_back: bool,
+        now: Instant,
+    ) {
+        let is_single = matches!(self.usage, PrefillUse::Single { .. });
+        match progress {
+            Progress::Prefilled { cached_share } => {
+                if let Some((sent, cached)) = self.sent.as_ref().zip(cached_share) {
+                    rank.load.cache.record_hit(sent.forgotten.clone(), cached);
+                }
+                self.index_prompt(rank, homes);
+                rank.load.record_reply(self.number, held_back, now);
+                rank.load.finish(self.number);
+                rank.breaker = Breaker::default();
+            }
+            Progress::FirstOutput if is_single => {
+                self.index_prompt(rank, homes);
+                rank.load.discount(self.number);
+                rank.breaker = Breaker::default();
+            }
+            Progress::Unread if is_single => rank.load.discount(self.number),
+            // It may be the decode that refused, and the prefill may yet compute the prompt. So
+            // the share keeps it, for `Prefilled` to index.
+            Progress::Rejected => {
+                rank.load.cache.withdraw(self.number);
+                self.sent.iter_mut().for_each(|sent| sent.was_rejected = true);
+            }
+            // An engine keeps what it has computed of a prompt that is cut short.
+            Progress::Ended(Role::Prefill) | Progress::Cancelled => {
+                self.sent.take_if(|sent| sent.was_rejected);
+                self.index_prompt(rank, homes);
+                rank.load.finish(self.number);
+            }
+            _ => {}
+        }
+    }
+}
+
+impl DecodeShare {
+    fn apply(&mut self, progress: Progress, rank: &mut Rank<DecodeLoad>, now: Instant) {
+        let load = &mut rank.load;
+        match (progress, self.stage) {
+            (Progress::Ended(Role::Decode) | Progress::Cancelled, stage) => {
+                load.finish(self.tokens, stage)
+            }
+            (_, Stage::Unread) => {}
+            (Progress::Unread, stage) => {
+                self.stage = load.set_unread(self.tokens, stage);
+                self.tokens = 0;
+            }
+            // In WRITE, a decode's output can come before the prefill's reply and its hand-off.
+            (_, Stage::Running) => {}
+            (Progress::DecodeSentEarly, Stage::Counted) => self.stage = load.sent_early(),
+            (Progress::HandedOff { streamed }, stage) => {
+                self.stage = load.hand_off(stage, Pending { since: now, streamed });
+            }
+            (Progress::FirstOutput, stage) => {
+                self.stage = load.started(stage);
+                rank.breaker = Breaker::default();
+            }
+            _ => {}
+        }
+    }
 }
 
 impl Scheduler {
-    pub(super) fn progress(&mut self, ticket: Ticket, progress: Progress, now: Instant) {
-        let held_back = self.waiting() > 0;
-        let Some(held) = self.holdings.get_mut(&ticket) else { return };
-        if let Some(rank) = &held.prefill {
-            let load = self.prefills.load_of(rank);
-            match progress {
-                Progress::Prefilled { cached_share } => {
-                    if let Some(load) = load {
-                        cached_share.inspect(|share| load.record_hit(held.number, *share));
-                        load.finish(held.number, !held.single, held_back, now);
-                    }
-                    self.prefills.record_success(rank);
-                    held.prefill = None;
+    /// Counts a demand as load on the ranks that were just chosen for it.
+    pub(super) fn place(
+        &mut self,
+        ticket: Ticket,
+        demand: &Demand,
+        affinity: Affinity,
+        chosen: Chosen,
+        now: Instant,
+    ) -> Option<Placement> {
+        let prefill = chosen.prefill.and_then(|key| self.prefills.get(key)).map(|x| x.at.clone());
+        let decode = chosen.decode.and_then(|key| self.decodes.get(key)).map(|x| x.at.clone());
+        let assignment = match (prefill, decode) {
+            (Some(prefill), Some(decode)) => Assignment::Pair { prefill, decode },
+            (prefill, decode) => Assignment::Single { rank: prefill.or(decode)? },
+        };
+        self.placements += 1;
+        if let Some(key) = chosen.decode {
+            let tokens = decode_tokens(demand, affinity);
+            self.decodes.update(key, |rank| {
+                rank.load.start(tokens);
+                rank.last_used = self.placements;
+            });
+            self.ledger
+                .decodes
+                .insert(ticket, DecodeShare { rank: key, tokens, stage: Stage::Counted });
+        }
+        let uncached = self.start_prefill(ticket, &demand.prompt, affinity, chosen, now);
+        let expected_hit_tokens = uncached.map_or(0, |x| demand.prompt.tokens.saturating_sub(x));
+        Some(Placement { ticket, assignment, expected_hit_tokens })
+    }
+
+    /// Returns the tokens that the prefill is expected to compute, if one was chosen.
+    fn start_prefill(
+        &mut self,
+        ticket: Ticket,
+        prompt: &Arc<Prompt>,
+        affinity: Affinity,
+        chosen: Chosen,
+        now: Instant,
+    ) -> Option<u64> {
+        let key = chosen.prefill?;
+        let number = self.placements;
+        let is_tracked = self.options.is_cache_aware() && !prompt.blocks.is_empty();
+        let (share, uncached) = self.prefills.update(key, |rank| {
+            let cache = &mut rank.load.cache;
+            let matched = cache.matched(&prompt.blocks);
+            let once_sent = cache.once_sent(affinity.home);
+            let uncached = prompt.uncached(cache.expected_blocks(matched, once_sent));
+            let part = |blocks| prompt.tokens_in(blocks) as f64 / prompt.tokens.max(1) as f64;
+            let sent = is_tracked.then(|| SentPrompt {
+                prompt: prompt.clone(),
+                cache: cache.send(key.slot, number, prompt),
+                forgotten: part(matched)..part(once_sent),
+                was_rejected: false,
+            });
+            let usage = if chosen.decode.is_some() {
+                rank.load.start_leg(number, uncached, now);
+                PrefillUse::Leg
+            } else {
+                PrefillUse::Single { computed_by: rank.load.start_single(number, uncached, now) }
+            };
+            rank.last_used = number;
+            (PrefillShare { rank: key, number, usage, sent }, uncached)
+        })?;
+        if is_tracked && self.prefills.len() > LARGEST_SCANNED_POOL {
+            self.holders.record(&prompt.blocks, key.slot);
+        }
+        if let PrefillUse::Single { computed_by } = share.usage {
+            self.ledger.singles_due.insert((computed_by, ticket));
+        }
+        self.ledger.prefills.insert(ticket, share);
+        self.work_clock += uncached as f64 / self.prefills.len() as f64;
+        Some(uncached)
+    }
+
+    /// A share whose rank has left the fleet has nothing to give back, but still ends.
+    pub(super) fn record_progress(&mut self, ticket: Ticket, progress: Progress, now: Instant) {
+        let ends = |role| progress == Progress::Ended(role) || progress == Progress::Cancelled;
+        if let Some(share) = self.ledger.prefills.get_mut(&ticket) {
+            let held_back = self.queues.len() > 0;
+            self.prefills.update(share.rank, |rank| {
+                share.apply(progress, rank, &mut self.homes, held_back, now)
+            });
+            if ends(Role::Prefill) || matches!(progress, Progress::Prefilled { .. }) {
+                if let PrefillUse::Single { computed_by } = share.usage {
+                    self.ledger.singles_due.remove(&(computed_by, ticket));
                 }
-                Progress::FirstOutput | Progress::Unread if held.single => {
-                    load.into_iter().for_each(|load| load.discount(held.number));
-                    self.prefills.record_success(rank);
-                }
-                Progress::Ended(Role::Prefill) | Progress::Cancelled => {
-                    load.into_iter()
-                        .for_each(|load| load.finish(held.number, false, held_back, now));
-                    held.prefill = None;
-                }
-                _ => {}
+                self.ledger.prefills.remove(&ticket);
             }
         }
-        let ends = matches!(progress, Progress::Ended(Role::Decode) | Progress::Cancelled);
-        if let Some(rank) = &held.decode
-            && let Some(load) = self.decodes.load_of(rank)
+        if let Some(share) = self.ledger.decodes.get_mut(&ticket) {
+            self.decodes.update(share.rank, |rank| share.apply(progress, rank, now));
+            if ends(Role::Decode) {
+                self.ledger.decodes.remove(&ticket);
+            }
+        }
+    }
+
+    pub(super) fn discount_overdue_singles(&mut self, now: Instant) {
+        while let Some(&(due, ticket)) = self.ledger.singles_due.first()
+            && due <= now
         {
-            match (progress, held.stage) {
-                _ if ends => load.finish(held.tokens, held.stage),
-                (_, Stage::Unread) => {}
-                (Progress::Unread, stage) => {
-                    held.stage = load.set_unread(std::mem::take(&mut held.tokens), stage)
-                }
-                (_, Stage::Running) => {}
-                (Progress::DecodeSentEarly, Stage::Counted) => held.stage = load.sent_early(),
-                (Progress::HandedOff { streamed }, stage) => {
-                    held.stage = load.hand_off(stage, Pending { since: now, streamed })
-                }
-                (Progress::FirstOutput, stage) => {
-                    held.stage = load.started(stage);
-                    self.decodes.record_success(rank);
-                }
-                _ => {}
+            self.ledger.singles_due.pop_first();
+            if let Some(share) = self.ledger.prefills.get(&ticket) {
+                self.prefills.update(share.rank, |rank| rank.load.discount(share.number));
             }
         }
-        held.decode.take_if(|_| ends);
-        if held.prefill.is_none() && held.decode.is_none() {
-            self.holdings.remove(&ticket);
-        }
+    }
+
+    /// What a decode's reports say of the leg that it was handed.
+    pub fn evidence(&self, ticket: Ticket) -> Evidence {
+        let Some(share) = self.ledger.decodes.get(&ticket) else { return Evidence::default() };
+        let rank = self.decodes.get(share.rank);
+        rank.map(|rank| rank.load.evidence(share.stage, self.options.decode)).unwrap_or_default()
     }
 }

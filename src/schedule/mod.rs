@@ -1,27 +1,43 @@
-//! Decides when and where each request runs. No I/O, and no clock of its own.
+//! Decides when and where each request runs. No I/O, no clock and no global random numbers.
 //!
-//! `docs/routing.md` gives the rules and the reasons for them.
+//! A [`Demand`] goes through these steps. `docs/routing.md` gives the rules and their reasons.
+//!
+//! | Step | Module |
+//! |---|---|
+//! | Its shape, and the pools of ranks that can take it | `route`, over `pools` |
+//! | The ranks that it should have now, or what it should wait for | `fleet_view`, with `prefill_choice` and `policy` |
+//! | Placing it at once, or from the queue | `admission`, with `queue` |
+//! | Counting it as load until its events have freed it | `ledger` |
 
+mod admission;
 mod breaker;
+mod candidates;
 mod decode_load;
 mod demand;
 mod event;
+mod fleet_view;
 mod ledger;
-mod pace;
-mod placement;
+mod options;
+mod orders;
+mod pins;
 mod policy;
 mod pools;
+mod prefill_choice;
 mod prefill_load;
 mod queue;
+mod ranks;
+mod route;
 mod scheduler;
 mod sizes;
-#[cfg(any())]
+mod slab;
+#[cfg(test)]
 mod tests;
-mod workers;
+mod throughput;
 
 pub use decode_load::Evidence;
 pub use demand::{Assignment, Demand, PairRule, Pin, Placement, RankRef, Shape, Submitted, Ticket};
 pub use event::{Event, Progress};
+pub use options::Options;
 pub use policy::Policy;
-pub use scheduler::{Options, Scheduler};
-pub use workers::RankLoad;
+pub use ranks::RankLoad;
+pub use scheduler::Scheduler;

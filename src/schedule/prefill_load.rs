@@ -1,106 +1,122 @@
 //! The work outstanding on one prefill rank.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::time::Instant;
 
-use super::pace::Pace;
-use super::workers::Load;
-use crate::cache::CacheId;
-use crate::cache::PrefixIndex;
+use super::ranks::Load;
+use super::throughput::ThroughputEstimate;
+use crate::cache::RankCache;
 
-/// Until a rank's replies say otherwise, and for good if they never tell of cache hits.
-const FIRST_RETENTION: f64 = 0.5;
-/// Some conversations always go back, so that a rank whose cache has grown can show it.
-const LEAST_RETENTION: f64 = 1.0 / 32.0;
-/// The weight of the latest reply.
-const RETENTION_WEIGHT: f64 = 0.25;
+/// Whether the time of a prompt's reply says how fast the rank works.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Timing {
+    Telling,
+    /// The rank serves it alone, so its reply may come only after all its output.
+    Single,
+    /// It waits behind a single prompt, whose end no reply marks.
+    BehindSingle,
+}
 
 #[derive(Debug)]
-struct Job {
+struct UncomputedPrompt {
     tokens: u64,
     sent: Instant,
-    /// The part of its prompt, from 0 to 1, that this rank once had and the index has forgotten.
-    forgotten: Range<f64>,
+    timing: Timing,
 }
 
 #[derive(Debug, Default)]
 pub struct PrefillLoad {
-    /// By ticket, so the oldest is first.
-    jobs: BTreeMap<u64, Job>,
+    requests: usize,
+    /// By the number of their placement, so the oldest is first.
+    backlog: BTreeMap<u64, UncomputedPrompt>,
     tokens: u64,
-    pace: Pace,
-    pub cache: PrefixIndex,
-    /// `None` until its first prompt.
-    pub cache_id: Option<CacheId>,
-    /// How much the engine has turned out to hold of what the index has forgotten.
-    retention: Option<f64>,
+    singles_in_backlog: usize,
+    throughput: ThroughputEstimate,
+    pub cache: RankCache,
 }
 
 impl PrefillLoad {
-    /// Uncached tokens still to compute. Only the oldest job is taken to advance, so that a rank
-    /// which has hung does not come to look idle.
+    /// Uncached tokens still to compute. Only the oldest prompt is taken to advance, so that a
+    /// rank which has hung does not come to look idle.
     pub fn remaining(&self, now: Instant) -> u64 {
-        let oldest = self.jobs.values().find(|job| job.tokens > 0);
-        self.tokens - oldest.map_or(0, |job| self.pace.progress(job.sent, now).min(job.tokens))
+        let Some((_, oldest)) = self.backlog.first_key_value() else { return 0 };
+        self.tokens - self.throughput.progress(oldest.sent, now).min(oldest.tokens)
     }
 
     pub fn window(&self) -> u64 {
-        self.pace.window()
+        self.throughput.window()
     }
 
-    /// The blocks to count as cached, when the index has `indexed` and the rank once got `sent`.
-    pub fn expected_blocks(&self, indexed: usize, sent: usize) -> usize {
-        let retention = self.retention.unwrap_or(FIRST_RETENTION).max(LEAST_RETENTION);
-        indexed + (sent.saturating_sub(indexed) as f64 * retention).ceil() as usize
+    pub fn start_leg(&mut self, number: u64, tokens: u64, now: Instant) {
+        let timing =
+            if self.singles_in_backlog > 0 { Timing::BehindSingle } else { Timing::Telling };
+        self.start(number, UncomputedPrompt { tokens, sent: now, timing });
     }
 
-    /// `cached` is the share of a job's prompt that the engine did not have to compute.
-    pub fn record_hit(&mut self, ticket: u64, cached: f64) {
-        let Some(Job { forgotten, .. }) = self.jobs.get(&ticket) else { return };
-        // Bytes map to tokens too loosely to say anything of a small part.
-        if forgotten.end - forgotten.start >= 0.25 {
-            let held =
-                ((cached - forgotten.start) / (forgotten.end - forgotten.start)).clamp(0.0, 1.0);
-            let retention = self.retention.get_or_insert(FIRST_RETENTION);
-            *retention += RETENTION_WEIGHT * (held - *retention);
-        }
+    /// Returns a time by which its prompt is very likely computed.
+    pub fn start_single(&mut self, number: u64, tokens: u64, now: Instant) -> Instant {
+        let work = self.remaining(now) + tokens;
+        self.singles_in_backlog += 1;
+        self.start(number, UncomputedPrompt { tokens, sent: now, timing: Timing::Single });
+        now + self.throughput.ample_time_for(work)
     }
 
-    pub fn start(&mut self, ticket: u64, tokens: u64, forgotten: Range<f64>, now: Instant) {
-        self.tokens += tokens;
-        self.jobs.insert(ticket, Job { tokens, sent: now, forgotten });
+    fn start(&mut self, number: u64, prompt: UncomputedPrompt) {
+        self.requests += 1;
+        self.tokens += prompt.tokens;
+        self.backlog.insert(number, prompt);
+    }
+
+    fn take(&mut self, number: u64) -> Option<UncomputedPrompt> {
+        let prompt = self.backlog.remove(&number)?;
+        self.tokens -= prompt.tokens;
+        self.singles_in_backlog -= usize::from(prompt.timing == Timing::Single);
+        Some(prompt)
     }
 
     /// Keeps counting the request, but not its tokens.
-    pub fn discount(&mut self, ticket: u64) {
-        if let Some(job) = self.jobs.get_mut(&ticket) {
-            self.tokens -= std::mem::take(&mut job.tokens);
+    pub fn discount(&mut self, number: u64) {
+        self.take(number);
+    }
+
+    /// As `discount`, for a leg whose reply has come. `held_back` says that others are queued.
+    pub fn record_reply(&mut self, number: u64, held_back: bool, now: Instant) {
+        let Some(prompt) = self.take(number) else { return };
+        match prompt.timing {
+            Timing::Telling => {
+                self.throughput.record_reply(prompt.tokens, prompt.sent, held_back, now)
+            }
+            Timing::BehindSingle => self.throughput.skip_reply(now),
+            Timing::Single => {}
         }
     }
 
-    pub fn finish(&mut self, ticket: u64, computed: bool, held_back: bool, now: Instant) {
-        let Some(job) = self.jobs.remove(&ticket) else { return };
-        self.tokens -= job.tokens;
-        if computed && job.tokens > 0 {
-            self.pace.record_reply(job.tokens, job.sent, held_back, now);
-        }
+    pub fn finish(&mut self, number: u64) {
+        self.take(number);
+        self.requests = self.requests.saturating_sub(1);
     }
 }
 
 impl Load for PrefillLoad {
     fn requests(&self) -> usize {
-        self.jobs.len()
+        self.requests
+    }
+
+    fn sequences(&self) -> usize {
+        self.requests
     }
 
     fn tokens(&self) -> u64 {
         self.tokens
     }
 
+    fn idle_at(&self) -> Option<Instant> {
+        let (_, oldest) = self.backlog.first_key_value()?;
+        self.throughput.finish_time(self.tokens, oldest.sent)
+    }
+
     fn restarted(&mut self) {
-        self.cache = PrefixIndex::default();
-        self.cache_id = None;
-        self.retention = None;
-        self.pace = Pace::default();
+        self.cache = RankCache::default();
+        self.throughput = ThroughputEstimate::default();
     }
 }

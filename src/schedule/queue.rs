@@ -4,50 +4,137 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::placement::Affinity;
-use super::{Demand, Shape, Ticket};
-use crate::moriio::Role;
+use super::prefill_choice::Affinity;
+use super::route::{Group, Route};
+use super::{Demand, Ticket};
 
-#[derive(Debug)]
-pub struct Waiter {
-    pub ask: Demand,
-    pub affinity: Option<Affinity>,
-    pub since: Instant,
-    /// Its uncached tokens on arrival.
-    pub tokens: u64,
+/// Requests share a queue only if they have the same model and can go to the same ranks. So none
+/// waits behind one that needs something else, such as a decode.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct QueueId {
+    pub model: Option<Arc<str>>,
+    pub route: Arc<Route>,
+}
+
+/// A place in a queue. The lowest goes first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct QueueKey {
+    pub priority: u64,
     pub ticket: Ticket,
 }
 
-/// Priority, then arrival number.
-pub type Turn = (u64, u64);
-
-/// A model, and the shape that its requests wait for.
-pub type LineId = (Option<Arc<str>>, u8);
-
-pub fn line_id(ask: &Demand, shape: Option<Shape>) -> LineId {
-    let lane = match shape {
-        None => 0,
-        Some(Shape::Pair) => 1,
-        Some(Shape::Single(Role::Prefill)) => 2,
-        Some(Shape::Single(Role::Decode)) => 3,
-    };
-    (ask.model.clone(), lane)
+#[derive(Debug)]
+pub struct Waiter {
+    pub demand: Demand,
+    pub since: Instant,
+    /// Its uncached tokens on arrival.
+    pub tokens: u64,
+    pub affinity: Affinity,
+    /// The version of the fleet in which `affinity` was found. In a later one it is void.
+    pub fleet_version: u64,
 }
 
 #[derive(Debug, Default)]
-pub struct Line {
-    pub waiters: BTreeMap<Turn, Waiter>,
-    pub tokens: u64,
+pub struct ModelQueue {
+    pub waiters: BTreeMap<QueueKey, Waiter>,
+    tokens: u64,
+    /// When a request last left it for an engine.
     pub moved: Option<Instant>,
 }
 
-impl Line {
-    pub fn push(&mut self, turn: Turn, waiter: Waiter) {
-        self.tokens += waiter.tokens;
-        self.waiters.insert(turn, waiter);
+impl ModelQueue {
+    /// Half of each rank's share of the tokens that wait, beyond the two requests a rank that the
+    /// proxy needs to choose from.
+    pub fn surplus_per_rank(&self, ranks: usize) -> u64 {
+        let kept = 2 * ranks.max(1);
+        let surplus = self.waiters.len().saturating_sub(kept);
+        let mean_tokens = self.tokens / self.waiters.len().max(1) as u64;
+        mean_tokens * surplus as u64 / kept as u64
+    }
+}
+
+/// No queue is empty, so there are never more queues than requests.
+#[derive(Debug, Default)]
+pub struct Queues {
+    queues: BTreeMap<QueueId, ModelQueue>,
+    places: BTreeMap<Ticket, (QueueId, QueueKey)>,
+    /// The queue that gets the next room on its decodes, which other queues may share.
+    next_for_decode: Option<QueueId>,
+}
+
+impl Queues {
+    pub fn len(&self) -> usize {
+        self.places.len()
     }
 
-    pub fn remove(&mut self, turn: Turn) -> Option<Waiter> {
-        self.waiters.remove(&turn).inspect(|waiter| self.tokens -= waiter.tokens)
+    pub fn get(&self, id: &QueueId) -> Option<&ModelQueue> {
+        self.queues.get(id)
+    }
+
+    pub fn get_mut(&mut self, id: &QueueId) -> Option<&mut ModelQueue> {
+        self.queues.get_mut(id)
+    }
+
+    pub fn holding(&self, ticket: Ticket) -> Option<&ModelQueue> {
+        self.get(&self.places.get(&ticket)?.0)
+    }
+
+    /// The queues that have somewhere to go.
+    pub fn routed(&self) -> Vec<QueueId> {
+        self.queues.keys().filter(|id| id.route.exists()).cloned().collect()
+    }
+
+    pub fn push(&mut self, id: QueueId, key: QueueKey, waiter: Waiter) -> &mut ModelQueue {
+        // The queue's own copy of the route serves all its requests.
+        let entry = self.queues.entry(id);
+        self.places.insert(key.ticket, (entry.key().clone(), key));
+        let queue = entry.or_default();
+        queue.tokens += waiter.tokens;
+        queue.waiters.insert(key, waiter);
+        queue
+    }
+
+    pub fn remove(&mut self, ticket: Ticket) -> Option<Waiter> {
+        let (id, key) = self.places.remove(&ticket)?;
+        let queue = self.queues.get_mut(&id)?;
+        let waiter = queue.waiters.remove(&key)?;
+        queue.tokens -= waiter.tokens;
+        if queue.waiters.is_empty() {
+            self.queues.remove(&id);
+            self.set_lacks_decode(&id, false);
+        }
+        Some(waiter)
+    }
+
+    /// The first queue to lack room on a decode keeps the next room until it no longer does.
+    pub fn set_lacks_decode(&mut self, id: &QueueId, lacks_decode: bool) {
+        if lacks_decode {
+            self.next_for_decode.get_or_insert_with(|| id.clone());
+        } else {
+            self.next_for_decode.take_if(|next| next == id);
+        }
+    }
+
+    /// The groups whose decodes this queue must leave to another. Single requests leave none.
+    pub fn reserved_from(&self, id: &QueueId) -> &[Group] {
+        let has_prefill = !id.route.prefills.is_empty();
+        let ahead = self.next_for_decode.as_ref().filter(|next| has_prefill && *next != id);
+        ahead.map_or(&[], |next| &next.route.groups)
+    }
+
+    /// Moves each request to the queue of its new route. It keeps its priority.
+    pub fn reroute(&mut self, route: impl Fn(&Demand) -> Route) {
+        let was_next = self.next_for_decode.take();
+        for (old_id, old) in std::mem::take(&mut self.queues) {
+            for (key, waiter) in old.waiters {
+                let id =
+                    QueueId { model: old_id.model.clone(), route: route(&waiter.demand).into() };
+                if was_next.as_ref() == Some(&old_id) && id.route.exists() {
+                    self.set_lacks_decode(&id, true);
+                }
+                let queue = self.push(id, key, waiter);
+                queue.moved = queue.moved.max(old.moved);
+            }
+        }
     }
 }

@@ -1,23 +1,29 @@
-//! The ranks of one role. A worker is one DP rank of one instance.
+//! The ranks of one role, with their load and health. It keeps their pools and orders up to date.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::breaker::Breaker;
+use super::orders::{Orders, Standing, Weight};
+use super::pools::{LARGEST_SCANNED_POOL, PoolKey, Pools};
+use super::slab::{Key, Slab};
+use super::{Policy, RankRef};
 use crate::fleet::{InstanceId, Member};
 
+pub type RankKey = Key;
+
+/// The work on one rank, as far as both roles count it alike.
 pub trait Load: Default {
+    /// What drain waits for.
     fn requests(&self) -> usize;
+    /// The requests that the engine is probably still working on.
+    fn sequences(&self) -> usize;
     fn tokens(&self) -> u64;
+    /// When it should run out of work, if it has any and its speed is known.
+    fn idle_at(&self) -> Option<Instant>;
+    /// The engine has died since, and so has lost its cache.
     fn restarted(&mut self);
-}
-
-use super::RankRef;
-
-impl RankRef {
-    fn key(&self) -> (InstanceId, u32) {
-        (self.instance.id, self.rank)
-    }
 }
 
 #[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
@@ -29,91 +35,229 @@ pub struct RankLoad {
 }
 
 #[derive(Debug)]
-pub struct Worker<L> {
-    pub pick: RankRef,
-    pub serving: bool,
+pub struct Rank<L> {
+    pub key: RankKey,
+    pub at: RankRef,
     pub load: L,
-    /// The ticket that it was last chosen for. The lowest wins a tie.
+    /// The number of the placement that it was last chosen for.
     pub last_used: u64,
-    breaker: Breaker,
+    pub breaker: Breaker,
+    /// The pool of its whole class, while it serves.
+    class: Option<PoolKey>,
+    /// Where it is filed in the orders of that class.
+    standing: Option<Standing>,
     died: Option<Instant>,
 }
 
-impl<L> Worker<L> {
-    /// Workers with a higher penalty are used only when there are no others.
+/// Breaks a tie. The rank that was used longest ago goes first, and then the first to register.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Turn {
+    last_used: u64,
+    instance: InstanceId,
+    rank: u32,
+}
+
+/// The lowest is the least loaded.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LoadScore {
+    tokens: u64,
+    turn: Turn,
+}
+
+impl<L: Load> Rank<L> {
+    /// Ranks with a higher penalty are used only when there are no others.
     pub fn penalty(&self, avoid: &[InstanceId], now: Instant) -> usize {
-        let failed_here = avoid.iter().filter(|id| **id == self.pick.instance.id).count();
+        let failed_here = avoid.iter().filter(|id| **id == self.at.instance.id).count();
         2 * failed_here + usize::from(self.breaker.is_ejected(now))
+    }
+
+    pub fn turn(&self) -> Turn {
+        Turn { last_used: self.last_used, instance: self.at.instance.id, rank: self.at.rank }
+    }
+
+    pub fn load_score(&self) -> LoadScore {
+        LoadScore { tokens: self.load.tokens(), turn: self.turn() }
+    }
+
+    pub fn capacity(&self) -> Option<u64> {
+        self.at.instance.profile.capacity.rank_tokens
     }
 }
 
-/// Sorted by instance and rank.
-#[derive(Debug, Default)]
-pub struct Workers<L>(pub Vec<Worker<L>>);
+#[derive(Debug)]
+pub struct Ranks<L> {
+    ranks: Slab<Rank<L>>,
+    /// In the order of their DP ranks.
+    by_instance: HashMap<InstanceId, Vec<RankKey>>,
+    pools: Pools,
+    policy: Policy,
+    max_sequences: Option<usize>,
+}
 
-impl<L: Load> Workers<L> {
-    /// Follows the fleet. A rank that is still there keeps its load.
-    pub fn update<'a>(&mut self, members: impl Iterator<Item = &'a Member>) {
-        let mut known: HashMap<_, _> = self.0.drain(..).map(|x| (x.pick.key(), x)).collect();
-        for member in members {
-            for rank in 0..member.instance.ranks {
-                let pick = RankRef { instance: member.instance.clone(), rank };
-                let (mut load, mut breaker, mut last_used) = <(L, Breaker, u64)>::default();
-                if let Some(old) = known.remove(&pick.key()) {
-                    (load, last_used) = (old.load, old.last_used);
-                    match old.died == member.died {
-                        true => breaker = old.breaker,
-                        false => load.restarted(),
-                    }
-                }
-                let (serving, died) = (member.is_serving(), member.died);
-                self.0.push(Worker { pick, serving, load, last_used, breaker, died });
+impl<L: Load> Ranks<L> {
+    pub fn new(policy: Policy, max_sequences: Option<usize>) -> Self {
+        Self {
+            ranks: Slab::default(),
+            by_instance: HashMap::new(),
+            pools: Pools::default(),
+            policy,
+            max_sequences,
+        }
+    }
+
+    /// Serving or not.
+    pub fn len(&self) -> usize {
+        self.ranks.len()
+    }
+
+    pub fn pools(&self) -> &Pools {
+        &self.pools
+    }
+
+    pub fn get(&self, key: RankKey) -> Option<&Rank<L>> {
+        self.ranks.get(key)
+    }
+
+    pub fn in_slot(&self, slot: u32) -> Option<&Rank<L>> {
+        self.ranks.in_slot(slot)
+    }
+
+    pub fn find(&self, rank: &RankRef) -> Option<&Rank<L>> {
+        self.get(*self.by_instance.get(&rank.instance.id)?.get(rank.rank as usize)?)
+    }
+
+    pub fn of_instance(&self, id: InstanceId) -> impl Iterator<Item = &Rank<L>> {
+        self.by_instance.get(&id).into_iter().flatten().filter_map(|key| self.get(*key))
+    }
+
+    /// Changes a rank, and files it by its new load. `None` if it has left the fleet.
+    pub fn update<R>(&mut self, key: RankKey, change: impl FnOnce(&mut Rank<L>) -> R) -> Option<R> {
+        let rank = self.ranks.get_mut(key)?;
+        let result = change(rank);
+        if rank.standing.is_some() {
+            self.file(key);
+        }
+        Some(result)
+    }
+
+    /// For a change that leaves every load as it is.
+    pub fn for_each(&mut self, change: impl FnMut(&mut Rank<L>)) {
+        self.ranks.values_mut().for_each(change);
+    }
+
+    /// Puts a rank in its place in the orders of its class, if that has any.
+    fn file(&mut self, key: RankKey) -> Option<()> {
+        let rank = self.ranks.get_mut(key)?;
+        let orders = self.pools.get_mut(rank.class?)?.orders.as_mut()?;
+        let is_full = self.max_sequences.is_some_and(|most| rank.load.sequences() >= most);
+        let standing = Standing {
+            weight: Weight { is_full, tokens: rank.load.tokens(), last_used: rank.last_used },
+            turn: (self.policy == Policy::RoundRobin).then_some(rank.last_used),
+            idle_at: rank.load.idle_at().filter(|_| self.policy == Policy::CacheAware),
+            capacity: rank.capacity().unwrap_or(u64::MAX),
+        };
+        orders.refile(key, rank.standing.replace(standing), Some(standing));
+        Some(())
+    }
+
+    fn start_serving(&mut self, key: RankKey) -> Option<()> {
+        let rank = self.ranks.get_mut(key)?;
+        let class = self.pools.class_of(&rank.at);
+        self.pools.join(class, key, &rank.at.instance);
+        rank.class = Some(class);
+        let pool = self.pools.get_mut(class)?;
+        if pool.orders.is_none() && pool.ranks.len() > LARGEST_SCANNED_POOL {
+            pool.orders = Some(Orders::default());
+            for member in pool.ranks.clone() {
+                self.file(member);
             }
         }
-        self.0.sort_by_key(|worker| worker.pick.key());
+        self.file(key)
     }
 
-    pub fn index_of(&self, pick: &RankRef) -> Option<usize> {
-        self.0.binary_search_by_key(&pick.key(), |worker| worker.pick.key()).ok()
+    fn stop_serving(&mut self, key: RankKey) -> Option<()> {
+        let rank = self.ranks.get_mut(key)?;
+        let class = rank.class.take()?;
+        if let Some(orders) = &mut self.pools.get_mut(class)?.orders {
+            orders.refile(key, rank.standing.take(), None);
+        }
+        self.pools.leave(class, key, &rank.at.instance);
+        Some(())
     }
 
-    pub fn load_of(&mut self, pick: &RankRef) -> Option<&mut L> {
-        self.index_of(pick).map(|index| &mut self.0[index].load)
+    /// Follows one member. A rank that it had before keeps its load. True if routing changes.
+    pub fn sync_member(&mut self, member: &Member) -> bool {
+        let instance = &member.instance;
+        let is_current = |rank: &Rank<L>| {
+            Arc::ptr_eq(&rank.at.instance, instance)
+                && rank.class.is_some() == member.is_serving()
+                && rank.died == member.died
+        };
+        if self.of_instance(instance.id).next().is_some_and(is_current) {
+            return false;
+        }
+        let mut keys = self.by_instance.remove(&instance.id).unwrap_or_default();
+        for key in &keys {
+            self.stop_serving(*key);
+        }
+        for surplus in keys.split_off(keys.len().min(instance.ranks as usize)) {
+            self.ranks.remove(surplus);
+        }
+        for rank in keys.len() as u32..instance.ranks {
+            keys.push(self.ranks.insert_with(|key| Rank {
+                key,
+                at: RankRef { instance: instance.clone(), rank },
+                load: L::default(),
+                last_used: 0,
+                breaker: Breaker::default(),
+                class: None,
+                standing: None,
+                died: member.died,
+            }));
+        }
+        for key in &keys {
+            self.update(*key, |rank| {
+                rank.at.instance = instance.clone();
+                if rank.died != member.died {
+                    rank.died = member.died;
+                    rank.breaker = Breaker::default();
+                    rank.load.restarted();
+                }
+            });
+            if member.is_serving() {
+                self.start_serving(*key);
+            }
+        }
+        self.by_instance.insert(instance.id, keys);
+        true
     }
 
-    pub fn of_instance(&mut self, id: InstanceId) -> &mut [Worker<L>] {
-        let start = self.0.partition_point(|worker| worker.pick.instance.id < id);
-        let end = self.0.partition_point(|worker| worker.pick.instance.id <= id);
-        &mut self.0[start..end]
-    }
-
-    pub fn record_success(&mut self, pick: &RankRef) {
-        if let Some(index) = self.index_of(pick) {
-            self.0[index].breaker = Breaker::default();
+    pub fn remove_member(&mut self, id: InstanceId) {
+        for key in self.by_instance.remove(&id).unwrap_or_default() {
+            self.stop_serving(key);
+            self.ranks.remove(key);
         }
     }
 
-    /// True if this ejects the rank, which never happens to the last one in service.
-    pub fn record_failure(&mut self, pick: &RankRef, now: Instant) -> bool {
-        let Some(index) = self.index_of(pick) else { return false };
-        let in_service = |worker: &Worker<L>| worker.serving && !worker.breaker.is_ejected(now);
-        let others =
-            self.0.iter().enumerate().any(|(at, worker)| at != index && in_service(worker));
-        self.0[index].breaker.fail(others, now)
+    /// The last rank in service is never ejected, as nothing could take its place.
+    pub fn record_failure(&mut self, failed: &RankRef, now: Instant) {
+        let Some(key) = self.find(failed).map(|rank| rank.key) else { return };
+        let in_service = |rank: &Rank<L>| rank.class.is_some() && !rank.breaker.is_ejected(now);
+        let may_eject = self.ranks.values().any(|rank| rank.key != key && in_service(rank));
+        self.update(key, |rank| rank.breaker.fail(may_eject, now));
     }
 
-    pub fn span(&self, id: InstanceId) -> std::ops::Range<usize> {
-        let start = self.0.partition_point(|worker| worker.pick.instance.id < id);
-        start..self.0.partition_point(|worker| worker.pick.instance.id <= id)
+    pub fn is_ejected(&self, rank: &RankRef, now: Instant) -> bool {
+        self.find(rank).is_some_and(|rank| rank.breaker.is_ejected(now))
     }
 
-    pub fn report(&self, id: InstanceId, now: Instant) -> Vec<RankLoad> {
-        let report = |worker: &Worker<L>| RankLoad {
-            rank: worker.pick.rank,
-            requests: worker.load.requests(),
-            tokens: worker.load.tokens(),
-            ejected: worker.breaker.is_ejected(now),
+    pub fn loads(&self, id: InstanceId, now: Instant) -> Vec<RankLoad> {
+        let load = |rank: &Rank<L>| RankLoad {
+            rank: rank.at.rank,
+            requests: rank.load.requests(),
+            tokens: rank.load.tokens(),
+            ejected: rank.breaker.is_ejected(now),
         };
-        self.0[self.span(id)].iter().map(report).collect()
+        self.of_instance(id).map(load).collect()
     }
 }

@@ -2,9 +2,10 @@
 
 mod agents;
 mod media;
+mod policies;
 
 use futures_util::future::join_all;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -45,14 +46,31 @@ async fn a_prefix_that_everyone_shares_makes_no_hot_spot() {
     assert!(join_all(answers).await.into_iter().all(|answer| answer.unwrap().status == 200));
 }
 
+/// Sends a request, and returns the number of the prefill that got it.
+async fn prefill_of(fleet: &Fleet, path: &str, body: &Value) -> usize {
+    let legs = || fleet.prefills.iter().map(|engine| engine.legs().len());
+    let before: Vec<_> = legs().collect();
+    fleet.post(path, body).await.text();
+    legs().zip(before).position(|(now, before)| now > before).unwrap()
+}
+
 #[tokio::test]
-async fn every_policy_uses_every_instance() {
-    for policy in ["cache_aware", "round_robin", "random", "power_of_two", "consistent_hash"] {
-        let fleet = Fleet::of(2, READ, &["--policy", policy], |_| ()).await;
-        for _ in 0..40 {
-            fleet.assert_completes(json!({})).await;
-        }
-        assert!(fleet.engines().all(|engine| !engine.legs().is_empty()), "{policy}");
+async fn rejected_prompts_do_not_evict_conversations() {
+    let fleet = Fleet::of(3, READ, &[], |spec| spec.max_model_len = 8192).await;
+    let turn = |prompt: &str| completion(json!({"prompt": prompt}));
+    let mut conversations = Vec::new();
+    for _ in 0..40 {
+        // Too short to be filed under a home, so only the index can bring it back.
+        let prompt = fresh_prompt().repeat(1000)[..1500].to_owned();
+        let home = prefill_of(&fleet, "/v1/completions", &turn(&prompt)).await;
+        conversations.push((prompt, home));
+    }
+    for _ in 0..4 {
+        let too_long = fresh_prompt() + &"word ".repeat(440_000);
+        assert_eq!(fleet.complete(&turn(&too_long)).await.status, 400);
+    }
+    for (prompt, home) in conversations.into_iter().rev() {
+        assert_eq!(prefill_of(&fleet, "/v1/completions", &turn(&(prompt + " more"))).await, home);
     }
 }
 

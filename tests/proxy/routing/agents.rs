@@ -3,6 +3,7 @@
 
 use serde_json::{Value, json};
 
+use super::prefill_of;
 use crate::support::*;
 
 const CLAUDE_CODE: &str = include_str!("../../fixtures/claude_code_turns.jsonl");
@@ -11,14 +12,6 @@ const CODEX: &str = include_str!("../../fixtures/codex_turns.jsonl");
 fn turns(fixture: &str, limit_key: &str) -> Vec<Value> {
     let turn = |line| merged(serde_json::from_str(line).unwrap(), json!({limit_key: 4}));
     fixture.lines().map(turn).collect()
-}
-
-/// Sends a request, and returns the number of the prefill that got it.
-async fn prefill_of(fleet: &Fleet, path: &str, body: &Value) -> usize {
-    let legs = || fleet.prefills.iter().map(|engine| engine.legs().len());
-    let before: Vec<_> = legs().collect();
-    fleet.post(path, body).await.text();
-    legs().zip(before).position(|(now, before)| now > before).unwrap()
 }
 
 /// Whether a decode had a part in the answer.

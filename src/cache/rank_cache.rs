@@ -1,0 +1,155 @@
+//! What one rank has cached, or will have once it has computed the prompts that it was sent.
+//!
+//! An engine caches nothing of a prompt that it rejects, and an entry that the index has evicted
+//! cannot be brought back. So a prompt enters the index only when it is over. Until then it is on
+//! a short list, where requests with the same new prefix find it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Home;
+use super::prefix_index::PrefixIndex;
+use crate::openai::Prompt;
+
+/// Every lookup reads the whole list. An older prompt is not found until it is over.
+const MOST_IN_FLIGHT: usize = 64;
+/// Until a rank's replies say otherwise, and for good if they never tell of cache hits.
+const FIRST_RETENTION: f64 = 0.5;
+/// Some conversations always go back, so that a rank whose cache has grown can show it.
+const LEAST_RETENTION: f64 = 1.0 / 32.0;
+/// The weight of the latest reply.
+const RETENTION_WEIGHT: f64 = 0.25;
+/// Bytes map to tokens too loosely to learn from a smaller share of a prompt.
+const LEAST_TELLING_SHARE: f64 = 0.25;
+
+/// Names the contents of one rank's cache. It changes when they are lost.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CacheId {
+    /// The caller's number for the rank.
+    pub rank: u32,
+    pub epoch: u32,
+}
+
+#[derive(Debug)]
+struct InFlight {
+    number: u64,
+    prompt: Arc<Prompt>,
+}
+
+#[derive(Debug, Default)]
+pub struct RankCache {
+    /// `None` until its first prompt.
+    id: Option<CacheId>,
+    index: PrefixIndex,
+    /// Oldest first.
+    in_flight: VecDeque<InFlight>,
+    /// How much the engine has turned out to hold of what the index has forgotten.
+    retention: Option<f64>,
+}
+
+/// How many leading blocks two prompts share, given that they share `known`.
+fn shared_blocks(ours: &[u64], theirs: &[u64], known: usize) -> usize {
+    let mut shared = known;
+    let mut at_most = ours.len().min(theirs.len());
+    // A block's hash covers all before it, so a binary search will do. Most prompts differ at the
+    // first unknown block, so that one is tried first.
+    let mut probe = known;
+    while shared < at_most {
+        if ours[probe] == theirs[probe] {
+            shared = probe + 1;
+        } else {
+            at_most = probe;
+        }
+        probe = shared.midpoint(at_most);
+    }
+    shared
+}
+
+impl RankCache {
+    /// How many leading blocks are in the index or in flight.
+    pub fn matched(&self, blocks: &[u64]) -> usize {
+        let longer = |known, sent: &InFlight| shared_blocks(blocks, &sent.prompt.blocks, known);
+        self.in_flight.iter().fold(self.index.matched(blocks), longer)
+    }
+
+    /// How many blocks this cache was once sent, if it is the prompt's home.
+    pub fn once_sent(&self, home: Option<Home>) -> usize {
+        home.filter(|home| self.id == Some(home.cache)).map_or(0, |home| home.blocks)
+    }
+
+    /// The blocks to count as cached, when `matched` are known of and `sent` were once sent.
+    pub fn expected_blocks(&self, matched: usize, sent: usize) -> usize {
+        if sent <= matched {
+            return matched;
+        }
+        let retention = self.retention.unwrap_or(FIRST_RETENTION).max(LEAST_RETENTION);
+        matched + ((sent - matched) as f64 * retention).ceil() as usize
+    }
+
+    /// Learns from a reply. Both arguments are shares of its prompt, from 0 to 1: the part that
+    /// the rank once had and the index had forgotten, and the part that the engine found cached.
+    pub fn record_hit(&mut self, forgotten: Range<f64>, cached: f64) {
+        let width = forgotten.end - forgotten.start;
+        if width >= LEAST_TELLING_SHARE && cached.is_finite() {
+            let held = ((cached - forgotten.start) / width).clamp(0.0, 1.0);
+            let retention = self.retention.get_or_insert(FIRST_RETENTION);
+            *retention += RETENTION_WEIGHT * (held - *retention);
+        }
+    }
+
+    /// Notes a prompt on its way to `rank`. No two prompts in the fleet have the same `number`.
+    pub fn send(&mut self, rank: u32, number: u64, prompt: &Arc<Prompt>) -> CacheId {
+        if self.in_flight.len() == MOST_IN_FLIGHT {
+            self.in_flight.pop_front();
+        }
+        self.in_flight.push_back(InFlight { number, prompt: prompt.clone() });
+        *self.id.get_or_insert(CacheId { rank, epoch: number as u32 })
+    }
+
+    /// Takes a prompt off the list of those in flight.
+    pub fn withdraw(&mut self, number: u64) {
+        if let Some(position) = self.in_flight.iter().position(|sent| sent.number == number) {
+            self.in_flight.remove(position);
+        }
+    }
+
+    /// Indexes a prompt that was sent to `id`. False if that cache has been lost since.
+    pub fn keep(&mut self, id: CacheId, prompt: &Prompt, capacity_tokens: Option<u64>) -> bool {
+        let is_current = self.id == Some(id);
+        if is_current {
+            self.index.insert(prompt, capacity_tokens);
+        }
+        is_current
+    }
+
+    /// Forgets every prefix. The engine is the same, so what was learnt of it stays.
+    pub fn clear(&mut self) {
+        *self = Self { retention: self.retention, ..Self::default() };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn replies_teach_how_much_a_rank_keeps_of_what_its_index_forgot() {
+        for (cached, expected) in [(1.0, 90..101), (0.0, 1..10)] {
+            let mut cache = RankCache::default();
+            (0..8).for_each(|_| cache.record_hit(0.0..1.0, cached));
+            assert!(expected.contains(&cache.expected_blocks(0, 100)));
+        }
+    }
+
+    #[test]
+    fn the_shared_prefix_is_exact_from_any_known_start() {
+        let ours: Vec<u64> = (0..9).collect();
+        for shared in 0..=9 {
+            let theirs: Vec<u64> = (0..shared).chain(100..103).collect();
+            for known in 0..=shared as usize {
+                assert_eq!(shared_blocks(&ours, &theirs, known), shared as usize);
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Places a demand at once or queues it, and takes demands from the queues when ranks open.
+
+use std::time::Instant;
+
+use super::candidates::Candidates;
+use super::fleet_view::{Choice, Chosen, Claim, FleetView};
+use super::prefill_choice::Affinity;
+use super::queue::{QueueId, QueueKey, Waiter};
+use super::route::Group;
+use super::{Demand, Placement, Scheduler, Submitted, Ticket};
+
+/// Smaller requests go first, but one can be overtaken only until each rank has done this many
+/// times its own tokens.
+const AGEING: f64 = 1.0;
+/// How far down a queue to look for a request that suits an open rank.
+const LOOK_AHEAD: usize = 64;
+
+/// How a look down one queue ended.
+enum Finding {
+    Ready { ticket: Ticket, affinity: Affinity, chosen: Chosen },
+    LacksDecode,
+    AllWaitForPrefill,
+}
+
+impl Scheduler {
+    /// Places a demand if nothing is ahead of it and ranks are free, and otherwise queues it.
+    pub fn submit(&mut self, demand: &Demand, now: Instant) -> Submitted {
+        self.discount_overdue_singles(now);
+        self.tickets += 1;
+        let ticket = Ticket(self.tickets);
+        if let Some(pin) = &demand.pin {
+            let chosen = self.choose_pinned(pin, demand, now);
+            let placement =
+                chosen.and_then(|x| self.place(ticket, demand, Affinity::default(), x, now));
+            return placement.map_or(Submitted::PinGone, Submitted::Placed);
+        }
+
+        let id = QueueId { model: demand.model.clone(), route: self.router().route(demand).into() };
+        let mut rng = self.rng.fork();
+        let view = self.view(&id, now);
+        let matches = view.matches(demand);
+        let affinity = view.affinity(demand, &matches);
+        let is_first = demand.retry || self.queues.get(&id).is_none();
+        let choice = is_first.then(|| view.choose(demand, &matches, affinity, now, &mut rng));
+
+        let tokens = demand.prompt.uncached(affinity.matched);
+        // A request that no prefill computes says nothing of the prefills' work.
+        if !id.route.exists() || !id.route.prefills.is_empty() {
+            let last_matched = affinity.matched.checked_sub(1);
+            let prefix = last_matched.and_then(|last| demand.prompt.blocks.get(last));
+            self.hot.record(prefix.copied(), self.prefills.len());
+            self.sizes.record(tokens);
+        }
+        if let Some(Choice::Go(chosen)) = choice
+            && let Some(placement) = self.place(ticket, demand, affinity, chosen, now)
+        {
+            return Submitted::Placed(placement);
+        }
+        // A retry was let in once already, so it is never turned away.
+        if self.queues.len() >= self.options.max_queued && !demand.retry {
+            return Submitted::QueueFull;
+        }
+        let priority =
+            if demand.retry { 0 } else { (self.work_clock + AGEING * tokens as f64) as u64 };
+        let waiter = Waiter {
+            demand: demand.clone(),
+            since: now,
+            tokens,
+            affinity,
+            fleet_version: self.fleet_version,
+        };
+        self.queues.push(id, QueueKey { priority, ticket }, waiter);
+        Submitted::Queued(ticket)
+    }
+
+    /// Places every queued demand that can go now. A rank opens as its work advances, which no
+    /// event announces. So call this after each event, and every few milliseconds while any waits.
+    pub fn poll_placements(&mut self, now: Instant) -> Vec<Placement> {
+        self.discount_overdue_singles(now);
+        let mut placements = Vec::new();
+        let mut moving = self.queues.routed();
+        // Queues may share ranks, so they take turns, from a random start.
+        self.rng.shuffle(&mut moving);
+        while !moving.is_empty() {
+            moving.retain(|id| self.place_next(id, now).map(|x| placements.push(x)).is_some());
+        }
+        placements
+    }
+
+    fn view<'a>(&'a self, id: &'a QueueId, now: Instant) -> FleetView<'a> {
+        FleetView {
+            prefills: &self.prefills,
+            decodes: &self.decodes,
+            route: &id.route,
+            reserved: self.queues.reserved_from(id),
+            hot: &self.hot,
+            homes: &self.homes,
+            holders: &self.holders,
+            options: &self.options,
+            least_window: self.sizes.window(),
+            claims: Vec::new(),
+            now,
+        }
+    }
+
+    fn place_next(&mut self, id: &QueueId, now: Instant) -> Option<Placement> {
+        let finding = self.look_down(id, now)?;
+        self.queues.set_lacks_decode(id, matches!(finding, Finding::LacksDecode));
+        let Finding::Ready { ticket, affinity, chosen } = finding else { return None };
+        self.queues.get_mut(id)?.moved = Some(now);
+        let waiter = self.queues.remove(ticket)?;
+        self.place(ticket, &waiter.demand, affinity, chosen, now)
+    }
+
+    /// Finds the first request of a queue that can go. `None` if no prefill is open to any.
+    fn look_down(&mut self, id: &QueueId, now: Instant) -> Option<Finding> {
+        let mut rng = self.rng.fork();
+        let queue = self.queues.get(id)?;
+        let size = |group: &Group| Candidates::new(&self.prefills, &group.prefills).len();
+        let ranks = id.route.groups.iter().map(size).max()?;
+        let mut view = self.view(id, now);
+        view.least_window = view.least_window.max(queue.surplus_per_rank(ranks));
+        let opening = view.best_opening()?;
+
+        let mut finding = Finding::AllWaitForPrefill;
+        let mut refreshed = Vec::new();
+        for (key, waiter) in queue.waiters.iter().take(LOOK_AHEAD) {
+            let demand = &waiter.demand;
+            let mut affinity = waiter.affinity;
+            let mut awaited = affinity.best;
+            let is_current = waiter.fleet_version == self.fleet_version;
+            if !(is_current && view.still_waits(demand, affinity, waiter.since, opening)) {
+                let matches = view.matches(demand);
+                affinity = view.affinity(demand, &matches);
+                match view.choose(demand, &matches, affinity, waiter.since, &mut rng) {
+                    Choice::Go(chosen) => {
+                        finding = Finding::Ready { ticket: key.ticket, affinity, chosen };
+                        break;
+                    }
+                    // Small requests would starve a large one of KV, so nobody passes it.
+                    Choice::WaitForDecode => {
+                        finding = Finding::LacksDecode;
+                        break;
+                    }
+                    Choice::WaitForPrefill(rank) => awaited = rank,
+                }
+                refreshed.push((*key, affinity));
+            }
+            let tokens = demand.prompt.uncached(affinity.matched);
+            view.claims.extend(awaited.map(|rank| Claim { rank, tokens }));
+        }
+
+        let waiters = &mut self.queues.get_mut(id)?.waiters;
+        for (key, affinity) in refreshed {
+            if let Some(waiter) = waiters.get_mut(&key) {
+                waiter.affinity = affinity;
+                waiter.fleet_version = self.fleet_version;
+            }
+        }
+        Some(finding)
+    }
+}

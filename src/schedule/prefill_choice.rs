@@ -1,0 +1,252 @@
+//! How `cache_aware` weighs a prefill rank's cached prefix against its backlog.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use super::Demand;
+use super::candidates::Candidates;
+use super::fleet_view::FleetView;
+use super::prefill_load::PrefillLoad;
+use super::ranks::{Load, Rank, RankKey, Turn};
+use crate::cache::Home;
+
+/// A recomputed prefix delays its own request and everyone behind it.
+pub const RECOMPUTE_WEIGHT: u64 = 8;
+/// No request waits longer than this for a better rank while another is open.
+const LONGEST_WAIT_FOR_BETTER: Duration = Duration::from_secs(10);
+/// Waiting can leave an open rank's batch short. So a closed rank that offers no cached prefix is
+/// waited for only if the open ones have this many times its backlog.
+const MARGIN_TO_WAIT: u64 = 2;
+/// In a large pool, how many ranks are considered for each reason: light, nearly idle, or a holder.
+const SHORTLISTED: usize = 3;
+/// The entries of the table of holders that are read for one request.
+const MOST_HOLDERS_READ: usize = 16;
+
+type Prefill = Rank<PrefillLoad>;
+
+/// A rank to consider, and how many of the prompt's leading blocks it is known to have.
+pub struct Match<'a> {
+    rank: &'a Prefill,
+    blocks: usize,
+}
+
+/// Where a prompt is cached, as last seen. All lengths are in blocks.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Affinity {
+    /// The prefill with the longest match, and that match.
+    pub best: Option<RankKey>,
+    pub matched: usize,
+    /// The longest match on any other prefill.
+    elsewhere: usize,
+    /// A prefix so popular that every rank ought to hold it.
+    pub hot: usize,
+    /// The cache that last got more of the prompt than any rank is known to have.
+    pub home: Option<Home>,
+}
+
+impl Affinity {
+    fn consider(&mut self, prefill: RankKey, matched: usize) {
+        if matched > self.matched {
+            if self.best != Some(prefill) {
+                self.elsewhere = self.matched;
+            }
+            self.best = Some(prefill);
+            self.matched = matched;
+        } else if self.best != Some(prefill) {
+            self.elsewhere = self.elsewhere.max(matched);
+        }
+    }
+}
+
+/// The lowest is the best. Each field only breaks a tie in those before it.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct PrefillScore {
+    /// The tokens ahead of the request, plus its own uncached ones by their weight.
+    cost: u64,
+    is_closed: bool,
+    matched: Reverse<usize>,
+    requests: usize,
+    turn: Turn,
+}
+
+pub enum PrefillChoice<'a> {
+    Open(&'a Prefill),
+    /// The rank is named if the request waits for its short backlog, and not for its cache.
+    Wait(Option<RankKey>),
+}
+
+impl<'a> FleetView<'a> {
+    fn is_open(&self, load: &PrefillLoad, remaining: u64) -> bool {
+        remaining <= load.window().max(self.least_window)
+    }
+
+    fn claimed(&self, prefill: RankKey) -> u64 {
+        self.claims.iter().filter(|claim| claim.rank == prefill).map(|claim| claim.tokens).sum()
+    }
+
+    fn is_patient(&self, demand: &Demand, since: Instant) -> bool {
+        !demand.retry && self.now.saturating_duration_since(since) < LONGEST_WAIT_FOR_BETTER
+    }
+
+    fn all_prefills(&self) -> Candidates<'a, PrefillLoad> {
+        Candidates::new(self.prefills, &self.route.prefills)
+    }
+
+    /// The ranks of a large pool that probably have the least left to do. Tokens alone would miss
+    /// one that has nearly finished a long prompt.
+    fn least_busy(
+        &self,
+        pool: &Candidates<'a, PrefillLoad>,
+        is_usable: impl Fn(&Prefill) -> bool,
+    ) -> Vec<&'a Prefill> {
+        let mut found = pool.shortlist(|orders| orders.lightest(None), SHORTLISTED, &is_usable);
+        found.extend(pool.shortlist(
+            |orders| orders.nearly_idle(SHORTLISTED, self.now),
+            usize::MAX,
+            &is_usable,
+        ));
+        found
+    }
+
+    /// The fewest remaining tokens on any prefill that will take a request now. It is 0 where no
+    /// request waits for a prefill.
+    pub fn best_opening(&self) -> Option<u64> {
+        if !self.options.is_cache_aware() || self.route.prefills.is_empty() {
+            return Some(0);
+        }
+        let opening = |rank: &Prefill| {
+            Some(rank.load.remaining(self.now)).filter(|left| self.is_open(&rank.load, *left))
+        };
+        let prefills = self.all_prefills();
+        if prefills.is_large() {
+            self.least_busy(&prefills, |_| true).into_iter().filter_map(opening).min()
+        } else {
+            prefills.all().filter_map(opening).min()
+        }
+    }
+
+    /// The least busy ranks of large pools, and those that probably hold most of the prompt.
+    fn shortlist(&self, demand: &Demand) -> Vec<&'a Prefill> {
+        let prefills = self.all_prefills();
+        let blocks = &demand.prompt.blocks;
+        let home = self.homes.find(blocks, 0).map(|home| home.cache.rank);
+        let mut found: Vec<&Prefill> = Vec::new();
+        for slot in home.into_iter().chain(self.holders.find(blocks).take(MOST_HOLDERS_READ)) {
+            if found.len() == SHORTLISTED {
+                break;
+            }
+            if found.iter().all(|rank| rank.key.slot != slot) {
+                found.extend(self.prefills.in_slot(slot).filter(|x| prefills.contains(x.key)));
+            }
+        }
+        for pool in prefills.by_pool() {
+            let least = pool.least_penalty(&demand.avoid, self.now);
+            found.extend(self.least_busy(&pool, |x| x.penalty(&demand.avoid, self.now) == least));
+        }
+        found.sort_unstable_by_key(|rank| rank.key);
+        found.dedup_by_key(|rank| rank.key);
+        found
+    }
+
+    /// Looks a prompt up on every rank that is worth considering.
+    pub fn matches(&self, demand: &Demand) -> Vec<Match<'a>> {
+        let look_up = |rank: &'a Prefill| Match {
+            rank,
+            blocks: rank.load.cache.matched(&demand.prompt.blocks),
+        };
+        let prefills = self.all_prefills();
+        if !self.options.is_cache_aware() {
+            Vec::new()
+        } else if prefills.is_large() {
+            self.shortlist(demand).into_iter().map(look_up).collect()
+        } else {
+            let mut matches = Vec::with_capacity(prefills.len());
+            matches.extend(prefills.all().map(look_up));
+            matches
+        }
+    }
+
+    pub fn affinity(&self, demand: &Demand, matches: &[Match]) -> Affinity {
+        let blocks = &demand.prompt.blocks;
+        let mut affinity = Affinity::default();
+        if matches.is_empty() {
+            return affinity;
+        }
+        for found in matches {
+            if found.blocks > affinity.hot && self.hot.is_hot(blocks[found.blocks - 1]) {
+                affinity.hot = found.blocks;
+            }
+            affinity.consider(found.rank.key, found.blocks);
+        }
+        affinity.home = self.homes.find(blocks, affinity.matched);
+        for found in matches {
+            let cache = &found.rank.load.cache;
+            let once_sent = cache.once_sent(affinity.home);
+            if once_sent > 0 {
+                affinity.consider(found.rank.key, cache.expected_blocks(found.blocks, once_sent));
+            }
+        }
+        affinity
+    }
+
+    /// A cheap test that the busy rank with a request's prefix still beats the best opening.
+    pub fn still_waits(
+        &self,
+        demand: &Demand,
+        affinity: Affinity,
+        since: Instant,
+        opening: u64,
+    ) -> bool {
+        let Some(best) = affinity.best.and_then(|key| self.prefills.get(key)) else { return false };
+        let remaining = best.load.remaining(self.now);
+        let cost =
+            |matched: usize| RECOMPUTE_WEIGHT * demand.prompt.uncached(matched.max(affinity.hot));
+        self.is_patient(demand, since)
+            && !self.is_open(&best.load, remaining)
+            && remaining + self.claimed(best.key) + cost(affinity.matched)
+                < opening + cost(affinity.elsewhere)
+    }
+
+    /// The best of the `matches` that are usable. `since` is when the request arrived.
+    pub fn choose_by_cache(
+        &self,
+        demand: &Demand,
+        matches: &[Match<'a>],
+        affinity: Affinity,
+        since: Instant,
+        is_usable: impl Fn(&Prefill) -> bool,
+    ) -> PrefillChoice<'a> {
+        let is_patient = self.is_patient(demand, since);
+        let score = |found: &Match<'a>| {
+            let load = &found.rank.load;
+            let remaining = load.remaining(self.now);
+            let is_closed = !demand.retry && !self.is_open(load, remaining);
+            if is_closed && !is_patient {
+                return None;
+            }
+            let matched =
+                load.cache.expected_blocks(found.blocks, load.cache.once_sent(affinity.home));
+            let ahead = match is_closed {
+                false => remaining,
+                true if matched > affinity.hot => remaining + self.claimed(found.rank.key),
+                true => MARGIN_TO_WAIT * (remaining + self.claimed(found.rank.key)),
+            };
+            let score = PrefillScore {
+                cost: ahead + RECOMPUTE_WEIGHT * demand.prompt.uncached(matched.max(affinity.hot)),
+                is_closed,
+                matched: Reverse(matched),
+                requests: load.requests(),
+                turn: found.rank.turn(),
+            };
+            Some((score, found.rank))
+        };
+        let scored = matches.iter().filter(|found| is_usable(found.rank)).filter_map(score);
+        match scored.min_by(|(a, _), (b, _)| a.cmp(b)) {
+            Some((score, rank)) if !score.is_closed => PrefillChoice::Open(rank),
+            Some((score, rank)) if score.matched.0 <= affinity.hot => {
+                PrefillChoice::Wait(Some(rank.key))
+            }
+            _ => PrefillChoice::Wait(None),
+        }
+    }
+}

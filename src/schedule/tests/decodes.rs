@@ -1,0 +1,94 @@
+//! Room on a decode, and what its reports prove.
+
+use super::super::decode_load::{DecodeLimits, DecodeLoad, Pending, Stage};
+use super::*;
+use crate::fleet::{EngineReport, RankReport};
+
+#[test]
+fn a_decode_that_is_behind_is_given_no_more() {
+    let mut rig = Rig::new(Policy::CacheAware, 1, 1);
+    for _ in 0..4 {
+        let ticket = rig.place(&demand(10)).ticket;
+        rig.report(ticket, Progress::HandedOff { streamed: false });
+    }
+    rig.pass(6000);
+    assert!(rig.try_place(&demand(10)).is_none());
+    for (waiting, deferred, placed) in [(4, 0, 0), (4, 0, 0), (1, 1, 0), (3, 0, 1)] {
+        let rank = RankReport { waiting: Some(waiting), deferred, ..RankReport::default() };
+        let report = EngineReport { ranks: [(0, rank)].into(), ..EngineReport::default() };
+        rig.apply(Event::Report {
+            instance: InstanceId(2),
+            report: &report,
+            read: rig.now..rig.now,
+        });
+        assert_eq!(rig.poll().len(), placed);
+    }
+}
+
+#[test]
+fn small_requests_for_one_adapter_do_not_starve_a_large_one_for_another() {
+    let mut rig = Rig::with_decode_capacity(1, 1000);
+    let adapter = |name: &str, tokens| Demand { model: Some(name.into()), ..demand(tokens) };
+    let mut running: VecDeque<_> = (0..8).map(|_| rig.place(&adapter("small", 99))).collect();
+    let large = rig.enqueue(&adapter("large", 899));
+    let mut finished = Vec::new();
+    for _ in 0..12 {
+        let done = running.pop_front().unwrap().ticket;
+        rig.report(done, Progress::Cancelled);
+        finished.push(done);
+        running.extend(rig.poll());
+        running.extend(rig.try_place(&adapter("small", 99)));
+    }
+    assert_eq!(finished[8], large);
+}
+
+#[test]
+fn room_is_found_on_any_rank_of_a_large_pool() {
+    let mut rig = Rig::with_decode_capacity(100, 1000);
+    let running: Vec<_> = (0..100).map(|_| rig.place(&demand(599))).collect();
+    rig.enqueue(&demand(599));
+    assert!(rig.poll().is_empty());
+    rig.finish(running[70].ticket);
+    assert_eq!(decode_of(&rig.poll()[0]), decode_of(&running[70]));
+}
+
+#[test]
+fn an_unread_reply_holds_back_nobody_but_is_still_a_request() {
+    let mut rig = Rig::with_decode_capacity(1, 1000);
+    let unread = rig.place(&demand(899)).ticket;
+    rig.report(unread, Progress::FirstOutput);
+    rig.enqueue(&demand(899));
+    rig.report(unread, Progress::Unread);
+    assert_eq!(rig.poll().len(), 1);
+    assert_eq!(rig.load(2), (2, 900));
+    rig.report(unread, Progress::Cancelled);
+    assert_eq!(rig.load(2), (1, 900));
+}
+
+#[test]
+fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
+    let since = Instant::now();
+    let limits = DecodeLimits { max_sequences: None, patience: Duration::from_secs(5) };
+    let mut load = DecodeLoad::default();
+    let legs = [(); 2].map(|()| load.hand_off(Stage::Counted, Pending { since, streamed: false }));
+    for (second, waiting, running, work_done, proven, why) in [
+        (2, 0, 2, 1, false, "it is the first report"),
+        (5, 0, 2, 2, false, "the step may have come while the legs were being tokenized"),
+        (6, 1, 1, 3, false, "either leg may be the one that waits"),
+        (7, 0, 2, 3, false, "a rank that does no work repeats old gauges"),
+        (8, 0, 1, 4, false, "one leg is in neither gauge"),
+        (9, 0, 2, 5, true, "both run"),
+        (10, 9, 2, 6, true, "later arrivals change nothing"),
+    ] {
+        let now = since + Duration::from_secs(second);
+        let report = RankReport {
+            waiting: Some(waiting),
+            deferred: 0,
+            running: Some(running),
+            work_done: Some(work_done),
+        };
+        load.observe(report, now..now);
+        let started = legs.map(|leg| load.evidence(leg, limits).started_by.is_some());
+        assert_eq!(started, [proven; 2], "{why}");
+    }
+}
