@@ -1,6 +1,8 @@
 """Starts the proxy and real engines, and talks to them."""
 
+import collections
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -8,23 +10,37 @@ import re
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
+import pytest
 import requests
 
 RIG = Path(__file__).parent / "rig"
 VENV = Path(os.environ["RIG_VENV"])
 PROXY = os.environ["RIG_PROXY"]
+NEWEST = os.environ["RIG_NEWEST"]
+RELEASES = sorted(set(os.environ["RIG_RELEASES"].split()))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONTEXT = 1024
 TIMEOUT = 300
+USAGE = {"stream": True, "stream_options": {"include_usage": True}}
+BOTH_WAYS = pytest.mark.parametrize("how", [{}, USAGE], ids=["whole", "stream"])
 ENGINE_FLAGS = [
     "--enable-prompt-tokens-details",
     "--enable-tokenizer-info-endpoint",
-    "--enable-scale-out",
     "--enable-auto-tool-choice",
     "--tool-call-parser=hermes",
 ]
 NAMES = ["Gizmo", "Biscuit", "Pepper", "Mango", "Ziggy", "Waffles", "Pickle", "Nacho", "Olive"]
+
+
+def minor(release):
+    return int(release.split(".")[1])
+
+
+def is_newest(minor_version, _mode):
+    return minor_version == minor(NEWEST)
 
 
 def story(filler=1):
@@ -44,8 +60,8 @@ def eventually(what, condition):
 
 
 class Server:
-    def __init__(self, port, model=MODEL, pid=None):
-        self.port, self.model, self.pid = port, model, pid
+    def __init__(self, port, model):
+        self.port, self.model = port, model
         self.url = f"http://127.0.0.1:{port}"
 
     def get(self, path):
@@ -57,10 +73,55 @@ class Server:
     def complete(self, **body):
         return self.post("/v1/completions", **{"temperature": 0, "max_tokens": 6} | body)
 
+    def chat(self, **body):
+        return self.post("/v1/chat/completions", **{"temperature": 0, "max_tokens": 6} | body)
+
     def metric(self, name):
         found = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.get("/metrics").text, re.MULTILINE)
         assert found, f"no {name}"
         return sum(map(float, found))
+
+
+class Engine(Server):
+    def __init__(self, facts, model, state):
+        super().__init__(facts["port"], model)
+        self.pid, self.log = facts["pid"], state / f"{facts['name']}.log"
+        self.kv_ports = facts.get("handshake_port"), facts.get("notify_port")
+
+    def is_alive(self):
+        try:
+            return self.get("/health").status_code == 200
+        except requests.ConnectionError:
+            return False
+
+    def blocks_in_use(self):
+        total = int(re.search(r'num_gpu_blocks="(\d+)"', self.get("/metrics").text)[1])
+        return round(self.metric("vllm:kv_cache_usage_perc") * total)
+
+
+def send_legs(prefill, decode, *, named, **body):
+    """Does a router's work by hand, as 0.20 to 0.22 need it, and returns decode's reply.
+
+    The id is always in the header. `named` puts it in the body too.
+    """
+    nonce = uuid.uuid4().hex
+
+    def send(engine, second_slot, params, **limits):
+        first, second = (
+            "host:127.0.0.1,handshake:{},notify:{}".format(*side.kv_ports)
+            for side in (prefill, second_slot)
+        )
+        name = f"___prefill_addr_{first}___decode_addr_{second}_{nonce}"
+        leg = {"model": MODEL, "kv_transfer_params": params} | body | limits
+        leg |= {"request_id": name} if named else {}
+        url = f"{engine.url}/v1/completions"
+        return requests.post(url, json=leg, headers={"X-Request-Id": name}, timeout=TIMEOUT)
+
+    params = {"do_remote_decode": True, "transfer_id": f"tx-{nonce}"}
+    params |= {"remote_engine_id": None, "remote_block_ids": None}
+    [reply] = chunks(send(prefill, decode, params, max_tokens=1, ignore_eos=True))
+    # WRITE decode looks for its prefill in the second slot, and READ decode ignores that slot.
+    return send(decode, prefill, reply["kv_transfer_params"])
 
 
 def chunks(reply):
@@ -96,28 +157,37 @@ def running(argv, **options):
 
 
 @contextlib.contextmanager
-def engines(state, base_port, *flags):
+def engines(state, release, base_port, *flags):
     argv = [sys.executable, RIG / "up.py", "--venv", VENV, "--state", state]
+    if release != NEWEST:
+        argv += ["--overlay", VENV.with_name(f"vllm-{release}")]
     argv += ["--base-port", base_port, "--timeout", 1200, *flags, "--", *ENGINE_FLAGS]
     environment = os.environ | {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_SERVER_DEV_MODE": "1"}
     with running(argv, stdout=subprocess.PIPE, env=environment) as rig:
         line = rig.stdout.readline()
         assert line, f"the engines did not start; see {state}"
         facts = json.loads(line)
-        yield {
-            role: [Server(engine["port"], facts["model"], engine["pid"]) for engine in facts[role]]
+        started = {
+            role: [Engine(engine, facts["model"], state) for engine in facts[role]]
             for role in ("prefill", "decode", "reference")
         }
+        for engine in itertools.chain(*started.values()):
+            assert engine.get("/version").json()["version"] == release
+        yield started
 
 
 class Fleet(Server):
     """The proxy, with its engines."""
 
-    def __init__(self, port, mode, state, started):
+    def __init__(self, port, release, mode, state, started):
         super().__init__(port, started["decode"][0].model)
-        self.mode, self.state = mode, state
+        self.minor, self.mode, self.state = minor(release), mode, state
         self.prefills, self.decodes = started["prefill"], started["decode"]
         self.references = started["reference"]
+        self.prefill_serves_alone = mode == "read" or self.minor >= 28
+        self.prefill_never_frees = mode == "read" and self.minor <= 22
+        # Blocks that an engine has lost in a way that its release is known for.
+        self.lost = collections.Counter()
 
     def moved(self):
         """The KV bytes that have been copied between engines."""
@@ -127,29 +197,59 @@ class Fleet(Server):
         argv = [PROXY, *args, "--url", self.url]
         return subprocess.run(argv, capture_output=True, text=True, timeout=1200, check=False)
 
-    def assert_no_blocks_held(self):
-        def is_empty(engine):
-            # An idle engine takes no step, and so neither frees blocks nor updates its gauges.
-            assert engine.complete(prompt="a", max_tokens=1).status_code == 200
-            return engine.metric("vllm:kv_cache_usage_perc") == 0
+    def held(self, engine):
+        """An idle engine neither frees blocks nor updates its gauges, so this gives it a step."""
+        if engine in self.prefills and self.mode == "write" and self.minor <= 22:
+            # A plain request would hang it, and a prompt of one token would hang decode.
+            # The leg's own block may still be counted.
+            chunks(send_legs(engine, self.decodes[0], named=True, prompt="a b", max_tokens=1))
+            return max(engine.blocks_in_use() - 1, 0)
+        # Before 0.33 a decode cannot take a plain request, and is read as its last step left it.
+        if engine in self.prefills or self.minor >= 33:
+            chunks(engine.complete(prompt="a", max_tokens=1))
+        return engine.blocks_in_use()
 
+    def wait_until_idle(self):
         eventually("the proxy is idle", lambda: self.metric("moriio_proxy_rank_requests") == 0)
-        for engine in self.prefills + self.decodes:
-            eventually(f"{engine.port} holds no blocks", lambda engine=engine: is_empty(engine))
+
+    def assert_no_blocks_held(self, after_rejection=False):
+        self.wait_until_idle()
+        if after_rejection and self.minor <= 27:
+            # If decode saw the leg, the proxy dares not release it: a second release is fatal.
+            self.lost |= collections.Counter({x: self.held(x) for x in self.prefills})
+        for engine in self.decodes + ([] if self.prefill_never_frees else self.prefills):
+            eventually(
+                f"{engine.port} holds no blocks",
+                lambda engine=engine: self.held(engine) <= self.lost[engine],
+            )
+
+    def assert_loses_blocks(self, engines):
+        """For a leak that no proxy can prevent. Later checks allow for it."""
+        self.wait_until_idle()
+        held = {engine: self.held(engine) for engine in engines}
+        assert any(blocks > self.lost[engine] for engine, blocks in held.items())
+        self.lost |= collections.Counter(held)
+
+    def assert_unharmed(self, plain):
+        """A request queues behind whatever would kill an engine, so this needs no wait."""
+        prompt = story()
+        assert outcome(self.complete(prompt=prompt)) == outcome(plain.complete(prompt=prompt))
+        assert all(engine.is_alive() for engine in self.prefills + self.decodes)
 
 
 @contextlib.contextmanager
-def fleet(state, mode, *flags, port=21000):
+def fleet(state, release, mode, *flags, port=21000):
     log = state / "proxy.log"
     argv = [PROXY, "--host=127.0.0.1", f"--port={port}", f"--service-discovery-port={port + 1}"]
     # Far longer than any test, so that only a real release frees a block.
     argv += ["--access-log", "--defer-timeout-secs=3600"]
     flags += ("--extra-config", '{"defer_timeout": 3600}')
+    flags += ("--mode", mode, "--discovery-port", port + 1)
     with (
         log.open("w") as output,
         running(argv, stdout=output),
-        engines(state, port + 100, "--mode", mode, "--discovery-port", port + 1, *flags) as started,
+        engines(state, release, port + 100, *flags) as started,
     ):
         count = len(started["prefill"] + started["decode"])
         eventually("all register", lambda: log.read_text().count("Registered ") == count)
-        yield Fleet(port, mode, state, started)
+        yield Fleet(port, release, mode, state, started)

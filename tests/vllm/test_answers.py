@@ -1,17 +1,15 @@
 """The proxy answers as one plain vLLM does."""
 
 import pytest
-from harness import chunks, outcome, story
-
-USAGE = {"stream": True, "stream_options": {"include_usage": True}}
-BOTH_WAYS = pytest.mark.parametrize("how", [{}, USAGE], ids=["whole", "stream"])
+from harness import BOTH_WAYS, chunks, outcome, story
 
 
-def chat(server, **body):
-    return server.post("/v1/chat/completions", **{"temperature": 0, "max_tokens": 6} | body)
+def assert_needs_newer_prefill(reply):
+    assert reply.status_code == 400 and "only from vLLM 0.28" in reply.text, reply.text
 
 
 @pytest.mark.quick
+@pytest.mark.smoke
 @BOTH_WAYS
 def test_greedy_text_matches_and_kv_moves(fleet, plain, how):
     before, prompt = fleet.moved(), story()
@@ -21,8 +19,8 @@ def test_greedy_text_matches_and_kv_moves(fleet, plain, how):
     assert fleet.moved() > before
 
     before, messages = fleet.moved(), [{"role": "user", "content": story()}]
-    assert outcome(chat(fleet, messages=messages, **how)) == outcome(
-        chat(plain, messages=messages, **how)
+    assert outcome(fleet.chat(messages=messages, **how)) == outcome(
+        plain.chat(messages=messages, **how)
     )
     assert fleet.moved() > before
 
@@ -69,7 +67,12 @@ def test_a_first_token_that_stops_still_hands_over(fleet, plain):
 )
 def test_unusual_requests_match(fleet, plain, more):
     body = {"prompt": story()} | more
-    assert outcome(fleet.complete(**body)) == outcome(plain.complete(**body))
+    reply = fleet.complete(**body)
+    alone = "use_beam_search" in more or more.get("truncate_prompt_tokens") == -1
+    if alone and not fleet.prefill_serves_alone:
+        assert_needs_newer_prefill(reply)
+    else:
+        assert outcome(reply) == outcome(plain.complete(**body))
 
 
 @pytest.mark.quick
@@ -84,32 +87,48 @@ def test_rejections_match_and_leak_nothing(fleet, plain, how):
     ):
         body = {"prompt": story()} | wrong | how
         ours, theirs = fleet.complete(**body), plain.complete(**body)
-        assert (ours.status_code, ours.json()) == (theirs.status_code, theirs.json())
-    fleet.assert_no_blocks_held()
+        assert ours.status_code == theirs.status_code, ours.text
+        ours, theirs = ours.json()["error"], theirs.json()["error"]
+        if "model" in wrong:  # Only newer releases go on to list the valid names.
+            assert ours.pop("message").startswith(theirs.pop("message"))
+        # With no engine that can safely judge a request, the proxy refuses it in its own words.
+        for key in theirs if fleet.prefill_serves_alone else ("type", "code"):
+            assert ours[key] == theirs[key]
+    fleet.assert_no_blocks_held(after_rejection=True)
 
 
 @BOTH_WAYS
 def test_token_generation_matches(fleet, plain, how):
     tokens = fleet.post("/tokenize", prompt=story()).json()["tokens"]
     assert "parrot" in fleet.post("/detokenize", tokens=tokens).json()["prompt"]
-    sampling = {"max_tokens": 5, "n": 2, "seed": 3, "temperature": 1.5}
+    # Before 0.29, vLLM's own whole reply has only the sample that finished last.
+    samples = 2 if how or fleet.minor >= 29 else 1
+    sampling = {"max_tokens": 5, "n": samples, "seed": 3, "temperature": 1.5}
     body, before = {"token_ids": tokens, "sampling_params": sampling} | how, fleet.moved()
     ours, theirs = (server.post("/inference/v1/generate", **body) for server in (fleet, plain))
+    if not fleet.prefill_serves_alone:
+        return assert_needs_newer_prefill(ours)
     assert outcome(ours) == outcome(theirs)
-    assert fleet.moved() > before and "127.0.0.1" not in ours.text
+    assert (fleet.moved() > before) == (fleet.minor >= 29)
+    assert "127.0.0.1" not in ours.text
 
 
 @BOTH_WAYS
 def test_cached_tokens_are_prefills_figure(fleet, how):
     def cached(prompt):
         usage = chunks(fleet.complete(prompt=prompt, max_tokens=2, **how))[-1]["usage"]
-        return usage["prompt_tokens_details"]["cached_tokens"]
+        # Before 0.24, vLLM leaves out a figure of 0.
+        absent = {"cached_tokens": 0} if fleet.minor < 24 else None
+        return (usage.get("prompt_tokens_details") or absent)["cached_tokens"]
 
     prompt = story(filler=4)
     assert cached(prompt) == 0
     assert cached(prompt) >= 64
+    # vLLM resets nothing while it holds a block.
+    fleet.assert_no_blocks_held()
     assert fleet.post("/reset_prefix_cache").status_code == 200
-    assert cached(prompt) == 0
+    if not any(map(fleet.held, fleet.prefills)):
+        assert cached(prompt) == 0
 
 
 @pytest.mark.quick

@@ -7,9 +7,11 @@ import sys
 
 import anthropic
 import pytest
-from harness import MODEL, NAMES, VENV, story
+from harness import MODEL, NAMES, VENV, is_newest, story
 
 import openai
+
+pytestmark = pytest.mark.only.with_args(is_newest)
 
 
 def openai_client(server):

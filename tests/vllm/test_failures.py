@@ -24,8 +24,8 @@ def frozen(engines):
 
 
 @contextlib.contextmanager
-def client_that_leaves(fleet, stream):
-    body = {"model": MODEL, "prompt": story(), "max_tokens": 900, "ignore_eos": True}
+def client_that_leaves(fleet, stream, limit):
+    body = {"model": MODEL, "prompt": story(), "max_tokens": limit, "ignore_eos": True}
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", fleet.port)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body | {"stream": stream}))
         yield
@@ -45,17 +45,41 @@ def test_a_disconnect_frees_both_sides(fleet, plain, stage, stream):
             return fleet.metric("moriio_proxy_prefill_seconds_count") > prefills
         return generated() > tokens + 2
 
+    # Such a decode shows no first token, and cannot safely be closed before it.
+    runs_on = not stream and fleet.minor < {"read": 31, "write": 35}[fleet.mode]
+    limit = 30 if runs_on else 900
     prefills, tokens = fleet.metric("moriio_proxy_prefill_seconds_count"), generated()
     paused = {"prefill": fleet.prefills, "handoff": fleet.decodes, "decode": []}[stage]
-    with frozen(paused), client_that_leaves(fleet, stream):
+    with frozen(paused), client_that_leaves(fleet, stream, limit):
         eventually(f"it is at {stage}", reached)
     fleet.assert_no_blocks_held()
-    assert generated() < tokens + 200
-    prompt = story()
-    assert outcome(fleet.complete(prompt=prompt)) == outcome(plain.complete(prompt=prompt))
+    if not runs_on:
+        assert generated() < tokens + 200
+    elif stage == "decode":
+        eventually("decode has run to its end", lambda: generated() == tokens + limit)
+    fleet.assert_unharmed(plain)
+
+
+def test_a_success_frees_prefills_blocks_where_the_release_can(fleet):
+    def held():
+        return sum(map(fleet.held, fleet.prefills))
+
+    before = held()
+    assert fleet.complete(prompt=story()).status_code == 200
+    fleet.assert_no_blocks_held()
+    assert (held() > before) == fleet.prefill_never_frees
+
+
+@pytest.mark.smoke
+def test_status_warns_of_a_prefill_that_hangs_on_long_prompts(fleet):
+    status = fleet.cli("status")
+    assert status.returncode == 0, status.stdout + status.stderr
+    hangs = fleet.mode == "write" and fleet.minor <= 22
+    assert ("--max-num-batched-tokens" in status.stdout) == hangs, status.stdout
 
 
 @pytest.mark.destructive
+@pytest.mark.spare_prefill
 def test_a_prefill_is_killed_in_mid_request(fleet, plain):
     def busy_prefills():
         workers = fleet.get("/workers").json()["workers"]
@@ -71,4 +95,6 @@ def test_a_prefill_is_killed_in_mid_request(fleet, plain):
         assert outcome(reply.result()) == outcome(plain.complete(prompt=prompt, stream=True))
     assert fleet.metric("moriio_proxy_retries_total") > retries
     fleet.prefills.remove(victim)
+    if fleet.mode == "write" and fleet.minor <= 32:
+        fleet.assert_loses_blocks(fleet.decodes)
     fleet.assert_no_blocks_held()

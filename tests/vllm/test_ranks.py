@@ -6,6 +6,8 @@ import harness
 import pytest
 from harness import RIG, VENV, outcome, story
 
+pytestmark = pytest.mark.only.with_args(harness.is_newest)
+
 DP2 = "-dp 2 --api-server-count 1 --distributed-executor-backend uni"
 
 
@@ -21,7 +23,9 @@ def model(tmp_path_factory):
     [("read", DP2, "-tp 2", 2), ("write", DP2, DP2, 4)],
     ids=["read-dp2-tp2", "write-dp2-dp2"],
 )
-def test_every_rank_answers_as_a_plain_instance(model, tmp_path, mode, prefill, decode, pairs):
+def test_every_rank_answers_as_a_plain_instance(
+    release, model, tmp_path, mode, prefill, decode, pairs
+):
     flags = (
         "--model",
         model,
@@ -29,7 +33,7 @@ def test_every_rank_answers_as_a_plain_instance(model, tmp_path, mode, prefill, 
         f"--prefill-args={prefill}",
         f"--decode-args={decode}",
     )
-    with harness.fleet(tmp_path, mode, *flags, port=21500) as fleet:
+    with harness.fleet(tmp_path, release, mode, *flags, port=21500) as fleet:
         for prompt in (story() for _ in range(4)):
             wanted = outcome(fleet.references[0].complete(prompt=prompt))
             assert outcome(fleet.complete(prompt=prompt)) == wanted
