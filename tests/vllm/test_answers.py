@@ -51,6 +51,16 @@ def test_a_first_token_that_stops_still_hands_over(fleet, plain):
         assert outcome(fleet.complete(**body)) == outcome(plain.complete(**body))
 
 
+def test_a_prompt_of_one_token_does_not_hang(fleet, plain):
+    """A WRITE decode before 0.32 would wait for a second transfer."""
+    reply = fleet.complete(prompt="a")
+    if fleet.prefill_serves_alone:
+        assert outcome(reply) == outcome(plain.complete(prompt="a"))
+    else:
+        assert reply.status_code == 400, reply.text
+    fleet.assert_no_blocks_held(after_rejection=True)
+
+
 @pytest.mark.parametrize(
     "more",
     [
@@ -101,8 +111,8 @@ def test_rejections_match_and_leak_nothing(fleet, plain, how):
 def test_token_generation_matches(fleet, plain, how):
     tokens = fleet.post("/tokenize", prompt=story()).json()["tokens"]
     assert "parrot" in fleet.post("/detokenize", tokens=tokens).json()["prompt"]
-    # Before 0.29, vLLM's own whole reply has only the sample that finished last.
-    samples = 2 if how or fleet.minor >= 29 else 1
+    # On this route, vLLM before 0.32 loses samples or fails unless they keep in step.
+    samples = 2 if fleet.minor >= 32 else 1
     sampling = {"max_tokens": 5, "n": samples, "seed": 3, "temperature": 1.5}
     body, before = {"token_ids": tokens, "sampling_params": sampling} | how, fleet.moved()
     ours, theirs = (server.post("/inference/v1/generate", **body) for server in (fleet, plain))

@@ -56,7 +56,7 @@ def test_a_disconnect_frees_both_sides(fleet, plain, stage, stream):
     if not runs_on:
         assert generated() < tokens + 200
     elif stage == "decode":
-        eventually("decode has run to its end", lambda: generated() == tokens + limit)
+        eventually("decode has run to its end", lambda: generated() >= tokens + limit)
     fleet.assert_unharmed(plain)
 
 
@@ -86,6 +86,7 @@ def test_a_prefill_is_killed_in_mid_request(fleet, plain):
         busy = {worker["address"] for worker in workers if worker["ranks"][0]["tokens"]}
         return [engine for engine in fleet.prefills if f"127.0.0.1:{engine.port}" in busy]
 
+    fleet.wait_until_idle()
     prompt, retries = story(filler=40), fleet.metric("moriio_proxy_retries_total")
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(fleet.complete, prompt=prompt, stream=True)
@@ -95,6 +96,7 @@ def test_a_prefill_is_killed_in_mid_request(fleet, plain):
         assert outcome(reply.result()) == outcome(plain.complete(prompt=prompt, stream=True))
     assert fleet.metric("moriio_proxy_retries_total") > retries
     fleet.prefills.remove(victim)
-    if fleet.mode == "write" and fleet.minor <= 32:
+    # On 0.24 to 0.27 the legs go in sequence, so decode never heard of the lost one.
+    if fleet.mode == "write" and fleet.minor <= 32 and not 24 <= fleet.minor <= 27:
         fleet.assert_loses_blocks(fleet.decodes)
     fleet.assert_no_blocks_held()

@@ -1,7 +1,7 @@
 """Requests that prefill's leg would pass and decode's might not. They can kill old engines."""
 
 import pytest
-from harness import BOTH_WAYS, CONTEXT, eventually, outcome, send_legs, story
+from harness import BOTH_WAYS, CONTEXT, chunks, eventually, outcome, send_legs, story
 
 CHAT = "/v1/chat/completions"
 
@@ -13,6 +13,13 @@ def said(text):
 def chat_for(fleet):
     """In WRITE it takes prefill three steps, so that decode's rejection arrives in mid-prompt."""
     return said(story(filler=14 if fleet.mode == "write" else 1))
+
+
+def status_of(reply):
+    """vLLM refuses some streams in their first event. The proxy makes that the status."""
+    if reply.text.startswith('data: {"error"'):
+        return chunks(reply)[0]["error"]["code"]
+    return reply.status_code
 
 
 def assert_no_harm(fleet, plain):
@@ -61,7 +68,7 @@ def test_fields_that_only_decode_sees_are_judged_alike(fleet, plain, stream):
     ):
         body = {"messages": chat_for(fleet), "max_tokens": 2, "stream": stream} | doubtful
         ours, theirs = fleet.chat(**body), plain.chat(**body)
-        assert ours.status_code == theirs.status_code, (doubtful, ours.text, theirs.text)
+        assert ours.status_code == status_of(theirs), (doubtful, ours.text, theirs.text)
     assert_no_harm(fleet, plain)
 
 
