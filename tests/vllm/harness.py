@@ -162,6 +162,8 @@ def engines(state, release, base_port, *flags):
     if release != NEWEST:
         argv += ["--overlay", VENV.with_name(f"vllm-{release}")]
     argv += ["--base-port", base_port, "--timeout", 1200, *flags, "--", *ENGINE_FLAGS]
+    if minor(release) >= 30:
+        argv.append("--enable-scale-out")
     environment = os.environ | {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_SERVER_DEV_MODE": "1"}
     with running(argv, stdout=subprocess.PIPE, env=environment) as rig:
         line = rig.stdout.readline()
