@@ -16,6 +16,11 @@ const WAYS: usize = 8;
 /// A block is 40 to 64 tokens, so a bucket holds two or three on average and seldom overflows.
 const TOKENS_PER_BUCKET: u64 = 128;
 
+/// The tokens that a rank is taken to hold, given what its engine reports.
+pub fn capacity(reported: Option<u64>) -> u64 {
+    reported.unwrap_or(DEFAULT_CAPACITY_TOKENS).clamp(1, LARGEST_CAPACITY_TOKENS)
+}
+
 /// One cache line. A tag of 0 is an empty way.
 #[derive(Debug, Clone, Default)]
 #[repr(align(64))]
@@ -71,8 +76,7 @@ impl PrefixIndex {
     }
 
     pub fn insert(&mut self, prompt: &Prompt, capacity_tokens: Option<u64>) {
-        let capacity =
-            capacity_tokens.unwrap_or(DEFAULT_CAPACITY_TOKENS).clamp(1, LARGEST_CAPACITY_TOKENS);
+        let capacity = capacity(capacity_tokens);
         if u64::from(self.capacity) != capacity && !prompt.blocks.is_empty() {
             let buckets = vec![Bucket::default(); capacity.div_ceil(TOKENS_PER_BUCKET) as usize];
             *self = Self { buckets, capacity: capacity as u32, clock: 0 };

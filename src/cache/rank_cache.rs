@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Home;
-use super::prefix_index::PrefixIndex;
+use super::prefix_index::{PrefixIndex, capacity};
 use crate::openai::Prompt;
 
 /// Every lookup reads the whole list. An older prompt is not found until it is over.
@@ -35,6 +35,7 @@ pub struct CacheId {
 struct InFlight {
     number: u64,
     prompt: Arc<Prompt>,
+    new_tokens: u64,
 }
 
 #[derive(Debug, Default)]
@@ -98,12 +99,27 @@ impl RankCache {
         }
     }
 
-    /// Notes a prompt on its way to `rank`. No two prompts in the fleet have the same `number`.
-    pub fn send(&mut self, rank: u32, number: u64, prompt: &Arc<Prompt>) -> CacheId {
-        if self.in_flight.len() == MOST_IN_FLIGHT {
-            self.in_flight.pop_front();
-        }
-        self.in_flight.push_back(InFlight { number, prompt: prompt.clone() });
+    /// Notes a prompt on its way to `rank`, which lacks `new_tokens` of it. No two prompts in the
+    /// fleet have the same `number`.
+    pub fn send(
+        &mut self,
+        rank: u32,
+        number: u64,
+        prompt: &Arc<Prompt>,
+        new_tokens: u64,
+        capacity_tokens: Option<u64>,
+    ) -> CacheId {
+        self.in_flight.push_back(InFlight { number, prompt: prompt.clone(), new_tokens });
+        // A request sent now runs after all of these. So a prompt is of no use to it once the
+        // later ones fill the cache.
+        let mut later_tokens = 0;
+        let survives = |sent: &&InFlight| {
+            let has_room = later_tokens < capacity(capacity_tokens);
+            later_tokens += sent.new_tokens;
+            has_room
+        };
+        let kept = self.in_flight.iter().rev().take(MOST_IN_FLIGHT).take_while(survives).count();
+        self.in_flight.drain(..self.in_flight.len() - kept);
         *self.id.get_or_insert(CacheId { rank, epoch: number as u32 })
     }
 

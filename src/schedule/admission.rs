@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
+use super::affinity::Affinity;
 use super::candidates::Candidates;
 use super::fleet_view::{Choice, Chosen, Claim, FleetView};
-use super::prefill_choice::Affinity;
 use super::queue::{QueueId, QueueKey, Waiter};
 use super::route::Group;
 use super::{Demand, Placement, Scheduler, Submitted, Ticket};
@@ -43,10 +43,10 @@ impl Scheduler {
         let is_first = demand.retry || self.queues.get(&id).is_none();
         let choice = is_first.then(|| view.choose(demand, &matches, affinity, now, &mut rng));
 
-        let tokens = demand.prompt.uncached(affinity.matched);
+        let tokens = demand.prompt.uncached(affinity.matched());
         // A request that no prefill computes says nothing of the prefills' work.
         if !id.route.exists() || !id.route.prefills.is_empty() {
-            let last_matched = affinity.matched.checked_sub(1);
+            let last_matched = affinity.matched().checked_sub(1);
             let prefix = last_matched.and_then(|last| demand.prompt.blocks.get(last));
             self.hot.record(prefix.copied(), self.prefills.len());
             self.sizes.record(tokens);
@@ -127,7 +127,7 @@ impl Scheduler {
         for (key, waiter) in queue.waiters.iter().take(LOOK_AHEAD) {
             let demand = &waiter.demand;
             let mut affinity = waiter.affinity;
-            let mut awaited = affinity.best;
+            let mut awaited = affinity.best();
             let is_current = waiter.fleet_version == self.fleet_version;
             if !(is_current && view.still_waits(demand, affinity, waiter.since, opening)) {
                 let matches = view.matches(demand);
@@ -146,7 +146,7 @@ impl Scheduler {
                 }
                 refreshed.push((*key, affinity));
             }
-            let tokens = demand.prompt.uncached(affinity.matched);
+            let tokens = demand.prompt.uncached(affinity.matched());
             view.claims.extend(awaited.map(|rank| Claim { rank, tokens }));
         }
 

@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
+use super::affinity::Affinity;
 use super::candidates::Candidates;
 use super::decode_load::DecodeLoad;
 use super::pools::{Pool, PoolKey};
-use super::prefill_choice::{Affinity, Match, PrefillChoice};
+use super::prefill_choice::{Match, PrefillChoice};
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, RankKey, Ranks};
 use super::route::{Group, Route};
@@ -139,7 +140,7 @@ impl<'a> FleetView<'a> {
                 Some(PrefillChoice::Open(rank)) => Some(rank.key),
                 Some(PrefillChoice::Wait(awaited)) => {
                     if best_score.is_none() {
-                        choice = Choice::WaitForPrefill(awaited.or(affinity.best));
+                        choice = Choice::WaitForPrefill(awaited.or(affinity.best()));
                     }
                     continue;
                 }

@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::affinity::Affinity;
 use super::breaker::Breaker;
 use super::decode_load::{DecodeLoad, Pending, Stage};
 use super::fleet_view::{Chosen, decode_tokens};
 use super::pools::LARGEST_SCANNED_POOL;
-use super::prefill_choice::Affinity;
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, RankKey};
 use super::{Assignment, Demand, Evidence, Placement, Progress, Scheduler, Ticket};
@@ -199,7 +199,13 @@ impl Scheduler {
             let part = |blocks| prompt.tokens_in(blocks) as f64 / prompt.tokens.max(1) as f64;
             let sent = is_tracked.then(|| SentPrompt {
                 prompt: prompt.clone(),
-                cache: cache.send(key.slot, number, prompt),
+                cache: cache.send(
+                    key.slot,
+                    number,
+                    prompt,
+                    prompt.uncached(matched),
+                    rank.at.instance.cache_tokens(),
+                ),
                 forgotten: part(matched)..part(once_sent),
                 was_rejected: false,
             });

@@ -10,6 +10,7 @@
 //! | Counting it as load until its events have freed it | `ledger` |
 
 mod admission;
+mod affinity;
 mod breaker;
 mod candidates;
 mod decode_load;

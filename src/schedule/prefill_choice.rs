@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
 use super::Demand;
+use super::affinity::{Affinity, Holder};
 use super::candidates::Candidates;
 use super::fleet_view::FleetView;
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Load, Rank, RankKey, Turn};
-use crate::cache::Home;
 
 /// A recomputed prefix delays its own request and everyone behind it.
 pub const RECOMPUTE_WEIGHT: u64 = 8;
@@ -28,34 +28,6 @@ type Prefill = Rank<PrefillLoad>;
 pub struct Match<'a> {
     rank: &'a Prefill,
     blocks: usize,
-}
-
-/// Where a prompt is cached, as last seen. All lengths are in blocks.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Affinity {
-    /// The prefill with the longest match, and that match.
-    pub best: Option<RankKey>,
-    pub matched: usize,
-    /// The longest match on any other prefill.
-    elsewhere: usize,
-    /// A prefix so popular that every rank ought to hold it.
-    pub hot: usize,
-    /// The cache that last got more of the prompt than any rank is known to have.
-    pub home: Option<Home>,
-}
-
-impl Affinity {
-    fn consider(&mut self, prefill: RankKey, matched: usize) {
-        if matched > self.matched {
-            if self.best != Some(prefill) {
-                self.elsewhere = self.matched;
-            }
-            self.best = Some(prefill);
-            self.matched = matched;
-        } else if self.best != Some(prefill) {
-            self.elsewhere = self.elsewhere.max(matched);
-        }
-    }
 }
 
 /// The lowest is the best. Each field only breaks a tie in those before it.
@@ -178,7 +150,7 @@ impl<'a> FleetView<'a> {
             }
             affinity.consider(found.rank.key, found.blocks);
         }
-        affinity.home = self.homes.find(blocks, affinity.matched);
+        affinity.home = self.homes.find(blocks, affinity.matched());
         for found in matches {
             let cache = &found.rank.load.cache;
             let once_sent = cache.once_sent(affinity.home);
@@ -197,14 +169,29 @@ impl<'a> FleetView<'a> {
         since: Instant,
         opening: u64,
     ) -> bool {
-        let Some(best) = affinity.best.and_then(|key| self.prefills.get(key)) else { return false };
-        let remaining = best.load.remaining(self.now);
+        let closed = |holder: &Holder| {
+            let rank = self.prefills.get(holder.rank?)?;
+            let remaining = rank.load.remaining(self.now);
+            (!self.is_open(&rank.load, remaining)).then_some((rank.key, remaining))
+        };
+        let [best, others @ ..] = &affinity.holders;
+        let Some((rank, remaining)) = closed(best) else { return false };
+        if !self.is_patient(demand, since) {
+            return false;
+        }
         let cost =
             |matched: usize| RECOMPUTE_WEIGHT * demand.prompt.uncached(matched.max(affinity.hot));
-        self.is_patient(demand, since)
-            && !self.is_open(&best.load, remaining)
-            && remaining + self.claimed(best.key) + cost(affinity.matched)
-                < opening + cost(affinity.elsewhere)
+        let cost_of_waiting = remaining + self.claimed(rank) + cost(best.blocks);
+        // All the holders before this one are closed, so no open rank has a longer match.
+        for holder in others {
+            if cost_of_waiting < opening + cost(holder.blocks) {
+                return true;
+            }
+            if closed(holder).is_none() {
+                break;
+            }
+        }
+        false
     }
 
     /// The best of the `matches` that are usable. `since` is when the request arrived.

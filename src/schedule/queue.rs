@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::prefill_choice::Affinity;
+use super::affinity::Affinity;
 use super::route::{Group, Route};
 use super::{Demand, Ticket};
 
