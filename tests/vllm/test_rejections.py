@@ -12,7 +12,8 @@ def said(text):
 
 def chat_for(fleet):
     """In WRITE it takes prefill three steps, so that decode's rejection arrives in mid-prompt."""
-    return said(story(filler=14 if fleet.mode == "write" else 1))
+    # A digit is a token, so the prompt is too few bytes for the proxy to doubt that it fits.
+    return said(story() + ("7" * 220 if fleet.mode == "write" else ""))
 
 
 def status_of(reply):
