@@ -10,8 +10,8 @@ use super::landmarks::{landmarks, slot_of, tag_of};
 const FEWEST_BLOCKS: usize = 8;
 /// Enough that one is left when a turn rewrites the end of the last, or a slot is overwritten.
 const LANDMARKS_FILED: usize = 4;
-/// Four MiB, of which only the touched pages are ever resident.
-const SLOTS: usize = 1 << 18;
+/// One MiB, of which only the touched pages are ever resident.
+const SLOTS: usize = 1 << 16;
 
 /// A block's tag, the two parts of the cache's id, and the length in blocks of its prompt.
 /// A plain array is allocated as zero pages.

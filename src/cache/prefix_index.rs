@@ -16,6 +16,27 @@ const WAYS: usize = 8;
 /// A block is 40 to 64 tokens, so a bucket holds two or three on average and seldom overflows.
 const TOKENS_PER_BUCKET: u64 = 128;
 
+/// Up to here every block has an entry, since a short prompt is worth matching closely.
+const DENSE_BLOCKS: usize = 64;
+/// After that, only the last of this many has. Each entry costs a miss in the CPU's cache, and a
+/// match that is a few blocks short changes no choice.
+const BLOCKS_PER_ENTRY: usize = 4;
+
+/// How many entries the first `blocks` blocks of a prompt have.
+fn entries_in(blocks: usize) -> usize {
+    blocks.min(DENSE_BLOCKS) + blocks.saturating_sub(DENSE_BLOCKS) / BLOCKS_PER_ENTRY
+}
+
+/// How many blocks the first `entries` entries stand for.
+fn blocks_in(entries: usize) -> usize {
+    entries.min(DENSE_BLOCKS) + entries.saturating_sub(DENSE_BLOCKS) * BLOCKS_PER_ENTRY
+}
+
+/// The longest match, up to `blocks`, that an index could give.
+pub fn round_down(blocks: usize) -> usize {
+    blocks_in(entries_in(blocks))
+}
+
 /// The tokens that a rank is taken to hold, given what its engine reports.
 pub fn capacity(reported: Option<u64>) -> u64 {
     reported.unwrap_or(DEFAULT_CAPACITY_TOKENS).clamp(1, LARGEST_CAPACITY_TOKENS)
@@ -68,11 +89,20 @@ impl PrefixIndex {
 
     /// How many leading blocks are present.
     pub fn matched(&self, blocks: &[u64]) -> usize {
-        // A block never outlives those before it, so a binary search will do.
-        match blocks.first() {
-            Some(first) if self.contains(*first) => blocks.partition_point(|x| self.contains(*x)),
-            _ => 0,
+        // An entry never outlives those before it, so a binary search will do. Most ranks lack
+        // even the first, so that one is tried first.
+        let mut present = 0;
+        let mut at_most = entries_in(blocks.len());
+        let mut probe = 0;
+        while present < at_most {
+            if self.contains(blocks[blocks_in(probe + 1) - 1]) {
+                present = probe + 1;
+            } else {
+                at_most = probe;
+            }
+            probe = present.midpoint(at_most);
         }
+        blocks_in(present)
     }
 
     pub fn insert(&mut self, prompt: &Prompt, capacity_tokens: Option<u64>) {
@@ -81,20 +111,22 @@ impl PrefixIndex {
             let buckets = vec![Bucket::default(); capacity.div_ceil(TOKENS_PER_BUCKET) as usize];
             *self = Self { buckets, capacity: capacity as u32, clock: 0 };
         }
-        let weight = prompt.tokens_in(1).max(1);
+        let block_tokens = prompt.tokens_in(1).max(1);
         // Using a block again pushes out only the share of the cache that was newer than it.
-        let share_per_age = (weight << 24) / capacity;
+        let share_per_age = (block_tokens << 24) / capacity;
         // Last block first, so that a prompt is evicted from its end, as vLLM does it.
-        for block in prompt.blocks.iter().rev() {
-            let (index, tag) = self.place(*block);
+        for entry in (0..entries_in(prompt.blocks.len())).rev() {
+            let end = blocks_in(entry + 1);
+            let blocks = (end - blocks_in(entry)) as u64;
+            let (index, tag) = self.place(prompt.blocks[end - 1]);
             let clock = self.clock;
             let bucket = &mut self.buckets[index];
             let (way, tokens) = match bucket.find(tag) {
                 Some(way) => {
                     let age = u64::from(clock.wrapping_sub(bucket.stamps[way])).min(capacity);
-                    (way, (age * share_per_age) >> 24)
+                    (way, (age * share_per_age * blocks) >> 24)
                 }
-                None => (bucket.oldest(clock), weight),
+                None => (bucket.oldest(clock), block_tokens * blocks),
             };
             self.clock = clock.wrapping_add(tokens as u32);
             bucket.tags[way] = tag;

@@ -71,7 +71,10 @@ impl RankCache {
     /// How many leading blocks are in the index or in flight.
     pub fn matched(&self, blocks: &[u64]) -> usize {
         let longer = |known, sent: &InFlight| shared_blocks(blocks, &sent.prompt.blocks, known);
-        self.in_flight.iter().fold(self.index.matched(blocks), longer)
+        // Rounded as the index does it, so that one prefix has one length on every rank.
+        super::prefix_index::round_down(
+            self.in_flight.iter().fold(self.index.matched(blocks), longer),
+        )
     }
 
     /// How many blocks this cache was once sent, if it is the prompt's home.

@@ -27,6 +27,12 @@ struct Member {
 pub struct Object {
     text: Bytes,
     members: Vec<Member>,
+    /// The `key_bit` of every key. Most keys that are asked for are absent, and this shows it at once.
+    key_bits: u64,
+}
+
+fn key_bit(key: &[u8]) -> u64 {
+    1 << ((key.len() * 7 + usize::from(key.first().copied().unwrap_or(0))) % 64)
 }
 
 impl Object {
@@ -49,10 +55,13 @@ impl Object {
         };
         let start = scan::skip_space(&text, mark);
         let end = scan::object(&text, start, max_depth.min(MAX_DEPTH), &mut index)?;
-        match scan::skip_space(&text, end) {
-            at if at == text.len() => Ok(Self { text, members }),
-            at => Err(JsonError::Syntax { expected: "the end of the body", at }),
+        let at = scan::skip_space(&text, end);
+        if at != text.len() {
+            return Err(JsonError::Syntax { expected: "the end of the body", at });
         }
+        let mut object = Self { text, members, key_bits: 0 };
+        object.key_bits = object.members().fold(0, |bits, (key, _)| bits | key_bit(key));
+        Ok(object)
     }
 
     fn key<'a>(&'a self, member: &'a Member) -> &'a [u8] {
@@ -63,7 +72,11 @@ impl Object {
     }
 
     /// The raw value of `key`, null included. The last of repeated keys wins, as in Python.
+    #[inline]
     pub fn raw(&self, key: &str) -> Option<&[u8]> {
+        if self.key_bits & key_bit(key.as_bytes()) == 0 {
+            return None;
+        }
         let member = self.members.iter().rfind(|member| self.key(member) == key.as_bytes())?;
         Some(&self.text[member.value.clone()])
     }

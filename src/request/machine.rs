@@ -20,7 +20,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(work: Work, now: Instant, surroundings: &dyn Surroundings) -> Self {
-        let mut actions = VecDeque::new();
+        let mut actions = VecDeque::with_capacity(4);
         let life =
             Life::begin(&mut Context { now, work: &work, surroundings, actions: &mut actions });
         Self { work, life, actions }

@@ -4,7 +4,7 @@
 //! Unlike a general client, this never resends a request, and dials only a checked address.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
@@ -32,7 +32,7 @@ const MOST_IDLE: usize = 1024;
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(10)).with_interval(Duration::from_secs(2));
 
-type Idle = HashMap<SocketAddr, Vec<(Instant, Box<Connection>)>>;
+type Idle = BTreeMap<SocketAddr, Vec<(Instant, Box<Connection>)>>;
 
 thread_local! {
     /// A socket belongs to the runtime of the thread that opened it.
