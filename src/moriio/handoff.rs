@@ -68,7 +68,10 @@ impl Handoff {
         if echo.get("remote_engine_id").is_none() {
             return Err(HandoffError::Unusable("remote_engine_id"));
         }
-        let ours = || echo.decode::<String>("transfer_id") == Some(transfer.to_string());
+        let ours = || {
+            echo.decode::<String>("transfer_id")
+                .is_some_and(|id| id.strip_prefix(TransferId::PREFIX) == Some(transfer.0.as_str()))
+        };
         if echo.get("transfer_id").is_some() && !ours() {
             return Err(HandoffError::WrongTransfer);
         }

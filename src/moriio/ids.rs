@@ -64,8 +64,12 @@ impl fmt::Display for RequestId {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct TransferId(pub Nonce);
 
+impl TransferId {
+    pub const PREFIX: &str = "tx-";
+}
+
 impl fmt::Display for TransferId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "tx-{}", self.0)
+        write!(f, "{}{}", Self::PREFIX, self.0)
     }
 }

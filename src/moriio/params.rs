@@ -1,7 +1,6 @@
 //! `kv_transfer_params` for each leg. Each describes the *other* side.
 
 use std::borrow::Cow;
-use std::io::Write;
 
 use bytes::Bytes;
 
@@ -54,25 +53,33 @@ impl Side<'_> {
         self
     }
 
-    fn describe(&self, transfer: TransferId, out: &mut Vec<u8>) -> std::io::Result<()> {
-        let KvAddress { host, handshake, notify } = &*self.kv;
-        let topology = &*self.topology;
-        write!(out, r#""transfer_id":"{transfer}","remote_host":"{host}","remote_hosts":"#)?;
-        for (index, node) in topology.hosts().iter().enumerate() {
-            write!(out, r#"{}"{node}""#, if index == 0 { "[" } else { "," })?;
-        }
-        write!(out, r#"],"remote_port":{handshake},"remote_handshake_port":{handshake}"#)?;
-        let tp = topology.tp_size();
-        let dp = topology.dp_size();
-        let local = topology.dp_size_local();
-        write!(out, r#","remote_notify_port":{notify},"tp_size":{tp},"remote_tp_size":{tp}"#)?;
-        write!(out, r#","remote_dp_size":{dp},"remote_dp_size_local":{local}"#)?;
-        write!(out, r#","remote_dp_rank":{}}}"#, self.rank)
-    }
-
+    /// Appends the keys that describe this side, and closes the object.
+    ///
+    /// It runs twice a request, where `write!` would cost several times as much.
     fn finish(&self, transfer: TransferId, mut out: Vec<u8>) -> Bytes {
-        // Writing to a vector cannot fail.
-        let _ = self.describe(transfer, &mut out);
+        let KvAddress { host, handshake, notify } = &*self.kv;
+        let layout = &*self.topology;
+        let mut text =
+            |pieces: &[&str]| pieces.iter().for_each(|x| out.extend_from_slice(x.as_bytes()));
+        text(&[r#""transfer_id":""#, TransferId::PREFIX, transfer.0.as_str()]);
+        text(&[r#"","remote_host":""#, host.as_str(), r#"","remote_hosts":"#]);
+        for (index, node) in layout.hosts().iter().enumerate() {
+            text(&[if index == 0 { "[\"" } else { ",\"" }, node.as_str(), "\""]);
+        }
+        text(&["]"]);
+        for (key, number) in [
+            ("remote_port", handshake.get().into()),
+            ("remote_handshake_port", handshake.get().into()),
+            ("remote_notify_port", notify.get().into()),
+            ("tp_size", layout.tp_size()),
+            ("remote_tp_size", layout.tp_size()),
+            ("remote_dp_size", layout.dp_size()),
+            ("remote_dp_size_local", layout.dp_size_local()),
+            ("remote_dp_rank", self.rank),
+        ] {
+            text(&[",\"", key, "\":", itoa::Buffer::new().format(number)]);
+        }
+        text(&["}"]);
         out.into()
     }
 }

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
-use memchr::memmem::Finder;
-use serde_json::{Value, json};
+use memchr::memmem::{Finder, FinderRev};
+use serde_json::Value;
 
 use super::sse;
 use crate::json::Object;
@@ -13,18 +13,38 @@ use crate::json::Object;
 /// Starts `"cached_tokens"` and Anthropic's `"cache_read_input_tokens"`.
 static CACHE_KEY: LazyLock<Finder> = LazyLock::new(|| Finder::new("\"cache"));
 
-/// Where each API keeps the tokens read from the cache, and those written to it.
-const FIGURES: [(&str, &str); 3] = [
-    ("/prompt_tokens_details/cached_tokens", "/prompt_tokens_details/created_cache_tokens"),
-    ("/input_tokens_details/cached_tokens", "/input_tokens_details/cache_write_tokens"),
-    ("/cache_read_input_tokens", "/cache_creation_input_tokens"),
-];
+static COMPLETION_TOKENS: LazyLock<FinderRev> =
+    LazyLock::new(|| FinderRev::new("\"completion_tokens\":"));
+static OUTPUT_TOKENS: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new("\"output_tokens\":"));
+
+/// Where one API keeps its cache figures within `usage`.
+struct CacheKeys {
+    /// `None` if they are in `usage` itself.
+    details: Option<&'static str>,
+    read: &'static str,
+    written: &'static str,
+}
+
+const CHAT: CacheKeys = CacheKeys {
+    details: Some("prompt_tokens_details"),
+    read: "cached_tokens",
+    written: "created_cache_tokens",
+};
+const RESPONSES: CacheKeys = CacheKeys {
+    details: Some("input_tokens_details"),
+    read: "cached_tokens",
+    written: "cache_write_tokens",
+};
+const MESSAGES: CacheKeys = CacheKeys {
+    details: None,
+    read: "cache_read_input_tokens",
+    written: "cache_creation_input_tokens",
+};
 
 /// The tokens that a whole reply says were generated.
 pub fn generated_tokens(reply: &[u8]) -> u64 {
-    let after =
-        |key: &str| Some(&reply[memchr::memmem::rfind(reply, key.as_bytes())? + key.len()..]);
-    let rest = after("\"completion_tokens\":").or_else(|| after("\"output_tokens\":"));
+    let after = |key: &FinderRev| Some(&reply[key.rfind(reply)? + key.needle().len()..]);
+    let rest = after(&COMPLETION_TOKENS).or_else(|| after(&OUTPUT_TOKENS));
     let digits =
         rest.unwrap_or_default().trim_ascii_start().iter().take_while(|x| x.is_ascii_digit());
     digits.take(12).fold(0, |number, digit| number * 10 + u64::from(digit - b'0'))
@@ -40,17 +60,20 @@ pub struct PrefillUsage {
 impl PrefillUsage {
     /// `echoed` is the figure in the hand-off, which needs no engine flag.
     pub fn of_reply(reply: &Object, echoed: Option<u64>) -> Self {
-        let usage = reply.child("usage");
-        let count = |key| usage.as_ref().and_then(|usage| usage.count(key));
-        let prompt_tokens = count("prompt_tokens").or_else(|| count("input_tokens"));
-        let detailed = reply.get("usage").filter(|usage| Self::is_mentioned(usage));
-        let usage: Value =
-            detailed.and_then(|x| serde_json::from_slice(x).ok()).unwrap_or_default();
-        let figure = |path| usage.pointer(path).and_then(Value::as_u64);
+        let Some(usage) = reply.child("usage") else {
+            return Self { cached: echoed, ..Self::default() };
+        };
+        let figures_at = |keys: CacheKeys| {
+            let details = keys.details.and_then(|details| usage.child(details));
+            let holder = if keys.details.is_some() { details.as_ref()? } else { &usage };
+            Some((holder.count(keys.read), holder.count(keys.written)))
+        };
+        let (cached, created) =
+            [CHAT, RESPONSES, MESSAGES].into_iter().find_map(figures_at).unwrap_or_default();
         Self {
-            prompt_tokens,
-            cached: FIGURES.iter().find_map(|(read, _)| figure(read)).or(echoed),
-            created: FIGURES.iter().find_map(|(_, written)| figure(written)),
+            prompt_tokens: usage.count("prompt_tokens").or_else(|| usage.count("input_tokens")),
+            cached: cached.or(echoed),
+            created,
         }
     }
 
@@ -66,22 +89,27 @@ impl PrefillUsage {
     fn correct(&self, usage: &mut Value) {
         // Anthropic's `input_tokens` leaves out what the cache figures count.
         let in_cache = |usage: &Value| {
-            let figure = |path| usage.pointer(path).and_then(Value::as_u64).unwrap_or(0);
-            figure(FIGURES[2].0).saturating_add(figure(FIGURES[2].1))
+            let figure = |key| usage.get(key).and_then(Value::as_u64).unwrap_or(0);
+            figure(MESSAGES.read).saturating_add(figure(MESSAGES.written))
         };
         let before = in_cache(usage);
         // Before 0.24, a prefill that had nothing cached gives no figure.
         let cached = self.cached.unwrap_or(0);
-        for (read, written) in FIGURES {
-            for (path, figure) in [(read, Some(cached)), (written, self.created)] {
-                if let (Some(slot @ Value::Number(_)), Some(n)) = (usage.pointer_mut(path), figure)
-                {
+        for keys in [CHAT, RESPONSES, MESSAGES] {
+            let holder = match keys.details {
+                Some(details) => usage.get_mut(details),
+                None => Some(&mut *usage),
+            };
+            let Some(holder) = holder else { continue };
+            for (key, figure) in [(keys.read, Some(cached)), (keys.written, self.created)] {
+                if let (Some(slot @ Value::Number(_)), Some(n)) = (holder.get_mut(key), figure) {
                     *slot = n.into();
                 }
             }
-        }
-        if let Some(turns) = usage.pointer_mut("/input_tokens_details/cached_tokens_per_turn/0") {
-            *turns = json!(cached);
+            if let Some(turn) = holder.get_mut("cached_tokens_per_turn").and_then(|x| x.get_mut(0))
+            {
+                *turn = cached.into();
+            }
         }
         let after = in_cache(usage);
         if let Some(input) = usage.get("input_tokens").and_then(Value::as_u64) {

@@ -78,10 +78,10 @@ impl Placer {
     }
 
     pub fn apply(&self, event: Event) {
-        use Progress::{DecodeSentEarly, HandedOff, Rejected};
+        use Progress::{DecodeSentEarly, FirstOutput, HandedOff, Rejected};
         match event {
-            // These free nothing, so the queue need not be searched.
-            Event::Request(_, DecodeSentEarly | HandedOff { .. } | Rejected) => {
+            // These seldom let a request go, and then the next tick finds it.
+            Event::Request(_, DecodeSentEarly | HandedOff { .. } | FirstOutput | Rejected) => {
                 self.locked.lock().scheduler.apply(event, Instant::now())
             }
             _ => self.change(|locked, now| locked.scheduler.apply(event, now)),

@@ -56,22 +56,29 @@ impl Waiting {
         demand: &Demand,
         patience: Patience,
     ) -> Result<Placement, Unplaced> {
-        // An adapter may have been loaded since the lists of models were read.
-        let may_be_new = self.placer.read(|x| !x.can_serve(demand) && x.has_pair(None));
-        let mut placed = tokio::select! {
-            biased;
-            placed = &mut self.placed => placed.ok(),
-            () = async { if may_be_new { fleet.refresh_models().await } } => None,
-        };
+        let mut placed = None;
+        if self.placer.read(|scheduler| scheduler.can_serve(demand)) {
+            placed = self.wait_a_while().await;
+        } else if self.placer.read(|scheduler| scheduler.has_pair(None)) {
+            // An adapter may have been loaded since the lists of models were read.
+            tokio::select! {
+                biased;
+                placement = &mut self.placed => placed = placement.ok(),
+                () = fleet.refresh_models() => {}
+            }
+        }
         loop {
             if let Some(placement) = placed.or_else(|| self.placed.try_recv().ok()) {
                 self.taken = true;
                 return Ok(placement);
             }
             self.check_prospects(fleet, demand, patience)?;
-            let waited = tokio::time::timeout(CHECK_EVERY, &mut self.placed).await;
-            placed = waited.ok().and_then(Result::ok);
+            placed = self.wait_a_while().await;
         }
+    }
+
+    async fn wait_a_while(&mut self) -> Option<Placement> {
+        tokio::time::timeout(CHECK_EVERY, &mut self.placed).await.ok()?.ok()
     }
 
     fn check_prospects(

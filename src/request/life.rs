@@ -231,7 +231,7 @@ impl Life {
         if !streaming {
             context.report(leg.ticket, Progress::Ended(leg.role));
         }
-        context.act(Action::Answer(answered));
+        context.act(Action::Answer(Box::new(answered)));
         let State::Pair(PairAttempt { transfer, .. }) = self.state.take() else { return };
         // Usually prefill has handed over and decode has collected, which leaves nothing to free.
         if !from_decode_leg || transfer.prefilled().is_none() {

@@ -155,7 +155,7 @@ pub enum Action {
     /// Shown in the instance's status.
     Warn(RankRef, String),
     /// A client that stays gets exactly one `Answer` or `Fail`.
-    Answer(Answered),
+    Answer(Box<Answered>),
     Fail(Failure),
     /// What prefill replied, to a stream that is already running.
     Confirm(Result<PrefillUsage, HandoffError>),

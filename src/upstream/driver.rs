@@ -199,7 +199,7 @@ impl Driver {
             }
             Action::Answer(answered) => {
                 upstream.retry_budget.lock().record_success();
-                if let Some(answer) = self.answer(answered) {
+                if let Some(answer) = self.answer(*answered) {
                     self.tell_client(Ok(answer));
                 }
             }
