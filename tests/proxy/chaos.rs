@@ -3,6 +3,7 @@
 //! One pair is spared, so every request has a healthy pair to end up on.
 
 use std::cell::{Cell, RefCell};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -20,6 +21,10 @@ const SHORT_DEFER_TIMEOUT: Duration = Duration::from_secs(3);
 const TOO_LONG: Duration = Duration::from_millis(3200);
 const REQUESTS_PER_LATE_LEG: usize = 100;
 const REQUESTS_PER_PAUSE: usize = 10_000;
+/// These versions take a release frame, and crash on one that was meant for their previous life.
+const DIES_OF_A_STALE_RELEASE: RangeInclusive<u32> = 23..=27;
+/// The proxy keeps a frame for an absent engine for up to 3 s. No real engine restarts so fast.
+const LONGER_THAN_A_FRAME_WAITS: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Handoffs {
@@ -148,6 +153,10 @@ async fn chaos(read: bool, minor: u32, handoffs: Handoffs, requests: usize, seed
             victim.kill().await;
             // A real engine is away for minutes, so the proxy always sees it go.
             fleet.reaches(&victim, "down").await;
+            if victim.spec().prefill && DIES_OF_A_STALE_RELEASE.contains(&minor) {
+                // Nothing shows when the proxy drops a frame, so there is no condition to wait for.
+                tokio::time::sleep(LONGER_THAN_A_FRAME_WAITS).await;
+            }
             victim.restart(victim.spec().clone(), fleet.discovery).await.unwrap();
             fleet.reaches(&victim, "serving").await;
             victims.borrow_mut().push(victim);
