@@ -103,7 +103,15 @@ impl PairAttempt {
         let streamed = context.shows_first_token();
         let evidence = context.surroundings.evidence(self.transfer.ticket);
         if !streamed && evidence.likely_started {
-            return Ok(());
+            if evidence.started_by.is_some() {
+                return Ok(());
+            }
+            // Later legs overtake one whose KV never comes, so the guess is trusted only for as
+            // long as an answer could take.
+            if context.now < self.longest_generation(context) {
+                self.watch_write(context);
+                return Ok(());
+            }
         }
         if self.transfer.writer_has_died(context) {
             return Err(self.at_prefill(LegError::Broken(Break::WriterDied)));

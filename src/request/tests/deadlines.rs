@@ -110,3 +110,18 @@ fn an_unproven_write_is_given_time_for_its_longest_answer_and_no_more() {
     // A quarter of a second for each of 1,000 tokens.
     fails_after(run, TIMEOUT + 250 * SECOND, "defer_timeout_secs");
 }
+
+#[test]
+fn an_overtaken_write_does_not_wait_for_good_on_a_busy_decode() {
+    for prefill_died in [false, true] {
+        let mut run = hand_off(prefilling(Write, 35, false, 4));
+        run.world.engines_work = true;
+        run.world.evidence.likely_started = true;
+        run.world.prefill_died = prefill_died;
+        run.pass(TIMEOUT + 249 * SECOND);
+        assert!(run.submitted.is_none());
+        run.pass(4 * SECOND);
+        run.proceed();
+        assert_eq!(run.placements.len(), 2, "{prefill_died}: {:?}", run.result);
+    }
+}
