@@ -6,18 +6,19 @@
 
 use wide::u32x8;
 
-use crate::openai::Prompt;
+use crate::openai::{Prompt, bytes_in};
 
 /// For an engine that does not report its capacity.
 const DEFAULT_CAPACITY_TOKENS: u64 = 1 << 19;
 /// Makes a table of 4 MiB, whatever an engine claims.
 const LARGEST_CAPACITY_TOKENS: u64 = 1 << 23;
 const WAYS: usize = 8;
-/// A block is 40 to 64 tokens, so a bucket holds two or three on average and seldom overflows.
+/// The smallest entry is 40 to 64 tokens, so a bucket holds two or three at most on average, and
+/// seldom overflows.
 const TOKENS_PER_BUCKET: u64 = 128;
 
-/// Up to here every block has an entry, since a short prompt is worth matching closely.
-const DENSE_BLOCKS: usize = 64;
+/// Up to here, which is 64 KiB, every block has an entry.
+const DENSE_BLOCKS: usize = 112;
 /// After that, only the last of this many has. Each entry costs a miss in the CPU's cache, and a
 /// match that is a few blocks short changes no choice.
 const BLOCKS_PER_ENTRY: usize = 4;
@@ -111,24 +112,24 @@ impl PrefixIndex {
             let buckets = vec![Bucket::default(); capacity.div_ceil(TOKENS_PER_BUCKET) as usize];
             *self = Self { buckets, capacity: capacity as u32, clock: 0 };
         }
-        let block_tokens = prompt.tokens_in(1).max(1);
+        let tokens_per_byte = prompt.tokens as f32 / prompt.length.max(1) as f32;
         // Using a block again pushes out only the share of the cache that was newer than it.
-        let share_per_age = (block_tokens << 24) / capacity;
+        let share_per_age = 1.0 / capacity as f32;
         // Last block first, so that a prompt is evicted from its end, as vLLM does it.
         for entry in (0..entries_in(prompt.blocks.len())).rev() {
             let end = blocks_in(entry + 1);
-            let blocks = (end - blocks_in(entry)) as u64;
+            let size = (bytes_in(end) - bytes_in(blocks_in(entry))) as f32 * tokens_per_byte;
             let (index, tag) = self.place(prompt.blocks[end - 1]);
             let clock = self.clock;
             let bucket = &mut self.buckets[index];
             let (way, tokens) = match bucket.find(tag) {
                 Some(way) => {
-                    let age = u64::from(clock.wrapping_sub(bucket.stamps[way])).min(capacity);
-                    (way, (age * share_per_age * blocks) >> 24)
+                    let age = clock.wrapping_sub(bucket.stamps[way]).min(self.capacity);
+                    (way, size * age as f32 * share_per_age)
                 }
-                None => (bucket.oldest(clock), block_tokens * blocks),
+                None => (bucket.oldest(clock), size.max(1.0)),
             };
-            self.clock = clock.wrapping_add(tokens as u32);
+            self.clock = clock.wrapping_add((tokens + 0.5) as u32);
             bucket.tags[way] = tag;
             bucket.stamps[way] = self.clock;
         }

@@ -6,7 +6,6 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::Home;
 use super::prefix_index::{PrefixIndex, capacity};
@@ -34,7 +33,7 @@ pub struct CacheId {
 #[derive(Debug)]
 struct InFlight {
     number: u64,
-    prompt: Arc<Prompt>,
+    prompt: Prompt,
     new_tokens: u64,
 }
 
@@ -108,7 +107,7 @@ impl RankCache {
         &mut self,
         rank: u32,
         number: u64,
-        prompt: &Arc<Prompt>,
+        prompt: &Prompt,
         new_tokens: u64,
         capacity_tokens: Option<u64>,
     ) -> CacheId {

@@ -1,8 +1,6 @@
 //! A sequence's transitions: it is placed, makes attempts until one answers, and
 //! cleans up after each.
 
-use std::sync::Arc;
-
 use super::cleanup::{Cause, Cleanup, CleanupStage};
 use super::context::Context;
 use super::failure::LegFailure;
@@ -16,7 +14,7 @@ use super::timer::Timers;
 use super::transfer::{DecodeLeg, Transfer};
 use super::{Action, Answered, Failure, Input, LegError, Note, Output, Unplaced, Work};
 use crate::error::ApiError;
-use crate::openai::Plan;
+use crate::openai::{Plan, Prompt};
 use crate::schedule::{Assignment, Demand, Pin, Placement, Progress};
 
 pub(super) struct Life {
@@ -120,7 +118,7 @@ impl Life {
         // It will nearly always be refused, so it counts as no prompt. As a retry, it skips the queue.
         let on_any_prefill = |demand| Demand {
             model: None,
-            prompt: Arc::default(),
+            prompt: Prompt::default(),
             shapes: PREFILL_ALONE,
             retry: true,
             ..demand

@@ -101,7 +101,7 @@ pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
     Ok(Demand {
         model: request.model.as_deref().map(Into::into),
         session: session.unwrap_or(prompt.whole),
-        prompt: Arc::new(prompt),
+        prompt,
         output_tokens: request.limit.map_or(DEFAULT_EXPECTED_OUTPUT, half_the_limit),
         shapes: if wants_pair { PAIR_IF_ABLE } else { PREFILL_IF_ABLE },
         pair_rule: wants_pair.then(|| request.clone() as Arc<dyn PairRule>),

@@ -52,7 +52,7 @@ pub enum Pin {
 #[derive(Debug, Clone)]
 pub struct Demand {
     pub model: Option<Arc<str>>,
-    pub prompt: Arc<Prompt>,
+    pub prompt: Prompt,
     pub session: u64,
     /// The output that it is expected to hold.
     pub output_tokens: u64,

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Instant;
 
 use super::affinity::Affinity;
@@ -20,7 +19,7 @@ use crate::openai::Prompt;
 /// A prompt that was sent to a cache, and is not in its index yet.
 #[derive(Debug)]
 struct SentPrompt {
-    prompt: Arc<Prompt>,
+    prompt: Prompt,
     cache: CacheId,
     /// The part of it, from 0 to 1, that the rank once had and the index has forgotten.
     forgotten: Range<f64>,
@@ -183,7 +182,7 @@ impl Scheduler {
     fn start_prefill(
         &mut self,
         ticket: Ticket,
-        prompt: &Arc<Prompt>,
+        prompt: &Prompt,
         affinity: Affinity,
         chosen: Chosen,
         now: Instant,

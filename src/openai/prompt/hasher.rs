@@ -3,50 +3,78 @@
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::media::Placed;
-use super::{BLOCK_BYTES, MAX_BLOCKS, Prompt};
+use super::{BLOCK_BYTES, Basis, Prompt, SMALL_BLOCK_BYTES, SMALL_BLOCKS};
 
 const BYTES_PER_TOKEN: usize = 4;
 /// An image costs about this much, however long its encoding is.
 const TOKENS_PER_ATTACHMENT: usize = 1024;
 
 pub struct Hasher {
-    prompt: Prompt,
+    blocks: Vec<u64>,
+    /// The hash of all that has been chained.
+    state: u64,
     /// The start of the next block. Blocks run across pieces, so a later turn only adds to them.
     pending: [u8; BLOCK_BYTES],
     filled: usize,
+    hashed_bytes: usize,
+    /// What comes after these is counted, and not hashed.
+    most_bytes: usize,
     text_bytes: usize,
+    ids: usize,
+    has_attachment: bool,
     /// Of the options that decide what an attachment becomes.
     media_seed: u64,
 }
 
 impl Hasher {
-    pub fn new(sent_bytes: usize) -> Self {
-        let blocks = Vec::with_capacity((sent_bytes / BLOCK_BYTES).min(MAX_BLOCKS));
-        let prompt = Prompt { blocks, bytes: sent_bytes as u64, ..Prompt::default() };
-        Self { prompt, pending: [0; BLOCK_BYTES], filled: 0, text_bytes: 0, media_seed: 0 }
+    pub fn new(sent_bytes: usize, most_bytes: usize) -> Self {
+        let expected = sent_bytes.min(most_bytes);
+        let blocks = (expected / SMALL_BLOCK_BYTES).min(SMALL_BLOCKS + expected / BLOCK_BYTES);
+        Self {
+            blocks: Vec::with_capacity(blocks),
+            state: 0,
+            pending: [0; BLOCK_BYTES],
+            filled: 0,
+            hashed_bytes: 0,
+            most_bytes,
+            text_bytes: 0,
+            ids: 0,
+            has_attachment: false,
+            media_seed: 0,
+        }
     }
 
     fn chain(&mut self, digest: u64) {
-        self.prompt.whole = xxh3_64_with_seed(&digest.to_le_bytes(), self.prompt.whole);
+        self.state = xxh3_64_with_seed(&digest.to_le_bytes(), self.state);
     }
 
-    fn write(&mut self, mut bytes: &[u8]) {
-        while !bytes.is_empty() && self.prompt.blocks.len() < MAX_BLOCKS {
-            let (piece, rest) = bytes.split_at(bytes.len().min(BLOCK_BYTES - self.filled));
+    fn chain_media(&mut self, digest: u64) {
+        if self.hashed_bytes < self.most_bytes {
+            self.chain(digest);
+        }
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        let mut bytes = &bytes[..bytes.len().min(self.most_bytes - self.hashed_bytes)];
+        self.hashed_bytes += bytes.len();
+        while !bytes.is_empty() {
+            let size =
+                if self.blocks.len() < SMALL_BLOCKS { SMALL_BLOCK_BYTES } else { BLOCK_BYTES };
+            let (piece, rest) = bytes.split_at(bytes.len().min(size - self.filled));
             bytes = rest;
-            let digest = if piece.len() == BLOCK_BYTES {
+            let digest = if piece.len() == size {
                 xxh3_64(piece)
             } else {
                 self.pending[self.filled..][..piece.len()].copy_from_slice(piece);
                 self.filled += piece.len();
-                if self.filled < BLOCK_BYTES {
+                if self.filled < size {
                     return;
                 }
                 self.filled = 0;
-                xxh3_64(&self.pending)
+                xxh3_64(&self.pending[..size])
             };
             self.chain(digest);
-            self.prompt.blocks.push(self.prompt.whole);
+            self.blocks.push(self.state);
         }
     }
 
@@ -72,9 +100,8 @@ impl Hasher {
 
     /// It takes as many blocks as text of its cost would, so that a hit is valued rightly.
     pub fn attachment(&mut self, identity: &[u8]) {
-        if self.prompt.blocks.len() < MAX_BLOCKS {
-            self.chain(xxh3_64(identity) ^ self.media_seed);
-        }
+        self.has_attachment = true;
+        self.chain_media(xxh3_64(identity) ^ self.media_seed);
         self.text(&[0; TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN]);
     }
 
@@ -82,7 +109,7 @@ impl Hasher {
     pub fn plain(&mut self, raw: &[u8], media: &[Placed]) {
         let first = raw.strip_prefix(b"[").and_then(|rest| rest.trim_ascii_start().first());
         if first.is_some_and(u8::is_ascii_digit) {
-            self.prompt.tokens += memchr::memchr_iter(b',', raw).count() as u64 + 1;
+            self.ids += memchr::memchr_iter(b',', raw).count() + 1;
         } else {
             self.count(raw);
         }
@@ -93,7 +120,7 @@ impl Hasher {
             let commas = memchr::memchr_iter(b',', rest).take(item.offset - position);
             let (before, after) = rest.split_at(commas.last().map_or(0, |comma| comma + 1));
             self.write(before);
-            self.chain(item.digest);
+            self.chain_media(item.digest);
             rest = after;
             position = item.offset;
         }
@@ -102,8 +129,18 @@ impl Hasher {
 
     pub fn finish(mut self) -> Prompt {
         self.chain(xxh3_64(&self.pending[..self.filled]));
-        self.prompt.tokens += self.text_bytes.div_ceil(BYTES_PER_TOKEN) as u64;
-        self.prompt.bytes = self.prompt.bytes.max(self.text_bytes as u64);
-        self.prompt
+        let tokens = (self.ids + self.text_bytes.div_ceil(BYTES_PER_TOKEN)) as u64;
+        Prompt {
+            blocks: self.blocks.into(),
+            whole: self.state,
+            length: self.hashed_bytes as u64,
+            basis: match (self.has_attachment, self.ids) {
+                (true, _) => Basis::Media,
+                (false, 0) => Basis::Text,
+                (false, _) => Basis::Exact,
+            },
+            nominal_tokens: tokens,
+            tokens,
+        }
     }
 }

@@ -7,40 +7,69 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use super::{Request, Route, Sequence};
 use crate::json::{self, Node};
 use hasher::Hasher;
 
-const BLOCK_BYTES: usize = 256;
-/// Two MiB of prompt. A longer prefix is counted as uncached.
-const MAX_BLOCKS: usize = 8192;
+/// A short prompt is worth matching closely, so its blocks are small.
+const SMALL_BLOCK_BYTES: usize = 256;
+const SMALL_BLOCKS: usize = 64;
+/// The blocks after those. Hashing costs half as much a byte at this size.
+const BLOCK_BYTES: usize = 1024;
+/// About 16 million tokens, which is past any model's context. A few bytes of a request can name
+/// an attachment, so its size alone would not bound the work.
+const MOST_HASHED_BYTES: usize = 64 << 20;
 
-#[derive(Debug, Default)]
+/// What a prompt's count of tokens was taken from.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Basis {
+    /// Token ids, or the length that it is truncated to.
+    #[default]
+    Exact,
+    Text,
+    /// Text and attachments, whose tokens say nothing of the tokenizer.
+    Media,
+}
+
+#[derive(Debug, Clone, Default)]
 pub struct Prompt {
     /// One hash for each block, covering all that came before it too.
-    pub blocks: Vec<u64>,
+    pub blocks: Arc<Vec<u64>>,
     /// A hash of everything, the last partial block included.
     pub whole: u64,
-    /// The size as sent, with what most versions drop, so that the text has no more tokens.
-    pub bytes: u64,
-    /// Exact for token ids, and otherwise an estimate. At least 1.
+    /// The bytes that `whole` covers.
+    pub length: u64,
+    pub basis: Basis,
+    /// The tokens at four bytes of text to each. At least 1.
+    pub nominal_tokens: u64,
+    /// The best count so far. At least 1.
     pub tokens: u64,
+}
+
+/// The bytes in the first `blocks` blocks.
+pub fn bytes_in(blocks: usize) -> u64 {
+    let small = blocks.min(SMALL_BLOCKS);
+    (small * SMALL_BLOCK_BYTES + (blocks - small) * BLOCK_BYTES) as u64
 }
 
 impl Prompt {
     /// The tokens in the first `blocks` blocks.
     pub fn tokens_in(&self, blocks: usize) -> u64 {
-        // The tokens lie in what was hashed, and an inline image makes `bytes` far more than that.
-        let hashed = match self.blocks.len() {
-            MAX_BLOCKS => self.bytes,
-            full => self.bytes.min(((full + 1) * BLOCK_BYTES) as u64),
-        };
-        ((blocks * BLOCK_BYTES) as u64 * self.tokens / hashed.max(1)).min(self.tokens)
+        (bytes_in(blocks).saturating_mul(self.tokens) / self.length.max(1)).min(self.tokens)
     }
 
     /// The tokens left to compute when the first `blocks` blocks are cached. The last always is.
     pub fn uncached(&self, blocks: usize) -> u64 {
         (self.tokens - self.tokens_in(blocks)).max(1)
+    }
+
+    /// Counts again, given the engine's tokens to one nominal token.
+    pub fn rescale(&mut self, scale: f32) {
+        if self.basis != Basis::Exact {
+            self.tokens = ((self.nominal_tokens as f32 * scale).round() as u64).max(1);
+        }
     }
 }
 
@@ -60,13 +89,24 @@ pub(super) fn each_item(field: &[u8], visit: impl FnMut(Node)) -> &[u8] {
 
 impl Request {
     pub fn prompt(&self, sequence: &Sequence) -> Prompt {
+        let mut prompt = self.hash_prompt(sequence, MOST_HASHED_BYTES);
+        if let Some(kept) = self.kept_tokens().filter(|kept| *kept < prompt.nominal_tokens) {
+            prompt.nominal_tokens = kept;
+            prompt.basis = Basis::Exact;
+        }
+        prompt.nominal_tokens = prompt.nominal_tokens.max(1);
+        prompt.tokens = prompt.nominal_tokens;
+        prompt
+    }
+
+    fn hash_prompt(&self, sequence: &Sequence, most_bytes: usize) -> Prompt {
         let listed = self.listed_prompt(sequence);
         let field = |key: &'static str| match listed {
             Some(listed) if key == "prompt" => Some((key, &listed[..])),
             _ => Some((key, self.body.get(key)?)),
         };
         let fields = self.route.prompt_keys().iter().copied().filter_map(field);
-        let mut hasher = Hasher::new(fields.clone().map(|(_, raw)| raw.len()).sum());
+        let mut hasher = Hasher::new(fields.clone().map(|(_, raw)| raw.len()).sum(), most_bytes);
         self.hash_settings(&mut hasher);
         for (key, raw) in fields {
             match key {
@@ -77,9 +117,7 @@ impl Request {
                 _ => conversation::hash_field(&mut hasher, self.route, key, raw),
             }
         }
-        let mut prompt = hasher.finish();
-        prompt.tokens = prompt.tokens.min(self.kept_tokens().unwrap_or(u64::MAX)).max(1);
-        prompt
+        hasher.finish()
     }
 
     fn kept_tokens(&self) -> Option<u64> {

@@ -40,7 +40,7 @@ fn assert_alike(route: Route, one: Value, other: Value) {
 
 #[test]
 fn the_next_turn_extends_the_prefix_wherever_a_block_ends() {
-    for length in 500..500 + BLOCK_BYTES {
+    for length in (500..500 + SMALL_BLOCK_BYTES).chain((16_000..18_000).step_by(61)) {
         let words = "w".repeat(length);
         let turn = json!({"role": "user", "content": words});
         let tools = json!([{"function": {"name": "a"}}]);
@@ -161,8 +161,7 @@ fn the_text_before_a_large_image_keeps_its_share_of_the_tokens() {
     let image = json!({"image_url": format!("data:,{}", "A".repeat(3 << 20))});
     let before = prompt(Chat, with_part(Chat, words.clone()));
     let after = prompt(Chat, with_content(Chat, "user", json!([words, image])));
-    assert!((1024..1150).contains(&after.uncached(before.blocks.len())));
-    assert!(after.bytes > 3 << 20);
+    assert!((1024..1300).contains(&after.uncached(before.blocks.len())));
 }
 
 #[test]
@@ -301,4 +300,13 @@ fn what_is_truncated_is_not_counted() {
         prompt(Completions, json!({"prompt": [1, 2, 3], "truncate_prompt_tokens": tokens})).tokens
     };
     assert_eq!([2, 9, -1].map(keeping), [2, 3, 3]);
+}
+
+#[test]
+fn a_prompt_of_two_million_tokens_is_followed_to_its_end() {
+    let ending = |last: &str| prompt(Completions, json!({"prompt": "word".repeat(2 << 20) + last}));
+    let first = ending("");
+    let next = ending(&"more".repeat(1000));
+    assert!(next.blocks.starts_with(&first.blocks));
+    assert!((1000..1300).contains(&next.uncached(first.blocks.len())));
 }

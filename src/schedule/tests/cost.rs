@@ -8,7 +8,7 @@ const REQUESTS: u32 = 20_000;
 /// fills a rank.
 fn request(ranks: u32, rng: &mut fastrand::Rng) -> Demand {
     let session = rng.u64(1..=u64::from(4 * ranks));
-    let blocks = [text(0, 4), text(session, 60), text(rng.u64(..), 64)].concat();
+    let blocks = [text(0, 4), text(session, 60), text(rng.u64(..), 16)].concat();
     Demand { session, ..demand_with(300_000, blocks) }
 }
 

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::*;
 use crate::fleet::{Fleet, Instance, InstanceId, Member, test_instance};
 use crate::moriio::Role;
-use crate::openai::Prompt;
+use crate::openai::{Basis, Prompt, bytes_in};
 
 const POLICIES: [Policy; 5] = [
     Policy::CacheAware,
@@ -142,9 +142,17 @@ impl Rig {
 }
 
 fn demand_with(tokens: u64, blocks: Vec<u64>) -> Demand {
+    let prompt = Prompt {
+        whole: blocks.last().copied().unwrap_or(0),
+        length: bytes_in(blocks.len()),
+        blocks: blocks.into(),
+        basis: Basis::Text,
+        nominal_tokens: tokens,
+        tokens,
+    };
     Demand {
         model: None,
-        prompt: Arc::new(Prompt { blocks, whole: 0, bytes: 4 * tokens, tokens }),
+        prompt,
         session: 0,
         output_tokens: 1,
         shapes: &[Shape::Pair],
@@ -167,7 +175,7 @@ fn text(seed: u64, blocks: usize) -> Vec<u64> {
 }
 
 fn demand_for(blocks: Vec<u64>) -> Demand {
-    demand_with(64 * blocks.len() as u64, blocks)
+    demand_with(bytes_in(blocks.len()) / 4, blocks)
 }
 
 /// The rank that computes the prompt, and the one that generates.

@@ -6,11 +6,11 @@ use crate::fleet::Outage;
 #[test]
 fn the_index_is_bounded_and_a_restart_or_a_reset_clears_it() {
     let mut rig = Rig::new(Policy::CacheAware, 1, 1);
-    let hit = |rig: &mut Rig, seed| rig.serve(&demand_for(text(seed, 1024))).expected_hit_tokens;
+    let hit = |rig: &mut Rig, seed| rig.serve(&demand_for(text(seed, 304))).expected_hit_tokens;
     // The default capacity holds eight of these, and one has been used again.
     let hits = [0, 1, 2, 3, 4, 5, 6, 7, 0, 8, 9, 1].map(|seed| hit(&mut rig, seed) > 60_000);
     assert_eq!(hits[8..], [true, false, false, false]);
-    let in_flight = rig.place(&demand_for(text(20, 1024))).ticket;
+    let in_flight = rig.place(&demand_for(text(20, 304))).ticket;
     rig.change(1, |member, now| member.record_outage(Outage::Refused, now));
     rig.change(1, Member::record_healthy);
     rig.report(in_flight, Progress::Cancelled);
@@ -26,7 +26,7 @@ fn a_rejected_prompt_evicts_nothing_and_is_not_remembered() {
     conversations.iter().for_each(|demand| drop(rig.serve(demand)));
     for _ in 0..2 {
         for seed in 100..104 {
-            let placement = rig.place(&demand_for(text(seed, 8192)));
+            let placement = rig.place(&demand_for(text(seed, 2100)));
             assert_eq!(placement.expected_hit_tokens, 0);
             rig.report(placement.ticket, Progress::Rejected);
             rig.report(placement.ticket, Progress::Cancelled);
