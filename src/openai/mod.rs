@@ -21,4 +21,4 @@ pub use prompt::{Basis, Prompt, bytes_in};
 pub use request::{Limits, Request, Sequence};
 pub use rewrite::{IdRewrite, RESPONSE_PREFIX};
 pub use route::Route;
-pub use usage::{PrefillUsage, generated_tokens};
+pub use usage::{PrefillUsage, PromptUsage, generated_tokens};

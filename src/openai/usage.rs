@@ -50,10 +50,24 @@ pub fn generated_tokens(reply: &[u8]) -> u64 {
     digits.take(12).fold(0, |number, digit| number * 10 + u64::from(digit - b'0'))
 }
 
+/// What an engine says of a prompt.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct PromptUsage {
+    pub tokens: Option<u64>,
+    /// Those that it did not have to compute.
+    pub cached: Option<u64>,
+}
+
+impl PromptUsage {
+    /// From 0 to 1.
+    pub fn cached_share(self) -> Option<f64> {
+        Some((self.cached? as f64 / self.tokens?.max(1) as f64).min(1.0))
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct PrefillUsage {
-    pub prompt_tokens: Option<u64>,
-    pub cached: Option<u64>,
+    pub prompt: PromptUsage,
     created: Option<u64>,
 }
 
@@ -61,7 +75,7 @@ impl PrefillUsage {
     /// `echoed` is the figure in the hand-off, which needs no engine flag.
     pub fn of_reply(reply: &Object, echoed: Option<u64>) -> Self {
         let Some(usage) = reply.child("usage") else {
-            return Self { cached: echoed, ..Self::default() };
+            return Self { prompt: PromptUsage { tokens: None, cached: echoed }, created: None };
         };
         let figures_at = |keys: CacheKeys| {
             let details = keys.details.and_then(|details| usage.child(details));
@@ -70,16 +84,11 @@ impl PrefillUsage {
         };
         let (cached, created) =
             [CHAT, RESPONSES, MESSAGES].into_iter().find_map(figures_at).unwrap_or_default();
-        Self {
-            prompt_tokens: usage.count("prompt_tokens").or_else(|| usage.count("input_tokens")),
-            cached: cached.or(echoed),
-            created,
-        }
-    }
-
-    /// The share of the prompt that prefill did not have to compute.
-    pub fn cached_share(&self) -> Option<f64> {
-        Some(self.cached? as f64 / self.prompt_tokens?.max(1) as f64)
+        // Anthropic's `input_tokens` leaves out what the cache figures count.
+        let in_cache = [MESSAGES.read, MESSAGES.written].into_iter().filter_map(|x| usage.count(x));
+        let input = || Some(in_cache.fold(usage.count("input_tokens")?, u64::saturating_add));
+        let tokens = usage.count("prompt_tokens").or_else(input);
+        Self { prompt: PromptUsage { tokens, cached: cached.or(echoed) }, created }
     }
 
     pub fn is_mentioned(text: &[u8]) -> bool {
@@ -94,7 +103,7 @@ impl PrefillUsage {
         };
         let before = in_cache(usage);
         // Before 0.24, a prefill that had nothing cached gives no figure.
-        let cached = self.cached.unwrap_or(0);
+        let cached = self.prompt.cached.unwrap_or(0);
         for keys in [CHAT, RESPONSES, MESSAGES] {
             let holder = match keys.details {
                 Some(details) => usage.get_mut(details),
@@ -162,7 +171,20 @@ mod tests {
     use super::*;
 
     const PREFILL: PrefillUsage =
-        PrefillUsage { prompt_tokens: None, cached: Some(32), created: None };
+        PrefillUsage { prompt: PromptUsage { tokens: None, cached: Some(32) }, created: None };
+
+    #[test]
+    fn every_api_gives_the_whole_prompt_and_its_cached_part() {
+        for usage in [
+            r#"{"prompt_tokens":100,"prompt_tokens_details":{"cached_tokens":64}}"#,
+            r#"{"input_tokens":100,"input_tokens_details":{"cached_tokens":64}}"#,
+            r#"{"input_tokens":4,"cache_read_input_tokens":64,"cache_creation_input_tokens":32}"#,
+        ] {
+            let reply = Object::parse(format!(r#"{{"usage":{usage}}}"#).into()).unwrap();
+            let expected = PromptUsage { tokens: Some(100), cached: Some(64) };
+            assert_eq!(PrefillUsage::of_reply(&reply, None).prompt, expected, "{usage}");
+        }
+    }
 
     #[test]
     fn only_usage_is_corrected() {

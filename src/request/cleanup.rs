@@ -318,7 +318,7 @@ impl Cleanup {
             return self.finish(context);
         };
         // An old WRITE decode hangs on a prompt of one token, and any prompt frees one block.
-        let one_token = self.transfer.prefilled().is_some_and(|x| x.usage.prompt_tokens == Some(1));
+        let one_token = self.transfer.prefilled().is_some_and(|x| x.usage.prompt.tokens == Some(1));
         let sequence = match self.transfer.mode() {
             Mode::Write if one_token => Sequence::of_two_tokens(),
             _ => context.work.sequence.clone(),

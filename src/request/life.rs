@@ -178,9 +178,8 @@ impl Life {
         if plan == Plan::PrefillAlone && matches!(placement.assignment, Assignment::Pair { .. }) {
             return self.move_to_prefill(placement, context);
         }
-        if let Some(demand) = self.demand.as_ref().filter(|_| !self.model_is_unlisted) {
-            let prompt_tokens = demand.prompt.tokens;
-            let expected_hit_tokens = placement.expected_hit_tokens;
+        if !self.model_is_unlisted {
+            let Placement { prompt_tokens, expected_hit_tokens, .. } = placement;
             context.note(Note::Placed { waited, prompt_tokens, expected_hit_tokens });
         }
         let ticket = placement.ticket;

@@ -162,7 +162,8 @@ impl PairAttempt {
         let Transfer { prefill_rank, decode_rank, .. } = &self.transfer;
         let engines = engines(&prefill_rank.instance, &decode_rank.instance);
         usage
-            .prompt_tokens
+            .prompt
+            .tokens
             .is_some_and(|tokens| engines.is_unfit(tokens, context.work.request.limit))
     }
 

@@ -17,7 +17,7 @@ pub(super) const PREFILL_ALONE: &[Shape] = &[Shape::Single(Role::Prefill)];
 pub(super) const DECODE_IF_ABLE: &[Shape] =
     &[Shape::Single(Role::Decode), Shape::Single(Role::Prefill)];
 
-/// A limit is only a ceiling, and a running request is on average half done.
+/// `max_tokens` is only a ceiling, and clients that set a high one seldom come near it.
 const LONGEST_EXPECTED_OUTPUT: u64 = 4096;
 const DEFAULT_EXPECTED_OUTPUT: u64 = 256;
 
@@ -93,16 +93,21 @@ fn no_prefill_transfers(route: Route, context: &Context) -> bool {
     !prefills.is_empty() && !prefills.iter().any(transfers)
 }
 
+/// Requests that began at different times are on average half done, but those of one burst reach
+/// their ends together. The quarter between is headroom, as a decode that runs out preempts.
+fn expected_output(max_tokens: u64) -> u64 {
+    (max_tokens - max_tokens / 4).min(LONGEST_EXPECTED_OUTPUT)
+}
+
 pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
     let Work { request, sequence, session, target, .. } = context.work;
     let prompt = request.prompt(sequence);
     let wants_pair = request.wants_decode() && !no_prefill_transfers(request.route, context);
-    let half_the_limit = |limit: u64| (limit / 2).min(LONGEST_EXPECTED_OUTPUT);
     Ok(Demand {
         model: request.model.as_deref().map(Into::into),
         session: session.unwrap_or(prompt.whole),
         prompt,
-        output_tokens: request.limit.map_or(DEFAULT_EXPECTED_OUTPUT, half_the_limit),
+        output_tokens: request.limit.map_or(DEFAULT_EXPECTED_OUTPUT, expected_output),
         shapes: if wants_pair { PAIR_IF_ABLE } else { PREFILL_IF_ABLE },
         pair_rule: wants_pair.then(|| request.clone() as Arc<dyn PairRule>),
         pin: pin(target)?,

@@ -229,8 +229,7 @@ impl Transfer {
         match result.and_then(|output| self.read_prefill(output, context)) {
             Ok(prefilled) => {
                 let usage = prefilled.usage;
-                let cached_share = usage.cached_share();
-                context.report(self.ticket, Progress::Prefilled { cached_share });
+                context.report(self.ticket, Progress::Prefilled(usage.prompt));
                 context.note(Note::Prefilled { took });
                 self.prefill = PrefillLeg::HandedOver(Box::new(prefilled));
                 Ok(usage)

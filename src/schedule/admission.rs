@@ -28,6 +28,9 @@ impl Scheduler {
         self.discount_overdue_singles(now);
         self.tickets += 1;
         let ticket = Ticket(self.tickets);
+        let mut counted = demand.clone();
+        counted.prompt.rescale(self.token_scales.get(&demand.model));
+        let demand = &counted;
         if let Some(pin) = &demand.pin {
             let chosen = self.choose_pinned(pin, demand, now);
             let placement =
@@ -63,7 +66,7 @@ impl Scheduler {
         let priority =
             if demand.retry { 0 } else { (self.work_clock + AGEING * tokens as f64) as u64 };
         let waiter = Waiter {
-            demand: demand.clone(),
+            demand: counted,
             since: now,
             tokens,
             affinity,
@@ -115,6 +118,9 @@ impl Scheduler {
     /// Finds the first request of a queue that can go. `None` if no prefill is open to any.
     fn look_down(&mut self, id: &QueueId, now: Instant) -> Option<Finding> {
         let mut rng = self.rng.fork();
+        // A burst is queued before any reply has told how the model counts.
+        let scale = self.token_scales.get(&id.model);
+        self.queues.get_mut(id)?.rescale(scale);
         let queue = self.queues.get(id)?;
         let size = |group: &Group| Candidates::new(&self.prefills, &group.prefills).len();
         let ranks = id.route.groups.iter().map(size).max()?;

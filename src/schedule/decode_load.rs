@@ -108,6 +108,10 @@ impl DecodeLoad {
         self.tokens += tokens;
     }
 
+    pub fn recount(&mut self, before: u64, after: u64) {
+        self.tokens = self.tokens.saturating_sub(before) + after;
+    }
+
     fn leave(&mut self, stage: Stage) {
         match stage {
             Stage::Counted => {}

@@ -77,6 +77,7 @@ pub enum Assignment {
 pub struct Placement {
     pub ticket: Ticket,
     pub assignment: Assignment,
+    pub prompt_tokens: u64,
     pub expected_hit_tokens: u64,
 }
 

@@ -6,13 +6,13 @@ use std::time::Instant;
 use super::{RankRef, Ticket};
 use crate::fleet::{EngineReport, InstanceId, Member};
 use crate::moriio::Role;
+use crate::openai::PromptUsage;
 
 /// A step in the life of one request.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Progress {
     /// The prefill leg has handed over, which frees the prefill's share and counts as a success.
-    /// `cached_share` is the part of the prompt, from 0 to 1, that the engine found in its cache.
-    Prefilled { cached_share: Option<f64> },
+    Prefilled(PromptUsage),
     /// An engine refused the prompt with a 4xx, so it cached nothing. This frees nothing.
     Rejected,
     /// In WRITE, the decode leg was sent while prefill still runs.

@@ -1,55 +1,17 @@
 //! What each placed request holds of its ranks, so that it gives each share back exactly once.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::time::Instant;
 
 use super::affinity::Affinity;
-use super::breaker::Breaker;
-use super::decode_load::{DecodeLoad, Pending, Stage};
+use super::decode_load::Stage;
+use super::decode_share::DecodeShare;
 use super::fleet_view::{Chosen, decode_tokens};
 use super::pools::LARGEST_SCANNED_POOL;
-use super::prefill_load::PrefillLoad;
-use super::ranks::{Rank, RankKey};
+use super::prefill_share::{PrefillShare, PrefillUse, SentPrompt};
 use super::{Assignment, Demand, Evidence, Placement, Progress, Scheduler, Ticket};
-use crate::cache::{CacheId, Homes};
 use crate::moriio::Role;
-use crate::openai::Prompt;
-
-/// A prompt that was sent to a cache, and is not in its index yet.
-#[derive(Debug)]
-struct SentPrompt {
-    prompt: Prompt,
-    cache: CacheId,
-    /// The part of it, from 0 to 1, that the rank once had and the index has forgotten.
-    forgotten: Range<f64>,
-    was_rejected: bool,
-}
-
-#[derive(Debug, Clone, Copy)]
-enum PrefillUse {
-    Leg,
-    /// An unstreamed reply shows nothing until its end, so the prompt counts only until this time.
-    Single {
-        computed_by: Instant,
-    },
-}
-
-#[derive(Debug)]
-struct PrefillShare {
-    rank: RankKey,
-    /// The number of its placement.
-    number: u64,
-    usage: PrefillUse,
-    sent: Option<SentPrompt>,
-}
-
-#[derive(Debug)]
-struct DecodeShare {
-    rank: RankKey,
-    tokens: u64,
-    stage: Stage,
-}
+use crate::openai::{Prompt, PromptUsage};
 
 /// Every entry belongs to a request in flight, and goes when that ends.
 #[derive(Debug, Default)]
@@ -64,85 +26,6 @@ pub struct Ledger {
 impl Ledger {
     pub fn entries(&self) -> usize {
         self.prefills.len() + self.decodes.len() + self.singles_due.len()
-    }
-}
-
-impl PrefillShare {
-    /// Takes the prompt to be in the rank's cache from now on.
-    fn index_prompt(&mut self, rank: &mut Rank<PrefillLoad>, homes: &mut Homes) {
-        let Some(sent) = self.sent.take() else { return };
-        rank.load.cache.withdraw(self.number);
-        if rank.load.cache.keep(sent.cache, &sent.prompt, rank.at.instance.cache_tokens()) {
-            homes.record(&sent.prompt.blocks, sent.cache);
-        }
-    }
-
-    fn apply(
-        &mut self,
-        progress: Progress,
-        rank: &mut Rank<PrefillLoad>,
-        homes: &mut Homes,
-        held_back: bool,
-        now: Instant,
-    ) {
-        let is_single = matches!(self.usage, PrefillUse::Single { .. });
-        match progress {
-            Progress::Prefilled { cached_share } => {
-                if let Some((sent, cached)) = self.sent.as_ref().zip(cached_share) {
-                    rank.load.cache.record_hit(sent.forgotten.clone(), cached);
-                }
-                self.index_prompt(rank, homes);
-                rank.load.record_reply(self.number, held_back, now);
-                rank.load.finish(self.number);
-                rank.breaker = Breaker::default();
-            }
-            Progress::FirstOutput if is_single => {
-                self.index_prompt(rank, homes);
-                rank.load.discount(self.number);
-                rank.breaker = Breaker::default();
-            }
-            Progress::Unread if is_single => rank.load.discount(self.number),
-            // It may be the decode that refused, and the prefill may yet compute the prompt. So
-            // the share keeps it, for `Prefilled` to index.
-            Progress::Rejected => {
-                rank.load.cache.withdraw(self.number);
-                self.sent.iter_mut().for_each(|sent| sent.was_rejected = true);
-            }
-            // An engine keeps what it has computed of a prompt that is cut short.
-            Progress::Ended(Role::Prefill) | Progress::Cancelled => {
-                self.sent.take_if(|sent| sent.was_rejected);
-                self.index_prompt(rank, homes);
-                rank.load.finish(self.number);
-            }
-            _ => {}
-        }
-    }
-}
-
-impl DecodeShare {
-    fn apply(&mut self, progress: Progress, rank: &mut Rank<DecodeLoad>, now: Instant) {
-        let load = &mut rank.load;
-        match (progress, self.stage) {
-            (Progress::Ended(Role::Decode) | Progress::Cancelled, stage) => {
-                load.finish(self.tokens, stage)
-            }
-            (_, Stage::Unread) => {}
-            (Progress::Unread, stage) => {
-                self.stage = load.set_unread(self.tokens, stage);
-                self.tokens = 0;
-            }
-            // In WRITE, a decode's output can come before the prefill's reply and its hand-off.
-            (_, Stage::Running) => {}
-            (Progress::DecodeSentEarly, Stage::Counted) => self.stage = load.sent_early(),
-            (Progress::HandedOff { streamed }, stage) => {
-                self.stage = load.hand_off(stage, Pending { since: now, streamed });
-            }
-            (Progress::FirstOutput, stage) => {
-                self.stage = load.started(stage);
-                rank.breaker = Breaker::default();
-            }
-            _ => {}
-        }
     }
 }
 
@@ -169,13 +52,24 @@ impl Scheduler {
                 rank.load.start(tokens);
                 rank.last_used = self.placements;
             });
-            self.ledger
-                .decodes
-                .insert(ticket, DecodeShare { rank: key, tokens, stage: Stage::Counted });
+            let share = DecodeShare {
+                rank: key,
+                model: demand.model.clone(),
+                prompt: demand.prompt.clone(),
+                hot: affinity.hot,
+                tokens,
+                stage: Stage::Counted,
+            };
+            self.ledger.decodes.insert(ticket, share);
         }
         let uncached = self.start_prefill(ticket, &demand.prompt, affinity, chosen, now);
         let expected_hit_tokens = uncached.map_or(0, |x| demand.prompt.tokens.saturating_sub(x));
-        Some(Placement { ticket, assignment, expected_hit_tokens })
+        Some(Placement {
+            ticket,
+            assignment,
+            prompt_tokens: demand.prompt.tokens,
+            expected_hit_tokens,
+        })
     }
 
     /// Returns the tokens that the prefill is expected to compute, if one was chosen.
@@ -236,7 +130,7 @@ impl Scheduler {
             self.prefills.update(share.rank, |rank| {
                 share.apply(progress, rank, &mut self.homes, held_back, now)
             });
-            if ends(Role::Prefill) || matches!(progress, Progress::Prefilled { .. }) {
+            if ends(Role::Prefill) || matches!(progress, Progress::Prefilled(_)) {
                 if let PrefillUse::Single { computed_by } = share.usage {
                     self.ledger.singles_due.remove(&(computed_by, ticket));
                 }
@@ -244,6 +138,9 @@ impl Scheduler {
             }
         }
         if let Some(share) = self.ledger.decodes.get_mut(&ticket) {
+            if let Progress::Prefilled(PromptUsage { tokens: Some(counted), .. }) = progress {
+                self.token_scales.record(&share.model, &share.prompt, counted);
+            }
             self.decodes.update(share.rank, |rank| share.apply(progress, rank, now));
             if ends(Role::Decode) {
                 self.ledger.decodes.remove(&ticket);

@@ -14,6 +14,7 @@ mod affinity;
 mod breaker;
 mod candidates;
 mod decode_load;
+mod decode_share;
 mod demand;
 mod event;
 mod fleet_view;
@@ -25,6 +26,7 @@ mod policy;
 mod pools;
 mod prefill_choice;
 mod prefill_load;
+mod prefill_share;
 mod queue;
 mod ranks;
 mod route;
@@ -34,6 +36,7 @@ mod slab;
 #[cfg(test)]
 mod tests;
 mod throughput;
+mod token_scales;
 
 pub use decode_load::Evidence;
 pub use demand::{Assignment, Demand, PairRule, Pin, Placement, RankRef, Shape, Submitted, Ticket};

@@ -8,6 +8,9 @@ use super::affinity::Affinity;
 use super::route::{Group, Route};
 use super::{Demand, Ticket};
 
+/// A smaller change in how a model counts tokens is not worth a pass over its queue.
+const LEAST_RESCALE: f32 = 0.05;
+
 /// Requests share a queue only if they have the same model and can go to the same ranks. So none
 /// waits behind one that needs something else, such as a decode.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,9 +43,19 @@ pub struct ModelQueue {
     tokens: u64,
     /// When a request last left it for an engine.
     pub moved: Option<Instant>,
+    /// The scale of tokens by which its prompts were last counted.
+    scale: f32,
 }
 
 impl ModelQueue {
+    /// Counts its prompts again, unless that would change little. Their order stays.
+    pub fn rescale(&mut self, scale: f32) {
+        if (scale - self.scale).abs() > LEAST_RESCALE * scale {
+            self.scale = scale;
+            self.waiters.values_mut().for_each(|waiter| waiter.demand.prompt.rescale(scale));
+        }
+    }
+
     /// Half of each rank's share of the tokens that wait, beyond the two requests a rank that the
     /// proxy needs to choose from.
     pub fn surplus_per_rank(&self, ranks: usize) -> u64 {

@@ -10,6 +10,7 @@ use super::queue::Queues;
 use super::ranks::Ranks;
 use super::route::Router;
 use super::sizes::Sizes;
+use super::token_scales::TokenScales;
 use super::{Demand, Event, Options, Progress, RankLoad, RankRef, Ticket};
 use crate::cache::{Holders, Homes, HotPrefixes};
 use crate::fleet::{EngineReport, Instance, InstanceId};
@@ -29,6 +30,7 @@ pub struct Scheduler {
     pub(super) homes: Homes,
     pub(super) holders: Holders,
     pub(super) sizes: Sizes,
+    pub(super) token_scales: TokenScales,
     /// Counts the demands submitted.
     pub(super) tickets: u64,
     /// Counts the demands placed, which is not in the order of their tickets.
@@ -52,6 +54,7 @@ impl Scheduler {
             homes: Homes::default(),
             holders: Holders::default(),
             sizes: Sizes::default(),
+            token_scales: TokenScales::default(),
             tickets: 0,
             placements: 0,
             fleet_version: 0,

@@ -170,7 +170,7 @@ impl Run {
             Action::Report(ticket, progress) => self.shares.retain(|(held, role)| {
                 *held != ticket
                     || !match progress {
-                        Progress::Prefilled { .. } => *role == Role::Prefill,
+                        Progress::Prefilled(_) => *role == Role::Prefill,
                         Progress::Ended(ended) => *role == ended,
                         _ => progress == Progress::Cancelled,
                     }
@@ -261,7 +261,12 @@ impl Run {
             }
         };
         self.placements.push(shape);
-        self.handle(Input::Placed(Placement { ticket, assignment, expected_hit_tokens: 0 }));
+        self.handle(Input::Placed(Placement {
+            ticket,
+            assignment,
+            prompt_tokens: 3,
+            expected_hit_tokens: 0,
+        }));
     }
 
     pub fn tell(&mut self, yes: bool) {

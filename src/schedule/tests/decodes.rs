@@ -92,3 +92,19 @@ fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
         assert_eq!(started, [proven; 2], "{why}");
     }
 }
+
+#[test]
+fn a_reply_corrects_the_count_of_running_and_queued_prompts_of_its_model_alone() {
+    let mut rig = Rig::with_decode_capacity(1, 10_000);
+    let first = rig.place(&demand(6000)).ticket;
+    rig.enqueue(&demand(6000));
+    rig.report(first, Progress::Prefilled(PromptUsage { tokens: Some(3000), cached: None }));
+    assert_eq!(rig.poll()[0].prompt_tokens, 3000);
+    assert_eq!(rig.load(2), (2, 6002));
+
+    let mut ids = demand(1000);
+    ids.prompt.basis = Basis::Exact;
+    let other_model = Demand { model: Some("other".into()), ..demand(1000) };
+    let counts = [demand(1000), ids, other_model].map(|demand| rig.serve(&demand).prompt_tokens);
+    assert_eq!(counts, [500, 1000, 1000]);
+}

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::*;
 use crate::fleet::{Fleet, Instance, InstanceId, Member, test_instance};
 use crate::moriio::Role;
-use crate::openai::{Basis, Prompt, bytes_in};
+use crate::openai::{Basis, Prompt, PromptUsage, bytes_in};
 
 const POLICIES: [Policy; 5] = [
     Policy::CacheAware,
@@ -90,7 +90,7 @@ impl Rig {
 
     /// Ends a pair's request well.
     fn finish(&mut self, ticket: Ticket) {
-        self.report(ticket, Progress::Prefilled { cached_share: None });
+        self.report(ticket, Progress::Prefilled(PromptUsage::default()));
         self.report(ticket, Progress::Ended(Role::Decode));
     }
 

@@ -105,7 +105,7 @@ fn a_pin_is_placed_whatever_the_load_until_its_instance_leaves() {
 #[test]
 fn any_order_of_events_frees_each_share_once() {
     let steps = [
-        Progress::Prefilled { cached_share: Some(0.5) },
+        Progress::Prefilled(PromptUsage { tokens: Some(90_000), cached: Some(500) }),
         Progress::Rejected,
         Progress::DecodeSentEarly,
         Progress::HandedOff { streamed: true },
