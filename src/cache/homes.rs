@@ -4,10 +4,9 @@
 //! hold many times that. A conversation is filed under the last few of its landmarks.
 
 use super::CacheId;
+use super::conversations::FEWEST_BLOCKS;
 use super::landmarks::{landmarks, slot_of, tag_of};
 
-/// Recomputing a shorter prompt costs next to nothing.
-const FEWEST_BLOCKS: usize = 8;
 /// Enough that one is left when a turn rewrites the end of the last, or a slot is overwritten.
 const LANDMARKS_FILED: usize = 4;
 /// One MiB, of which only the touched pages are ever resident.

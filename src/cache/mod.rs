@@ -1,7 +1,10 @@
 //! Which rank probably holds which prefix. No I/O, and no clock of its own.
 //!
-//! Each rank has a [`RankCache`]. The other three tables cover the whole fleet.
+//! A prefill rank has a [`RankCache`], and a decode rank a [`DecodeCache`]. The other tables cover
+//! the whole fleet.
 
+mod conversations;
+mod decode_cache;
 mod holders;
 mod homes;
 mod hot_prefixes;
@@ -9,7 +12,10 @@ mod landmarks;
 mod prefix_index;
 mod rank_cache;
 
+pub use conversations::{Conversations, History};
+pub use decode_cache::{DecodeCache, Hold};
 pub use holders::Holders;
 pub use homes::{Home, Homes};
 pub use hot_prefixes::HotPrefixes;
+pub use prefix_index::capacity;
 pub use rank_cache::{CacheId, RankCache};

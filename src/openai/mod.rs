@@ -17,7 +17,7 @@ pub use abort::is_aborted_reply;
 pub use legs::Leg;
 pub use merge::{StreamMerger, merge_replies};
 pub use plan::{Engines, Plan, can_transfer, needs_one_instance, serves_plain};
-pub use prompt::{Basis, Prompt, bytes_in};
+pub use prompt::{Basis, Prompt, PromptText, bytes_in};
 pub use request::{Limits, Request, Sequence};
 pub use rewrite::{IdRewrite, RESPONSE_PREFIX};
 pub use route::Route;

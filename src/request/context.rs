@@ -24,6 +24,7 @@ pub struct Work {
     pub request: Arc<Request>,
     pub sequence: Sequence,
     pub session: Option<u64>,
+    pub conversation: Option<u64>,
     pub target: Target,
     pub rules: Rules,
 }

@@ -7,7 +7,9 @@ use super::context::Context;
 use crate::error::ApiError;
 use crate::fleet::Instance;
 use crate::moriio::Role;
-use crate::openai::{Engines, Plan, Request, Route, Sequence, can_transfer, serves_plain};
+use crate::openai::{
+    Engines, Plan, PromptText, Request, Route, Sequence, can_transfer, serves_plain,
+};
 use crate::schedule::{Demand, PairRule, Pin, RankRef, Shape};
 
 const PAIR_IF_ABLE: &[Shape] = &[Shape::Pair, Shape::Single(Role::Prefill)];
@@ -100,13 +102,15 @@ fn expected_output(max_tokens: u64) -> u64 {
 }
 
 pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
-    let Work { request, sequence, session, target, .. } = context.work;
+    let Work { request, sequence, session, conversation, target, .. } = context.work;
     let prompt = request.prompt(sequence);
     let wants_pair = request.wants_decode() && !no_prefill_transfers(request.route, context);
     Ok(Demand {
         model: request.model.as_deref().map(Into::into),
         session: session.unwrap_or(prompt.whole),
+        conversation: *conversation,
         prompt,
+        text: Some(PromptText { request: request.clone(), sequence: sequence.clone() }),
         output_tokens: request.limit.map_or(DEFAULT_EXPECTED_OUTPUT, expected_output),
         shapes: if wants_pair { PAIR_IF_ABLE } else { PREFILL_IF_ABLE },
         pair_rule: wants_pair.then(|| request.clone() as Arc<dyn PairRule>),

@@ -28,13 +28,15 @@ impl Scheduler {
         self.discount_overdue_singles(now);
         self.tickets += 1;
         let ticket = Ticket(self.tickets);
+        let history =
+            self.conversations.find(&demand.prompt, demand.text.as_ref(), demand.conversation);
         let mut counted = demand.clone();
-        counted.prompt.rescale(self.token_scales.get(&demand.model));
+        counted.prompt.rescale(history.token_scale.unwrap_or(self.token_scales.get(&demand.model)));
         let demand = &counted;
         if let Some(pin) = &demand.pin {
             let chosen = self.choose_pinned(pin, demand, now);
-            let placement =
-                chosen.and_then(|x| self.place(ticket, demand, Affinity::default(), x, now));
+            let placement = chosen
+                .and_then(|x| self.place(ticket, demand, history, Affinity::default(), x, now));
             return placement.map_or(Submitted::PinGone, Submitted::Placed);
         }
 
@@ -44,7 +46,8 @@ impl Scheduler {
         let matches = view.matches(demand);
         let affinity = view.affinity(demand, &matches);
         let is_first = demand.retry || self.queues.get(&id).is_none();
-        let choice = is_first.then(|| view.choose(demand, &matches, affinity, now, &mut rng));
+        let choice =
+            is_first.then(|| view.choose(demand, &history, &matches, affinity, now, &mut rng));
 
         let tokens = demand.prompt.uncached(affinity.matched());
         // A request that no prefill computes says nothing of the prefills' work.
@@ -55,7 +58,7 @@ impl Scheduler {
             self.sizes.record(tokens);
         }
         if let Some(Choice::Go(chosen)) = choice
-            && let Some(placement) = self.place(ticket, demand, affinity, chosen, now)
+            && let Some(placement) = self.place(ticket, demand, history, affinity, chosen, now)
         {
             return Submitted::Placed(placement);
         }
@@ -67,6 +70,7 @@ impl Scheduler {
             if demand.retry { 0 } else { (self.work_clock + AGEING * tokens as f64) as u64 };
         let waiter = Waiter {
             demand: counted,
+            history,
             since: now,
             tokens,
             affinity,
@@ -112,7 +116,7 @@ impl Scheduler {
         let Finding::Ready { ticket, affinity, chosen } = finding else { return None };
         self.queues.get_mut(id)?.moved = Some(now);
         let waiter = self.queues.remove(ticket)?;
-        self.place(ticket, &waiter.demand, affinity, chosen, now)
+        self.place(ticket, &waiter.demand, waiter.history, affinity, chosen, now)
     }
 
     /// Finds the first request of a queue that can go. `None` if no prefill is open to any.
@@ -138,7 +142,14 @@ impl Scheduler {
             if !(is_current && view.still_waits(demand, affinity, waiter.since, opening)) {
                 let matches = view.matches(demand);
                 affinity = view.affinity(demand, &matches);
-                match view.choose(demand, &matches, affinity, waiter.since, &mut rng) {
+                match view.choose(
+                    demand,
+                    &waiter.history,
+                    &matches,
+                    affinity,
+                    waiter.since,
+                    &mut rng,
+                ) {
                     Choice::Go(chosen) => {
                         finding = Finding::Ready { ticket: key.ticket, affinity, chosen };
                         break;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::ranks::Load;
+use crate::cache::DecodeCache;
 use crate::fleet::RankReport;
 
 /// By this time a leg has usually got from the API server into the engine's own counts.
@@ -69,6 +70,7 @@ pub struct DecodeLoad {
     queue_empty: Option<Range<Instant>>,
     /// The span of the latest reports, while they all show the same work.
     idle: Option<Range<Instant>>,
+    pub cache: DecodeCache,
 }
 
 impl DecodeLimits {
@@ -234,5 +236,7 @@ impl Load for DecodeLoad {
         self.tokens
     }
 
-    fn restarted(&mut self) {}
+    fn restarted(&mut self) {
+        self.cache.clear();
+    }
 }

@@ -8,6 +8,7 @@ use super::breaker::Breaker;
 use super::decode_load::{DecodeLoad, Pending, Stage};
 use super::ranks::{Rank, RankKey};
 use super::token_scales::scale_of;
+use crate::cache::{Conversations, History, Hold, capacity};
 use crate::moriio::Role;
 use crate::openai::Prompt;
 
@@ -16,6 +17,9 @@ pub struct DecodeShare {
     pub rank: RankKey,
     pub model: Option<Arc<str>>,
     pub prompt: Prompt,
+    pub history: History,
+    pub conversation: Option<u64>,
+    pub hold: Option<Hold>,
     /// The blocks of a prefix that the rank holds once for all.
     pub hot: usize,
     pub tokens: u64,
@@ -30,15 +34,35 @@ impl DecodeShare {
         };
         let output_tokens = self.tokens.saturating_sub(self.prompt.uncached(self.hot));
         self.prompt.rescale(scale);
+        self.history.token_scale = Some(scale);
         let tokens = self.prompt.uncached(self.hot) + output_tokens;
         load.recount(std::mem::replace(&mut self.tokens, tokens), tokens);
     }
 
-    pub fn apply(&mut self, progress: Progress, rank: &mut Rank<DecodeLoad>, now: Instant) {
+    /// Only output proves that the rank has the prompt. A leg that fails may have left it nothing.
+    fn index_prompt(&mut self, rank: &mut Rank<DecodeLoad>, conversations: &mut Conversations) {
+        let cache = &mut rank.load.cache;
+        self.hold = cache.hold(&self.prompt, &self.history);
+        if self.hold.is_none() {
+            cache.add_loose(self.tokens);
+        }
+        cache.evict_to(capacity(rank.at.instance.cache_tokens()));
+        conversations.record(&self.prompt, self.history, self.conversation, rank.key.slot);
+    }
+
+    /// `conversations` is `None` under a policy that does not follow them.
+    pub fn apply(
+        &mut self,
+        progress: Progress,
+        rank: &mut Rank<DecodeLoad>,
+        conversations: Option<&mut Conversations>,
+        now: Instant,
+    ) {
         let load = &mut rank.load;
         match (progress, self.stage) {
             (Progress::Ended(Role::Decode) | Progress::Cancelled, stage) => {
-                load.finish(self.tokens, stage)
+                load.finish(self.tokens, stage);
+                self.hold.take().into_iter().for_each(|hold| load.cache.release(hold));
             }
             (_, Stage::Unread) => {}
             (Progress::Unread, stage) => {
@@ -55,6 +79,9 @@ impl DecodeShare {
             (Progress::FirstOutput, stage) => {
                 self.stage = load.started(stage);
                 rank.breaker = Breaker::default();
+                if let Some(conversations) = conversations {
+                    self.index_prompt(rank, conversations);
+                }
             }
             _ => {}
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::fleet::{Instance, InstanceId};
 use crate::moriio::Role;
-use crate::openai::Prompt;
+use crate::openai::{Prompt, PromptText};
 
 /// One DP rank of one instance.
 #[derive(Debug, Clone)]
@@ -53,7 +53,12 @@ pub enum Pin {
 pub struct Demand {
     pub model: Option<Arc<str>>,
     pub prompt: Prompt,
+    /// Lets the scheduler check that the prompt starts with all of an earlier one.
+    pub text: Option<PromptText>,
+    /// What `consistent_hash` goes by. It may be a user, or the prompt itself.
     pub session: u64,
+    /// The client's name for one conversation. Only a hint.
+    pub conversation: Option<u64>,
     /// The output that it is expected to hold.
     pub output_tokens: u64,
     /// In order of preference. The first that some serving ranks can take is used, however busy

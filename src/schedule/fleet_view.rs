@@ -5,13 +5,12 @@ use std::time::Instant;
 use super::affinity::Affinity;
 use super::candidates::Candidates;
 use super::decode_load::DecodeLoad;
-use super::pools::{Pool, PoolKey};
 use super::prefill_choice::{Match, PrefillChoice};
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, RankKey, Ranks};
 use super::route::{Group, Route};
 use super::{Demand, Options};
-use crate::cache::{Holders, Homes, HotPrefixes};
+use crate::cache::{History, Holders, Homes, HotPrefixes};
 
 /// A pair has both ranks, and a single request has one.
 #[derive(Debug, Clone, Copy)]
@@ -57,34 +56,6 @@ pub fn decode_tokens(demand: &Demand, affinity: Affinity) -> u64 {
 }
 
 impl<'a> FleetView<'a> {
-    fn reserved_pools(&self) -> impl Iterator<Item = (PoolKey, &'a Pool)> {
-        let keys = self.reserved.iter().filter_map(|group| group.decodes);
-        keys.filter_map(|key| Some((key, self.decodes.pools().get(key)?)))
-    }
-
-    fn choose_decode(
-        &self,
-        group: &'a Group,
-        demand: &Demand,
-        tokens: u64,
-        rng: &mut fastrand::Rng,
-    ) -> Option<&'a Rank<DecodeLoad>> {
-        let pool = self.decodes.pools().get(group.decodes?)?;
-        // This only saves finding out rank by rank that all are reserved.
-        if self.reserved_pools().any(|(key, other)| key == pool.whole || other.ranks == pool.ranks)
-        {
-            return None;
-        }
-        let candidates = Candidates::new(self.decodes, group.decodes.as_slice());
-        let least = candidates.least_penalty(&demand.avoid, self.now);
-        let is_usable = |rank: &Rank<DecodeLoad>| {
-            rank.penalty(&demand.avoid, self.now) == least
-                && rank.load.has_room(tokens, rank.capacity(), self.options.decode, self.now)
-                && !self.reserved_pools().any(|(_, other)| other.contains(rank.key))
-        };
-        self.options.decode_policy.choose(&candidates, is_usable, Some(tokens), demand.session, rng)
-    }
-
     /// A group whose soundest ranks have failed more is used only when there is no other.
     fn penalty(&self, group: &Group, demand: &Demand) -> usize {
         let prefills = Candidates::new(self.prefills, &group.prefills);
@@ -97,6 +68,7 @@ impl<'a> FleetView<'a> {
     pub fn choose(
         &self,
         demand: &Demand,
+        history: &History,
         matches: &[Match<'a>],
         affinity: Affinity,
         since: Instant,
@@ -108,10 +80,12 @@ impl<'a> FleetView<'a> {
         let least_penalty = groups.iter().map(penalty).min();
         let tokens = decode_tokens(demand, affinity);
         let mut choice = Choice::WaitForDecode;
-        // Among groups that can take it now, the one with the least loaded decode wins.
+        let home = self.home_decode(demand, history, tokens, rng);
+        // Among groups that can take it now, its home's wins, and then the least loaded decode's.
         let mut best_score = None;
         for group in groups.iter().filter(|group| Some(penalty(group)) == least_penalty) {
-            let decode = self.choose_decode(group, demand, tokens, rng);
+            let home = home.filter(|home| self.is_in(group, home));
+            let decode = home.or_else(|| self.choose_decode(group, demand, tokens, rng));
             if decode.is_none() && group.decodes.is_some() {
                 continue;
             }
@@ -145,7 +119,7 @@ impl<'a> FleetView<'a> {
                     continue;
                 }
             };
-            let score = decode.map(Rank::load_score);
+            let score = decode.filter(|_| home.is_none()).map(Rank::load_score);
             if best_score.is_none_or(|best| score < best) {
                 best_score = Some(score);
                 choice = Choice::Go(Chosen { prefill, decode: decode.map(|rank| rank.key) });

@@ -10,6 +10,7 @@ use super::fleet_view::{Chosen, decode_tokens};
 use super::pools::LARGEST_SCANNED_POOL;
 use super::prefill_share::{PrefillShare, PrefillUse, SentPrompt};
 use super::{Assignment, Demand, Evidence, Placement, Progress, Scheduler, Ticket};
+use crate::cache::History;
 use crate::moriio::Role;
 use crate::openai::{Prompt, PromptUsage};
 
@@ -35,6 +36,7 @@ impl Scheduler {
         &mut self,
         ticket: Ticket,
         demand: &Demand,
+        history: History,
         affinity: Affinity,
         chosen: Chosen,
         now: Instant,
@@ -56,6 +58,9 @@ impl Scheduler {
                 rank: key,
                 model: demand.model.clone(),
                 prompt: demand.prompt.clone(),
+                history,
+                conversation: demand.conversation,
+                hold: None,
                 hot: affinity.hot,
                 tokens,
                 stage: Stage::Counted,
@@ -141,7 +146,9 @@ impl Scheduler {
             if let Progress::Prefilled(PromptUsage { tokens: Some(counted), .. }) = progress {
                 self.token_scales.record(&share.model, &share.prompt, counted);
             }
-            self.decodes.update(share.rank, |rank| share.apply(progress, rank, now));
+            let conversations =
+                self.options.follows_conversations().then_some(&mut self.conversations);
+            self.decodes.update(share.rank, |rank| share.apply(progress, rank, conversations, now));
             if ends(Role::Decode) {
                 self.ledger.decodes.remove(&ticket);
             }

@@ -13,6 +13,7 @@ mod admission;
 mod affinity;
 mod breaker;
 mod candidates;
+mod decode_choice;
 mod decode_load;
 mod decode_share;
 mod demand;

@@ -28,4 +28,9 @@ impl Options {
     pub(super) fn is_cache_aware(&self) -> bool {
         self.prefill_policy == Policy::CacheAware
     }
+
+    /// Only `cache_aware` tracks what decodes hold, and keeps a conversation on one.
+    pub fn follows_conversations(&self) -> bool {
+        self.decode_policy == Policy::CacheAware
+    }
 }

@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::affinity::Affinity;
 use super::route::{Group, Route};
 use super::{Demand, Ticket};
+use crate::cache::History;
 
 /// A smaller change in how a model counts tokens is not worth a pass over its queue.
 const LEAST_RESCALE: f32 = 0.05;
@@ -29,6 +30,7 @@ pub struct QueueKey {
 #[derive(Debug)]
 pub struct Waiter {
     pub demand: Demand,
+    pub history: History,
     pub since: Instant,
     /// Its uncached tokens on arrival.
     pub tokens: u64,
@@ -52,7 +54,9 @@ impl ModelQueue {
     pub fn rescale(&mut self, scale: f32) {
         if (scale - self.scale).abs() > LEAST_RESCALE * scale {
             self.scale = scale;
-            self.waiters.values_mut().for_each(|waiter| waiter.demand.prompt.rescale(scale));
+            for Waiter { demand, history, .. } in self.waiters.values_mut() {
+                demand.prompt.rescale(history.token_scale.unwrap_or(scale));
+            }
         }
     }
 

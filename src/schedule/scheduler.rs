@@ -12,7 +12,7 @@ use super::route::Router;
 use super::sizes::Sizes;
 use super::token_scales::TokenScales;
 use super::{Demand, Event, Options, Progress, RankLoad, RankRef, Ticket};
-use crate::cache::{Holders, Homes, HotPrefixes};
+use crate::cache::{Conversations, Holders, Homes, HotPrefixes};
 use crate::fleet::{EngineReport, Instance, InstanceId};
 use crate::moriio::Role;
 
@@ -28,6 +28,7 @@ pub struct Scheduler {
     pub(super) ledger: Ledger,
     pub(super) hot: HotPrefixes,
     pub(super) homes: Homes,
+    pub(super) conversations: Conversations,
     pub(super) holders: Holders,
     pub(super) sizes: Sizes,
     pub(super) token_scales: TokenScales,
@@ -52,6 +53,7 @@ impl Scheduler {
             ledger: Ledger::default(),
             hot: HotPrefixes::default(),
             homes: Homes::default(),
+            conversations: Conversations::default(),
             holders: Holders::default(),
             sizes: Sizes::default(),
             token_scales: TokenScales::default(),
@@ -93,6 +95,7 @@ impl Scheduler {
                 self.homes = Homes::default();
                 self.holders = Holders::default();
                 self.prefills.for_each(|rank| rank.load.cache.clear());
+                self.decodes.for_each(|rank| rank.load.cache.clear());
                 self.fleet_version += 1;
             }
         }

@@ -98,6 +98,7 @@ async fn prepare(
         upstream: server.upstream.clone(),
         headers: headers::for_engines(&config, &head.headers),
         session: config.uses_sessions().then(session).flatten(),
+        conversation: headers::conversation(&head.headers),
         keep_alives: request.stream.then(Arc::default),
         request: Arc::new(request),
         config,

@@ -1,7 +1,7 @@
 //! Which of a client's headers reach an engine.
 
 use http::HeaderMap;
-use http::header::{AUTHORIZATION, CONNECTION};
+use http::header::{AUTHORIZATION, CONNECTION, HeaderName};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{PIN_HEADER, auth};
@@ -10,6 +10,14 @@ use crate::config::Config;
 /// In vllm-router's order of preference.
 const SESSION_HEADERS: [&str; 6] =
     ["x-session-id", "x-user-id", "x-tenant-id", "x-correlation-id", "x-request-id", "x-trace-id"];
+
+/// Those that name one conversation: the usual one, Claude Code's, and Codex's two spellings.
+const CONVERSATION_HEADERS: [HeaderName; 4] = [
+    HeaderName::from_static("x-session-id"),
+    HeaderName::from_static("x-claude-code-session-id"),
+    HeaderName::from_static("session-id"),
+    HeaderName::from_static("session_id"),
+];
 
 fn is_withheld(name: &str) -> bool {
     matches!(
@@ -44,4 +52,9 @@ pub fn for_engines(config: &Config, client: &HeaderMap) -> HeaderMap {
 
 pub fn session(client: &HeaderMap) -> Option<u64> {
     SESSION_HEADERS.iter().find_map(|name| client.get(*name)).map(|value| xxh3_64(value.as_bytes()))
+}
+
+pub fn conversation(client: &HeaderMap) -> Option<u64> {
+    let value = CONVERSATION_HEADERS.iter().find_map(|name| client.get(name))?;
+    Some(xxh3_64(value.as_bytes()))
 }

@@ -31,6 +31,7 @@ pub struct Job {
     /// Those of the client's headers that an engine may see.
     pub headers: HeaderMap,
     pub session: Option<u64>,
+    pub conversation: Option<u64>,
     pub target: Target,
     /// Hides the engine's id for the stored response that this request continues.
     pub earlier_ids: IdRewrite,
@@ -48,6 +49,7 @@ impl Job {
             request: self.request.clone(),
             sequence,
             session: self.session,
+            conversation: self.conversation,
             target: self.target.clone(),
             rules: Rules {
                 prefill_timeout: settings.prefill_timeout_secs.0,

@@ -73,6 +73,20 @@ impl Prompt {
     }
 }
 
+/// A prompt that can be read again.
+#[derive(Debug, Clone)]
+pub struct PromptText {
+    pub request: Arc<Request>,
+    pub sequence: Sequence,
+}
+
+impl PromptText {
+    /// The `whole` of the prompt that is this one's first `length` bytes.
+    pub fn hash_of_first(&self, length: u64) -> u64 {
+        self.request.hash_prompt(&self.sequence, length as usize).whole
+    }
+}
+
 /// Visits each message, tool or part of a field, and returns the tail that it could not read.
 pub(super) fn each_item(field: &[u8], visit: impl FnMut(Node)) -> &[u8] {
     // Schemas, arguments and embeddings are long, and are only ever taken whole.

@@ -94,6 +94,7 @@ impl Run {
                 .into(),
             sequence: Sequence::default(),
             session: None,
+            conversation: None,
             target: Target::Fleet,
             rules: Rules {
                 prefill_timeout: TIMEOUT,

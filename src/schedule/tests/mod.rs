@@ -153,7 +153,9 @@ fn demand_with(tokens: u64, blocks: Vec<u64>) -> Demand {
     Demand {
         model: None,
         prompt,
+        text: None,
         session: 0,
+        conversation: None,
         output_tokens: 1,
         shapes: &[Shape::Pair],
         pair_rule: None,

@@ -1,0 +1,162 @@
+//! Finds the earlier prompt that a new one continues, and tells a conversation from requests that
+//! only share a prefix.
+//!
+//! Both start with most of an earlier prompt. But the point at which a conversation leaves its
+//! last prompt moves on with each turn, while few-shot requests all leave theirs at the same one.
+
+use super::landmarks::{slot_of, tag_of};
+use crate::openai::{Prompt, PromptText};
+
+/// Recomputing a shorter prompt costs next to nothing.
+pub const FEWEST_BLOCKS: usize = 8;
+/// A prompt is filed under this many of its last blocks, as agents rewrite the end of a turn.
+const BLOCKS_FILED: usize = 6;
+/// How far from a prompt's end to look for the end of an earlier one.
+const BLOCKS_SEARCHED: usize = 256;
+const PROMPTS_KEPT: usize = 1 << 15;
+/// Two MiB, of which only the touched pages are ever resident.
+const SLOTS: usize = 1 << 18;
+/// The second few-shot request also gets further than the first, so one step proves nothing.
+const STEPS_OF_A_CONVERSATION: u8 = 2;
+/// One more, so that a conversation may take one step back.
+const MOST_STEPS: u8 = 3;
+
+/// A key's tag, and the number of its prompt. A plain array is allocated as zero pages.
+type Slot = [u32; 2];
+
+/// A prompt that a decode has answered.
+#[derive(Debug, Clone, Copy)]
+pub struct Answered {
+    number: u32,
+    /// The hash of its last whole block.
+    pub end: u64,
+    whole: u64,
+    length: u64,
+    /// The blocks that it shared with the prompt before it.
+    branch: u32,
+    steps: u8,
+    /// The engine's tokens to one nominal token of it, if a reply said.
+    token_scale: Option<f32>,
+    /// The caller's number for the decode rank.
+    decode: u32,
+}
+
+/// What came before a prompt.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct History {
+    earlier: Option<Answered>,
+    /// The leading blocks that it has in common with `earlier`.
+    pub shared: usize,
+    /// How often the point of leaving has moved on, less how often it has not.
+    steps: u8,
+    /// The decode rank that last answered its session.
+    session_decode: Option<u32>,
+    /// The engine's tokens to one nominal token, of this prompt or of one that is mostly the same.
+    pub token_scale: Option<f32>,
+}
+
+impl History {
+    pub fn is_returning_turn(&self) -> bool {
+        self.steps >= STEPS_OF_A_CONVERSATION
+    }
+
+    /// The last turn, if this is a conversation or may be becoming one.
+    pub fn last_turn(&self) -> Option<Answered> {
+        self.earlier.filter(|earlier| self.is_returning_turn() || self.steps > earlier.steps)
+    }
+
+    /// The decode rank that its conversation or its session is on.
+    pub fn decode(&self) -> Option<u32> {
+        self.last_turn().map(|turn| turn.decode).or(self.session_decode)
+    }
+}
+
+impl Answered {
+    fn steps_to(&self, prompt: &Prompt, shared: usize, text: Option<&PromptText>) -> u8 {
+        let is_longer = prompt.length > self.length;
+        let further = (self.steps + 1).min(MOST_STEPS);
+        let steps = match shared.cmp(&(self.branch as usize)) {
+            std::cmp::Ordering::Greater if is_longer => further,
+            // A short turn can end within the block in which the last one did.
+            std::cmp::Ordering::Equal if is_longer => self.steps,
+            _ => self.steps.saturating_sub(1),
+        };
+        // To start with every byte of an earlier prompt is proof enough. It costs a second reading.
+        let has_all_of_it = || {
+            prompt.blocks[shared - 1] == self.end
+                && text.is_some_and(|text| text.hash_of_first(self.length) == self.whole)
+        };
+        if steps < STEPS_OF_A_CONVERSATION && is_longer && has_all_of_it() {
+            STEPS_OF_A_CONVERSATION
+        } else {
+            steps
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Conversations {
+    /// Empty until the first prompt.
+    slots: Vec<Slot>,
+    /// A ring, in which a prompt's number gives its place.
+    prompts: Vec<Answered>,
+    next_number: u32,
+}
+
+impl Conversations {
+    fn get(&self, key: u64) -> Option<Answered> {
+        let [tag, number] = *self.slots.get(slot_of(key, SLOTS))?;
+        let prompt = (tag == tag_of(key)).then(|| self.prompts.get(number as usize % PROMPTS_KEPT));
+        prompt.flatten().filter(|prompt| prompt.number == number).copied()
+    }
+
+    pub fn find(
+        &self,
+        prompt: &Prompt,
+        text: Option<&PromptText>,
+        session: Option<u64>,
+    ) -> History {
+        let session_decode = session.and_then(|session| self.get(session)).map(|x| x.decode);
+        let mut lengths = (FEWEST_BLOCKS..=prompt.blocks.len()).rev().take(BLOCKS_SEARCHED);
+        let found = lengths.find_map(|shared| Some((self.get(prompt.blocks[shared - 1])?, shared)));
+        let Some((earlier, shared)) = found else {
+            return History { session_decode, ..History::default() };
+        };
+        History {
+            earlier: Some(earlier),
+            shared,
+            steps: earlier.steps_to(prompt, shared, text),
+            session_decode,
+            token_scale: earlier.token_scale.filter(|_| 2 * shared >= prompt.blocks.len()),
+        }
+    }
+
+    pub fn record(&mut self, prompt: &Prompt, history: History, session: Option<u64>, decode: u32) {
+        let late_blocks = prompt.blocks.get(FEWEST_BLOCKS - 1..).unwrap_or_default();
+        if late_blocks.is_empty() && session.is_none() {
+            return;
+        }
+        let number = self.next_number;
+        self.next_number = number.wrapping_add(1);
+        let answered = Answered {
+            number,
+            end: prompt.blocks.last().copied().unwrap_or_default(),
+            whole: prompt.whole,
+            length: prompt.length,
+            branch: history.shared as u32,
+            steps: history.steps,
+            token_scale: history.token_scale,
+            decode,
+        };
+        match self.prompts.get_mut(number as usize % PROMPTS_KEPT) {
+            Some(oldest) => *oldest = answered,
+            None => self.prompts.push(answered),
+        }
+        if self.slots.is_empty() {
+            self.slots = vec![[0; 2]; SLOTS];
+        }
+        for key in late_blocks.iter().rev().take(BLOCKS_FILED).copied().chain(session) {
+            self.slots[slot_of(key, SLOTS)] = [tag_of(key), number];
+        }
+    }
+}

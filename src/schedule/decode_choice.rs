@@ -1,0 +1,70 @@
+//! Chooses a request's decode rank: its conversation's, or else the policy's.
+
+use super::Demand;
+use super::candidates::Candidates;
+use super::decode_load::DecodeLoad;
+use super::fleet_view::FleetView;
+use super::pools::{Pool, PoolKey};
+use super::ranks::{Load, Rank};
+use super::route::Group;
+use crate::cache::History;
+
+pub type Decode = Rank<DecodeLoad>;
+
+impl<'a> FleetView<'a> {
+    fn reserved_pools(&self) -> impl Iterator<Item = (PoolKey, &'a Pool)> {
+        let keys = self.reserved.iter().filter_map(|group| group.decodes);
+        keys.filter_map(|key| Some((key, self.decodes.pools().get(key)?)))
+    }
+
+    pub fn choose_decode(
+        &self,
+        group: &'a Group,
+        demand: &Demand,
+        tokens: u64,
+        rng: &mut fastrand::Rng,
+    ) -> Option<&'a Decode> {
+        let pool = self.decodes.pools().get(group.decodes?)?;
+        // This only saves finding out rank by rank that all are reserved.
+        if self.reserved_pools().any(|(key, other)| key == pool.whole || other.ranks == pool.ranks)
+        {
+            return None;
+        }
+        let candidates = Candidates::new(self.decodes, group.decodes.as_slice());
+        let least = candidates.least_penalty(&demand.avoid, self.now);
+        let is_usable = |rank: &Decode| {
+            rank.penalty(&demand.avoid, self.now) == least && self.has_room(rank, tokens)
+        };
+        self.options.decode_policy.choose(&candidates, is_usable, Some(tokens), demand.session, rng)
+    }
+
+    fn has_room(&self, rank: &Decode, tokens: u64) -> bool {
+        rank.load.has_room(tokens, rank.capacity(), self.options.decode, self.now)
+            && !self.reserved_pools().any(|(_, other)| other.contains(rank.key))
+    }
+
+    pub fn is_in(&self, group: &Group, decode: &Decode) -> bool {
+        Candidates::new(self.decodes, group.decodes.as_slice()).contains(decode.key)
+    }
+
+    /// The rank that a conversation is on, if it can take this turn and is not far the busiest.
+    pub fn home_decode(
+        &self,
+        demand: &Demand,
+        history: &History,
+        tokens: u64,
+        rng: &mut fastrand::Rng,
+    ) -> Option<&'a Decode> {
+        let home = self.decodes.in_slot(history.decode()?)?;
+        let groups = &self.route.groups;
+        let is_usable = groups.iter().any(|group| self.is_in(group, home))
+            && home.penalty(&demand.avoid, self.now) == 0
+            && self.has_room(home, tokens);
+        if !is_usable {
+            return None;
+        }
+        let others = groups.iter().filter_map(|x| self.choose_decode(x, demand, tokens, rng));
+        let lightest = others.map(|rank| rank.load.tokens()).min()?;
+        (home.load.tokens() <= lightest + tokens).then_some(home)
+    }
+}
