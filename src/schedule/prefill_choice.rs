@@ -12,7 +12,9 @@ use super::ranks::{Load, Rank, RankKey, Turn};
 
 /// A recomputed prefix delays its own request and everyone behind it.
 pub const RECOMPUTE_WEIGHT: u64 = 8;
-/// No request waits longer than this for a better rank while another is open.
+/// No request waits longer than this for a better rank while another is open, unless that rank has
+/// its prefix and is working. To recompute a long prefix slows all that wait, so that they give up
+/// theirs too, and the fleet collapses.
 const LONGEST_WAIT_FOR_BETTER: Duration = Duration::from_secs(10);
 /// Waiting can leave an open rank's batch short. So a closed rank that offers no cached prefix is
 /// waited for only if the open ones have this many times its backlog.
@@ -58,6 +60,11 @@ impl<'a> FleetView<'a> {
 
     fn is_patient(&self, demand: &Demand, since: Instant) -> bool {
         !demand.retry && self.now.saturating_duration_since(since) < LONGEST_WAIT_FOR_BETTER
+    }
+
+    /// Whether a closed rank that has a request's prefix is worth waiting for, however long.
+    fn is_working(&self, load: &PrefillLoad) -> bool {
+        !load.is_overdue(LONGEST_WAIT_FOR_BETTER, self.now)
     }
 
     fn all_prefills(&self) -> Candidates<'a, PrefillLoad> {
@@ -172,16 +179,19 @@ impl<'a> FleetView<'a> {
         let closed = |holder: &Holder| {
             let rank = self.prefills.get(holder.rank?)?;
             let remaining = rank.load.remaining(self.now);
-            (!self.is_open(&rank.load, remaining)).then_some((rank.key, remaining))
+            (!self.is_open(&rank.load, remaining)).then_some((rank, remaining))
         };
         let [best, others @ ..] = &affinity.holders;
         let Some((rank, remaining)) = closed(best) else { return false };
-        if !self.is_patient(demand, since) {
+        let has_prefix = best.blocks > affinity.hot;
+        if demand.retry
+            || !(self.is_patient(demand, since) || has_prefix && self.is_working(&rank.load))
+        {
             return false;
         }
         let cost =
             |matched: usize| RECOMPUTE_WEIGHT * demand.prompt.uncached(matched.max(affinity.hot));
-        let cost_of_waiting = remaining + self.claimed(rank) + cost(best.blocks);
+        let cost_of_waiting = remaining + self.claimed(rank.key) + cost(best.blocks);
         // All the holders before this one are closed, so no open rank has a longer match.
         for holder in others {
             if cost_of_waiting < opening + cost(holder.blocks) {
@@ -208,14 +218,13 @@ impl<'a> FleetView<'a> {
             let load = &found.rank.load;
             let remaining = load.remaining(self.now);
             let is_closed = !demand.retry && !self.is_open(load, remaining);
-            if is_closed && !is_patient {
-                return None;
-            }
             let matched =
                 load.cache.expected_blocks(found.blocks, load.cache.once_sent(affinity.home));
+            let has_prefix = matched > affinity.hot;
             let ahead = match is_closed {
                 false => remaining,
-                true if matched > affinity.hot => remaining + self.claimed(found.rank.key),
+                true if !(is_patient || has_prefix && self.is_working(load)) => return None,
+                true if has_prefix => remaining + self.claimed(found.rank.key),
                 true => MARGIN_TO_WAIT * (remaining + self.claimed(found.rank.key)),
             };
             let score = PrefillScore {

@@ -1,7 +1,7 @@
 //! The work outstanding on one prefill rank.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::ranks::Load;
 use super::throughput::ThroughputEstimate;
@@ -41,6 +41,14 @@ impl PrefillLoad {
     pub fn remaining(&self, now: Instant) -> u64 {
         let Some((_, oldest)) = self.backlog.first_key_value() else { return 0 };
         self.tokens - self.throughput.progress(oldest.sent, now).min(oldest.tokens)
+    }
+
+    /// Whether its oldest prompt has taken `margin` longer than even a slow rank would need.
+    pub fn is_overdue(&self, margin: Duration, now: Instant) -> bool {
+        self.backlog.first_key_value().is_some_and(|(_, oldest)| {
+            let allowed = self.throughput.ample_time_for(oldest.tokens) + margin;
+            self.throughput.working_time(oldest.sent, now) > allowed
+        })
     }
 
     pub fn window(&self) -> u64 {

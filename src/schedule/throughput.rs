@@ -64,7 +64,7 @@ impl ThroughputEstimate {
         self.last_reply.map_or(sent, |reply| reply.max(sent))
     }
 
-    fn working_time(&self, sent: Instant, now: Instant) -> Duration {
+    pub fn working_time(&self, sent: Instant, now: Instant) -> Duration {
         now.saturating_duration_since(self.began(sent))
     }
 
