@@ -16,6 +16,9 @@ const LEAST_SPAN_TOKENS: u64 = 64;
 /// Requests too short to follow still take room. They enter together, as a span of this size.
 const LOOSE_SPAN_TOKENS: u64 = 4096;
 
+/// A prompt with more than this many older ones is taken to be safe.
+const MOST_EVICTIONS_FORESEEN: usize = 256;
+
 /// The tokens from the end of its parent to one block of a prompt, whose hash is its key.
 #[derive(Debug)]
 struct Span {
@@ -52,6 +55,20 @@ impl DecodeCache {
     pub fn held(&self, history: &History) -> usize {
         let has_last_turn = history.last_turn().is_some_and(|x| self.spans.contains_key(&x.end));
         if has_last_turn { history.shared } else { 0 }
+    }
+
+    /// Whether the last turn would still be held once the rank had evicted down to `room` tokens.
+    pub fn would_keep(&self, history: &History, room: u64) -> bool {
+        let Some(turn) = history.last_turn() else { return false };
+        let mut excess = self.tokens.saturating_sub(room);
+        for (_, key) in self.evictable.iter().take(MOST_EVICTIONS_FORESEEN) {
+            if excess == 0 || *key == turn.end {
+                return excess == 0;
+            }
+            // A span's parents usually go with it.
+            excess = excess.saturating_sub(self.spans.get(key).map_or(0, |span| span.end));
+        }
+        true
     }
 
     /// Notes that the rank has a prompt. `None` if it is too short to follow.

@@ -1,7 +1,7 @@
 //! Which rank probably holds which prefix. No I/O, and no clock of its own.
 //!
-//! A prefill rank has a [`RankCache`], and a decode rank a [`DecodeCache`]. The other tables cover
-//! the whole fleet.
+//! A prefill rank has a [`RankCache`], and a decode rank a [`DecodeCache`] and its
+//! [`SharedOpenings`]. The other tables cover the whole fleet.
 
 mod conversations;
 mod decode_cache;
@@ -11,6 +11,7 @@ mod hot_prefixes;
 mod landmarks;
 mod prefix_index;
 mod rank_cache;
+mod shared_openings;
 
 pub use conversations::{Conversations, History};
 pub use decode_cache::{DecodeCache, Hold};
@@ -19,3 +20,4 @@ pub use homes::{Home, Homes};
 pub use hot_prefixes::HotPrefixes;
 pub use prefix_index::capacity;
 pub use rank_cache::{CacheId, RankCache};
+pub use shared_openings::SharedOpenings;

@@ -106,6 +106,7 @@ impl Config {
         let max_sequences = s.max_decode_sequences.map(Into::into);
         schedule::Options::new(
             policies,
+            s.append_on_decode,
             s.max_queued_requests.get(),
             max_sequences,
             s.defer_timeout_secs.0,

@@ -12,7 +12,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::values::{self, Seconds, Secret, timeout};
 use crate::moriio::{Host, HttpAddress, Versions};
-use crate::schedule::Policy;
+use crate::schedule::{AppendOnDecode, Policy};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -75,6 +75,9 @@ pub struct Settings {
     /// Replaces --policy for decode
     #[arg(long, value_name = "POLICY", hide_possible_values = true, help_heading = "Routing")]
     pub decode_policy: Option<Policy>,
+    /// Whether a returning turn may skip prefill, on the decode that holds its conversation
+    #[arg(long, default_value = "auto", value_name = "WHEN", help_heading = "Routing")]
+    pub append_on_decode: AppendOnDecode,
     /// Sequences that one decode rank is given at once: the engines' --max-num-seqs
     #[arg(long, value_name = "N", help_heading = "Routing")]
     pub max_decode_sequences: Option<NonZeroUsize>,

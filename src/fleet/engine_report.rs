@@ -15,6 +15,14 @@ pub struct RankReport {
     pub running: Option<u64>,
     /// Tokens processed so far.
     pub work_done: Option<u64>,
+    pub cache: Option<CacheCounts>,
+}
+
+/// The prompt tokens that a rank has looked up in its own prefix cache so far, and those it found.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct CacheCounts {
+    pub queries: u64,
+    pub hits: u64,
 }
 
 /// What an instance says of its KV cache.
@@ -25,6 +33,7 @@ pub struct KvCapacity {
     /// Blocks times their size. Only a guide: it is summed over DP ranks, too low with context
     /// parallelism, and wrong either way for hybrid models.
     pub block_tokens: Option<u64>,
+    pub is_prefix_caching_off: bool,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -52,6 +61,7 @@ fn capacity(labels: &str) -> KvCapacity {
     KvCapacity {
         rank_tokens: positive("kv_cache_size_tokens"),
         block_tokens: blocks.map(|(count, size)| count.saturating_mul(size)),
+        is_prefix_caching_off: labels.contains("enable_prefix_caching=\"False\""),
     }
 }
 
@@ -71,6 +81,12 @@ impl EngineReport {
                 "num_requests_running" => report.rank(labels).running = Some(value),
                 "num_requests_waiting_by_reason" if labels.contains("reason=\"deferred\"") => {
                     report.rank(labels).deferred = value
+                }
+                "prefix_cache_queries_total" => {
+                    report.rank(labels).cache.get_or_insert_default().queries = value
+                }
+                "prefix_cache_hits_total" => {
+                    report.rank(labels).cache.get_or_insert_default().hits = value
                 }
                 "generation_tokens_total" | "prompt_tokens_total" => {
                     let work_done = report.rank(labels).work_done.get_or_insert(0);
@@ -99,11 +115,19 @@ mod tests {
              vllm:num_requests_waiting{engine=\"1\",model_name=\"a b\"} 3.0\n\
              vllm:num_requests_running{engine=\"1\"} 5.0\n\
              vllm:num_requests_waiting_by_reason{engine=\"1\",reason=\"deferred\"} 2.0\n\
+             vllm:prefix_cache_queries_total{engine=\"1\"} 9.0\n\
+             vllm:prefix_cache_hits_total{engine=\"1\"} 4.0\n\
+             vllm:external_prefix_cache_hits_total{engine=\"1\"} 5.0\n\
              vllm:prompt_tokens_total{engine=\"1\"} 7.0\n\
              vllm:generation_tokens_total{engine=\"0\"} 1.5e+06\n",
         );
-        let second =
-            RankReport { waiting: Some(3), deferred: 2, running: Some(5), work_done: Some(7) };
+        let second = RankReport {
+            waiting: Some(3),
+            deferred: 2,
+            running: Some(5),
+            work_done: Some(7),
+            cache: Some(CacheCounts { queries: 9, hits: 4 }),
+        };
         assert_eq!(report.ranks[&1], second);
         assert_eq!(report.ranks[&0].waiting, None);
         assert_eq!(report.work_done(), Some(1_500_007));
@@ -116,7 +140,11 @@ mod tests {
                 "vllm:cache_config_info{{mamba_block_size=\"9\",block_size=\"16\",\
                  kv_cache_size_tokens=\"{stated}\",num_gpu_blocks=\"2000\"}} 1.0"
             );
-            let expected = KvCapacity { rank_tokens, block_tokens: Some(32_000) };
+            let expected = KvCapacity {
+                rank_tokens,
+                block_tokens: Some(32_000),
+                is_prefix_caching_off: false,
+            };
             assert_eq!(EngineReport::parse(&line).capacity, Some(expected));
         }
     }

@@ -113,7 +113,7 @@ impl Instance {
 
     /// About how many tokens one rank's prefix cache holds.
     pub fn cache_tokens(&self) -> Option<u64> {
-        let KvCapacity { rank_tokens, block_tokens } = self.profile.capacity;
+        let KvCapacity { rank_tokens, block_tokens, .. } = self.profile.capacity;
         rank_tokens.or(block_tokens.map(|tokens| tokens / u64::from(self.ranks)))
     }
 

@@ -112,6 +112,7 @@ pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
         prompt,
         text: Some(PromptText { request: request.clone(), sequence: sequence.clone() }),
         output_tokens: request.limit.map_or(DEFAULT_EXPECTED_OUTPUT, expected_output),
+        shows_first_token: request.shows_first_token(),
         shapes: if wants_pair { PAIR_IF_ABLE } else { PREFILL_IF_ABLE },
         pair_rule: wants_pair.then(|| request.clone() as Arc<dyn PairRule>),
         pin: pin(target)?,

@@ -46,12 +46,19 @@ impl Scheduler {
         let matches = view.matches(demand);
         let affinity = view.affinity(demand, &matches);
         let is_first = demand.retry || self.queues.get(&id).is_none();
-        let choice =
-            is_first.then(|| view.choose(demand, &history, &matches, affinity, now, &mut rng));
+        let choice = if is_first {
+            Some(view.choose(demand, &history, &matches, affinity, now, &mut rng))
+        } else if self.queues.lacks_decode() {
+            None
+        } else {
+            // Those in the queue wait for a prefill, which an appended turn takes nothing from.
+            view.choose_append(demand, &history, &matches, affinity, &mut rng).ok().map(Choice::Go)
+        };
+        let is_appended = matches!(choice, Some(Choice::Go(Chosen { append: Some(_), .. })));
 
         let tokens = demand.prompt.uncached(affinity.matched());
         // A request that no prefill computes says nothing of the prefills' work.
-        if !id.route.exists() || !id.route.prefills.is_empty() {
+        if !is_appended && (!id.route.exists() || !id.route.prefills.is_empty()) {
             let last_matched = affinity.matched().checked_sub(1);
             let prefix = last_matched.and_then(|last| demand.prompt.blocks.get(last));
             self.hot.record(prefix.copied(), self.prefills.len());

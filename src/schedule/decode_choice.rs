@@ -1,15 +1,33 @@
 //! Chooses a request's decode rank: its conversation's, or else the policy's.
 
 use super::Demand;
+use super::affinity::Affinity;
 use super::candidates::Candidates;
 use super::decode_load::DecodeLoad;
-use super::fleet_view::FleetView;
+use super::fleet_view::{FleetView, decode_tokens};
 use super::pools::{Pool, PoolKey};
 use super::ranks::{Load, Rank};
 use super::route::Group;
-use crate::cache::History;
+use crate::cache::{History, capacity};
+
+/// Requests come and go, so that even ranks with equal shares differ by a few at any moment.
+const TURNS_OF_SLACK: u64 = 8;
 
 pub type Decode = Rank<DecodeLoad>;
+
+impl Decode {
+    /// The tokens that its prefix cache is believed to hold.
+    pub fn cache_tokens(&self) -> u64 {
+        self.load.appends.guesses.trusted_capacity(capacity(self.at.instance.cache_tokens()))
+    }
+
+    /// The leading blocks of a turn that it will still hold when a leg sent now is admitted.
+    pub fn held(&self, history: &History) -> usize {
+        let room = self.cache_tokens().saturating_sub(self.load.arriving_tokens);
+        let cache = &self.load.cache;
+        if cache.would_keep(history, room) { cache.held(history) } else { 0 }
+    }
+}
 
 impl<'a> FleetView<'a> {
     fn reserved_pools(&self) -> impl Iterator<Item = (PoolKey, &'a Pool)> {
@@ -52,10 +70,11 @@ impl<'a> FleetView<'a> {
         &self,
         demand: &Demand,
         history: &History,
-        tokens: u64,
+        affinity: Affinity,
         rng: &mut fastrand::Rng,
     ) -> Option<&'a Decode> {
         let home = self.decodes.in_slot(history.decode()?)?;
+        let tokens = decode_tokens(demand, affinity);
         let groups = &self.route.groups;
         let is_usable = groups.iter().any(|group| self.is_in(group, home))
             && home.penalty(&demand.avoid, self.now) == 0
@@ -65,6 +84,10 @@ impl<'a> FleetView<'a> {
         }
         let others = groups.iter().filter_map(|x| self.choose_decode(x, demand, tokens, rng));
         let lightest = others.map(|rank| rank.load.tokens()).min()?;
-        (home.load.tokens() <= lightest + tokens).then_some(home)
+        let may_append = self.may_append_on(home) && home.held(history) > 0;
+        // A turn that may skip prefill loses far more by moving than one that gets a pair anyway.
+        let most =
+            if may_append { 2 * lightest + TURNS_OF_SLACK * tokens } else { lightest + tokens };
+        (home.load.tokens() <= most).then_some(home)
     }
 }

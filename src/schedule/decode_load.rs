@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::append::Appends;
 use super::ranks::Load;
-use crate::cache::DecodeCache;
+use crate::cache::{DecodeCache, SharedOpenings};
 use crate::fleet::RankReport;
 
 /// By this time a leg has usually got from the API server into the engine's own counts.
@@ -18,6 +19,8 @@ pub struct DecodeLimits {
     pub max_sequences: Option<usize>,
     /// A hand-off that has not started after this long is overdue.
     pub patience: Duration,
+    /// Hand-offs that wait this long behind one prompt are still collected in time.
+    pub longest_stop: Duration,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -70,7 +73,11 @@ pub struct DecodeLoad {
     queue_empty: Option<Range<Instant>>,
     /// The span of the latest reports, while they all show the same work.
     idle: Option<Range<Instant>>,
+    pub openings: SharedOpenings,
     pub cache: DecodeCache,
+    /// The tokens that legs with no output yet are adding to the cache.
+    pub arriving_tokens: u64,
+    pub appends: Appends,
 }
 
 impl DecodeLimits {
@@ -98,9 +105,9 @@ impl DecodeLoad {
                 .nth(OVERDUE_TO_CLOSE - 1)
                 .is_some_and(overdue);
         let sequences = self.sequences();
+        let held = self.tokens.saturating_sub(self.openings.repeated_tokens());
         // What could never fit is let through, for the engine to reject, and holds up nobody.
-        let full = capacity
-            .is_some_and(|capacity| tokens <= capacity && self.tokens + tokens > capacity)
+        let full = capacity.is_some_and(|capacity| tokens <= capacity && held + tokens > capacity)
             || limits.max_sequences.is_some_and(|most| sequences >= most);
         sequences == 0 || !(full || backed_up)
     }
@@ -187,6 +194,7 @@ impl DecodeLoad {
 
     /// The engine wrote `report` at some time in `read`.
     pub fn observe(&mut self, report: RankReport, read: Range<Instant>) {
+        report.cache.into_iter().for_each(|counts| self.appends.guesses.observe(counts));
         let earlier = self.last_report.replace((read.start, report.work_done));
         let Some((asked_before, work_before)) = earlier else { return };
         // Gauges change only at a step. If work was done, they are newer than the earlier report.
@@ -238,5 +246,6 @@ impl Load for DecodeLoad {
 
     fn restarted(&mut self) {
         self.cache.clear();
+        self.appends = Appends::default();
     }
 }

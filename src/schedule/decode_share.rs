@@ -3,30 +3,92 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::Progress;
+use super::affinity::Affinity;
+use super::append::Append;
 use super::breaker::Breaker;
+use super::decode_choice::Decode;
 use super::decode_load::{DecodeLoad, Pending, Stage};
-use super::ranks::{Rank, RankKey};
+use super::fleet_view::decode_tokens;
+use super::ranks::RankKey;
 use super::token_scales::scale_of;
-use crate::cache::{Conversations, History, Hold, capacity};
+use super::{Demand, Progress};
+use crate::cache::{Conversations, History, Hold};
 use crate::moriio::Role;
-use crate::openai::Prompt;
+use crate::openai::{Prompt, PromptUsage};
+
+/// Bytes map to tokens too loosely to call a guess wrong for a smaller share of a prompt.
+const LEAST_TELLING_MISS: f64 = 0.25;
 
 #[derive(Debug)]
 pub struct DecodeShare {
     pub rank: RankKey,
     pub model: Option<Arc<str>>,
     pub prompt: Prompt,
-    pub history: History,
-    pub conversation: Option<u64>,
-    pub hold: Option<Hold>,
-    /// The blocks of a prefix that the rank holds once for all.
-    pub hot: usize,
-    pub tokens: u64,
     pub stage: Stage,
+    history: History,
+    conversation: Option<u64>,
+    hold: Option<Hold>,
+    /// The blocks of a prefix that the rank holds once for all.
+    hot: usize,
+    tokens: u64,
+    /// Its part of the rank's `arriving_tokens`.
+    arriving_tokens: u64,
+    /// For an appended turn, until its guess has been found wrong.
+    append: Option<Append>,
+    /// When the rank was sent its leg.
+    sent: Instant,
+    /// The time to its first token will show the rank's own costs, and no wait behind a prompt.
+    is_timed: bool,
 }
 
 impl DecodeShare {
+    pub fn start(
+        rank: &mut Decode,
+        demand: &Demand,
+        history: History,
+        affinity: Affinity,
+        append: Option<Append>,
+        now: Instant,
+    ) -> Self {
+        let tokens = decode_tokens(demand, affinity);
+        let load = &mut rank.load;
+        let is_timed =
+            append.is_some() && demand.shows_first_token && !load.appends.is_computing(now);
+        load.start(tokens);
+        load.openings.add(&demand.prompt, affinity.hot);
+        append.iter().for_each(|append| load.appends.start(append, now));
+        let mut share = Self {
+            rank: rank.key,
+            arriving_tokens: 0,
+            model: demand.model.clone(),
+            prompt: demand.prompt.clone(),
+            stage: Stage::Counted,
+            history,
+            conversation: demand.conversation,
+            hold: None,
+            hot: affinity.hot,
+            tokens,
+            append,
+            sent: now,
+            is_timed,
+        };
+        if append.is_some() {
+            share.arrive(&mut rank.load);
+        }
+        share
+    }
+
+    fn set_arriving(&mut self, tokens: u64, load: &mut DecodeLoad) {
+        let before = std::mem::replace(&mut self.arriving_tokens, tokens);
+        load.arriving_tokens = load.arriving_tokens.saturating_sub(before) + tokens;
+    }
+
+    /// An engine allocates a leg's blocks when it admits it, which can be long before any output.
+    fn arrive(&mut self, load: &mut DecodeLoad) {
+        let held = load.cache.held(&self.history);
+        self.set_arriving(self.prompt.uncached(held), load);
+    }
+
     /// Puts the engine's count of the prompt in place of the estimate.
     fn recount(&mut self, counted: Option<u64>, load: &mut DecodeLoad) {
         let Some(scale) = counted.and_then(|counted| scale_of(&self.prompt, counted)) else {
@@ -40,44 +102,91 @@ impl DecodeShare {
     }
 
     /// Only output proves that the rank has the prompt. A leg that fails may have left it nothing.
-    fn index_prompt(&mut self, rank: &mut Rank<DecodeLoad>, conversations: &mut Conversations) {
-        let cache = &mut rank.load.cache;
-        self.hold = cache.hold(&self.prompt, &self.history);
+    fn index_prompt(&mut self, rank: &mut Decode, conversations: &mut Conversations) {
+        let load = &mut rank.load;
+        self.hold = load.cache.hold(&self.prompt, &self.history);
         if self.hold.is_none() {
-            cache.add_loose(self.tokens);
+            load.cache.add_loose(self.tokens);
         }
-        cache.evict_to(capacity(rank.at.instance.cache_tokens()));
+        let capacity = rank.cache_tokens();
+        rank.load.cache.evict_to(capacity);
         conversations.record(&self.prompt, self.history, self.conversation, rank.key.slot);
+    }
+
+    fn record_first_token(&self, load: &mut DecodeLoad, now: Instant) {
+        let took = now.saturating_duration_since(self.sent);
+        match &self.append {
+            Some(append) => load.appends.record_append(append, took),
+            None => load.appends.record_handoff(self.prompt.tokens, took),
+        }
+    }
+
+    fn check_guess(&mut self, usage: PromptUsage, load: &mut DecodeLoad) {
+        let is_wrong = |append: &mut Append| {
+            let expected = append.held_tokens() as f64 / append.work.tokens as f64;
+            usage.cached_share().is_some_and(|found| found < expected - LEAST_TELLING_MISS)
+        };
+        if self.append.take_if(is_wrong).is_some() {
+            load.appends.guesses.record_wrong();
+        }
+    }
+
+    fn end(&mut self, load: &mut DecodeLoad, now: Instant) {
+        load.finish(self.tokens, self.stage);
+        if !matches!(self.stage, Stage::Unread) {
+            load.openings.remove(&self.prompt, self.hot);
+        }
+        self.set_arriving(0, load);
+        self.hold.take().into_iter().for_each(|hold| load.cache.release(hold));
+        if matches!(self.stage, Stage::Running) {
+            load.appends.budget.record_stream(now.saturating_duration_since(self.sent));
+            self.append.iter().for_each(|_| load.appends.guesses.record_right());
+        }
     }
 
     /// `conversations` is `None` under a policy that does not follow them.
     pub fn apply(
         &mut self,
         progress: Progress,
-        rank: &mut Rank<DecodeLoad>,
+        rank: &mut Decode,
         conversations: Option<&mut Conversations>,
         now: Instant,
     ) {
         let load = &mut rank.load;
         match (progress, self.stage) {
-            (Progress::Ended(Role::Decode) | Progress::Cancelled, stage) => {
-                load.finish(self.tokens, stage);
-                self.hold.take().into_iter().for_each(|hold| load.cache.release(hold));
+            (Progress::Ended(Role::Decode) | Progress::Cancelled, _) => self.end(load, now),
+            (Progress::Counted(usage), _) => self.check_guess(usage, load),
+            (Progress::NotHeld, _) if self.append.is_some() => {
+                self.append = None;
+                load.appends.guesses.record_wrong();
             }
+            // A pair reads every block again, so each conversation's next turn mends its own.
+            (Progress::CacheSpoiled, _) => load.cache.clear(),
             (_, Stage::Unread) => {}
             (Progress::Unread, stage) => {
                 self.stage = load.set_unread(self.tokens, stage);
                 self.tokens = 0;
+                load.openings.remove(&self.prompt, self.hot);
             }
             (Progress::Prefilled(usage), _) => self.recount(usage.tokens, load),
             // In WRITE, a decode's output can come before the prefill's reply and its hand-off.
             (_, Stage::Running) => {}
-            (Progress::DecodeSentEarly, Stage::Counted) => self.stage = load.sent_early(),
+            (Progress::DecodeSentEarly, Stage::Counted) => {
+                self.stage = load.sent_early();
+                self.arrive(load);
+            }
             (Progress::HandedOff { streamed }, stage) => {
                 self.stage = load.hand_off(stage, Pending { since: now, streamed });
+                self.arrive(load);
+                self.sent = now;
+                self.is_timed = streamed && !load.appends.is_computing(now);
             }
             (Progress::FirstOutput, stage) => {
                 self.stage = load.started(stage);
+                self.set_arriving(0, load);
+                if self.is_timed {
+                    self.record_first_token(load, now);
+                }
                 rank.breaker = Breaker::default();
                 if let Some(conversations) = conversations {
                     self.index_prompt(rank, conversations);

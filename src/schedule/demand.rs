@@ -2,7 +2,9 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::Reason;
 use crate::fleet::{Instance, InstanceId};
 use crate::moriio::Role;
 use crate::openai::{Prompt, PromptText};
@@ -61,6 +63,8 @@ pub struct Demand {
     pub conversation: Option<u64>,
     /// The output that it is expected to hold.
     pub output_tokens: u64,
+    /// Its reply shows when its first token is made.
+    pub shows_first_token: bool,
     /// In order of preference. The first that some serving ranks can take is used, however busy
     /// they are. `Pair` is passed over only if there are pairs and `pair_rule` allows none.
     pub shapes: &'static [Shape],
@@ -78,12 +82,25 @@ pub enum Assignment {
     Single { rank: RankRef },
 }
 
+impl Assignment {
+    /// As clients, logs and metrics name it.
+    pub fn shape_name(&self) -> &'static str {
+        match self {
+            Self::Pair { .. } => "pair",
+            Self::Single { rank } => rank.instance.registration.role.name(),
+        }
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Placement {
     pub ticket: Ticket,
     pub assignment: Assignment,
+    pub reason: Reason,
     pub prompt_tokens: u64,
     pub expected_hit_tokens: u64,
+    /// For an appended turn: with no first token after this long, its decode did not hold it.
+    pub patience: Option<Duration>,
 }
 
 #[derive(Debug)]

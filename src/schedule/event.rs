@@ -21,6 +21,12 @@ pub enum Progress {
     HandedOff { streamed: bool },
     /// The first output of the decode, or of the single rank. It counts as a success.
     FirstOutput,
+    /// What the reply to an appended turn says of its prompt. It follows `FirstOutput`.
+    Counted(PromptUsage),
+    /// An appended turn has outlasted its placement's `patience`. This frees nothing.
+    NotHeld,
+    /// A READ decode may have read blocks that prefill had freed, over those in its own cache.
+    CacheSpoiled,
     /// Its client has stopped reading, so the engine has probably finished. It no longer holds
     /// back others or counts as running, but drain still waits for it.
     Unread,

@@ -3,13 +3,14 @@
 use std::time::Instant;
 
 use super::affinity::Affinity;
+use super::append::Append;
 use super::candidates::Candidates;
 use super::decode_load::DecodeLoad;
 use super::prefill_choice::{Match, PrefillChoice};
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, RankKey, Ranks};
 use super::route::{Group, Route};
-use super::{Demand, Options};
+use super::{Demand, Options, Reason};
 use crate::cache::{History, Holders, Homes, HotPrefixes};
 
 /// A pair has both ranks, and a single request has one.
@@ -17,6 +18,8 @@ use crate::cache::{History, Holders, Homes, HotPrefixes};
 pub struct Chosen {
     pub prefill: Option<RankKey>,
     pub decode: Option<RankKey>,
+    pub reason: Reason,
+    pub append: Option<Append>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -74,13 +77,17 @@ impl<'a> FleetView<'a> {
         since: Instant,
         rng: &mut fastrand::Rng,
     ) -> Choice {
+        let reason = match self.choose_append(demand, history, matches, affinity, rng) {
+            Ok(chosen) => return Choice::Go(chosen),
+            Err(reason) => reason,
+        };
         let groups = &self.route.groups;
         let is_only_group = groups.len() == 1;
         let penalty = |group| if is_only_group { 0 } else { self.penalty(group, demand) };
         let least_penalty = groups.iter().map(penalty).min();
         let tokens = decode_tokens(demand, affinity);
         let mut choice = Choice::WaitForDecode;
-        let home = self.home_decode(demand, history, tokens, rng);
+        let home = self.home_decode(demand, history, affinity, rng);
         // Among groups that can take it now, its home's wins, and then the least loaded decode's.
         let mut best_score = None;
         for group in groups.iter().filter(|group| Some(penalty(group)) == least_penalty) {
@@ -122,7 +129,8 @@ impl<'a> FleetView<'a> {
             let score = decode.filter(|_| home.is_none()).map(Rank::load_score);
             if best_score.is_none_or(|best| score < best) {
                 best_score = Some(score);
-                choice = Choice::Go(Chosen { prefill, decode: decode.map(|rank| rank.key) });
+                let decode = decode.map(|rank| rank.key);
+                choice = Choice::Go(Chosen { prefill, decode, reason, append: None });
             }
         }
         choice

@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::affinity::Affinity;
-use super::decode_load::Stage;
 use super::decode_share::DecodeShare;
-use super::fleet_view::{Chosen, decode_tokens};
+use super::fleet_view::Chosen;
+use super::latency::PromptWork;
 use super::pools::LARGEST_SCANNED_POOL;
 use super::prefill_share::{PrefillShare, PrefillUse, SentPrompt};
+use super::ranks::Load;
 use super::{Assignment, Demand, Evidence, Placement, Progress, Scheduler, Ticket};
 use crate::cache::History;
 use crate::moriio::Role;
-use crate::openai::{Prompt, PromptUsage};
+use crate::openai::Prompt;
 
 /// Every entry belongs to a request in flight, and goes when that ends.
 #[derive(Debug, Default)]
@@ -48,33 +49,40 @@ impl Scheduler {
             (prefill, decode) => Assignment::Single { rank: prefill.or(decode)? },
         };
         self.placements += 1;
-        if let Some(key) = chosen.decode {
-            let tokens = decode_tokens(demand, affinity);
-            self.decodes.update(key, |rank| {
-                rank.load.start(tokens);
-                rank.last_used = self.placements;
-            });
-            let share = DecodeShare {
-                rank: key,
-                model: demand.model.clone(),
-                prompt: demand.prompt.clone(),
-                history,
-                conversation: demand.conversation,
-                hold: None,
-                hot: affinity.hot,
-                tokens,
-                stage: Stage::Counted,
-            };
-            self.ledger.decodes.insert(ticket, share);
-        }
+        self.start_decode(ticket, demand, history, affinity, chosen, now);
         let uncached = self.start_prefill(ticket, &demand.prompt, affinity, chosen, now);
-        let expected_hit_tokens = uncached.map_or(0, |x| demand.prompt.tokens.saturating_sub(x));
+        let uncached = uncached.or(chosen.append.map(|append| append.work.uncached));
+        let prompt_tokens = demand.prompt.tokens;
         Some(Placement {
             ticket,
             assignment,
-            prompt_tokens: demand.prompt.tokens,
-            expected_hit_tokens,
+            reason: chosen.reason,
+            prompt_tokens,
+            expected_hit_tokens: uncached.map_or(0, |x| prompt_tokens.saturating_sub(x)),
+            patience: chosen.append.filter(|_| demand.shows_first_token).map(|x| x.patience()),
         })
+    }
+
+    fn start_decode(
+        &mut self,
+        ticket: Ticket,
+        demand: &Demand,
+        history: History,
+        affinity: Affinity,
+        chosen: Chosen,
+        now: Instant,
+    ) -> Option<()> {
+        let key = chosen.decode?;
+        let prefill = chosen.prefill.and_then(|key| self.prefills.get(key));
+        let share = self.decodes.update(key, |rank| {
+            rank.last_used = self.placements;
+            if let Some(prefill) = prefill {
+                rank.load.appends.decline(chosen.reason, &prefill.load.latency);
+            }
+            DecodeShare::start(rank, demand, history, affinity, chosen.append, now)
+        })?;
+        self.ledger.decodes.insert(ticket, share);
+        Some(())
     }
 
     /// Returns the tokens that the prefill is expected to compute, if one was chosen.
@@ -107,6 +115,8 @@ impl Scheduler {
                 forgotten: part(matched)..part(once_sent),
                 was_rejected: false,
             });
+            let work = PromptWork { tokens: prompt.tokens, uncached };
+            let timed = (rank.load.tokens() == 0).then_some((now, work));
             let usage = if chosen.decode.is_some() {
                 rank.load.start_leg(number, uncached, now);
                 PrefillUse::Leg
@@ -114,7 +124,7 @@ impl Scheduler {
                 PrefillUse::Single { computed_by: rank.load.start_single(number, uncached, now) }
             };
             rank.last_used = number;
-            (PrefillShare { rank: key, number, usage, sent }, uncached)
+            (PrefillShare { rank: key, number, usage, sent, timed }, uncached)
         })?;
         if is_tracked && self.prefills.len() > LARGEST_SCANNED_POOL {
             self.holders.record(&prompt.blocks, key.slot);
@@ -143,7 +153,9 @@ impl Scheduler {
             }
         }
         if let Some(share) = self.ledger.decodes.get_mut(&ticket) {
-            if let Progress::Prefilled(PromptUsage { tokens: Some(counted), .. }) = progress {
+            if let Progress::Prefilled(usage) | Progress::Counted(usage) = progress
+                && let Some(counted) = usage.tokens
+            {
                 self.token_scales.record(&share.model, &share.prompt, counted);
             }
             let conversations =

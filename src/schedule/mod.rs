@@ -5,20 +5,25 @@
 //! | Step | Module |
 //! |---|---|
 //! | Its shape, and the pools of ranks that can take it | `route`, over `pools` |
-//! | The ranks that it should have now, or what it should wait for | `fleet_view`, with `prefill_choice` and `policy` |
+//! | Whether the decode that holds it should serve it alone | `append` |
+//! | The ranks that it should have now, or what it should wait for | `fleet_view`, with `prefill_choice`, `decode_choice` and `policy` |
 //! | Placing it at once, or from the queue | `admission`, with `queue` |
 //! | Counting it as load until its events have freed it | `ledger` |
 
 mod admission;
 mod affinity;
+mod append;
 mod breaker;
 mod candidates;
 mod decode_choice;
 mod decode_load;
 mod decode_share;
+mod delay_budget;
 mod demand;
 mod event;
 mod fleet_view;
+mod guesses;
+mod latency;
 mod ledger;
 mod options;
 mod orders;
@@ -30,6 +35,7 @@ mod prefill_load;
 mod prefill_share;
 mod queue;
 mod ranks;
+mod reason;
 mod route;
 mod scheduler;
 mod sizes;
@@ -42,7 +48,8 @@ mod token_scales;
 pub use decode_load::Evidence;
 pub use demand::{Assignment, Demand, PairRule, Pin, Placement, RankRef, Shape, Submitted, Ticket};
 pub use event::{Event, Progress};
-pub use options::Options;
+pub use options::{AppendOnDecode, Options};
 pub use policy::Policy;
 pub use ranks::RankLoad;
+pub use reason::Reason;
 pub use scheduler::Scheduler;

@@ -5,10 +5,19 @@ use std::time::Duration;
 use super::Policy;
 use super::decode_load::DecodeLimits;
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum AppendOnDecode {
+    /// When that is sooner, and delays the decode's other streams little
+    Auto,
+    /// Every turn gets a pair
+    Never,
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
     pub prefill_policy: Policy,
     pub decode_policy: Policy,
+    pub append_on_decode: AppendOnDecode,
     pub max_queued: usize,
     pub(super) decode: DecodeLimits,
 }
@@ -16,12 +25,17 @@ pub struct Options {
 impl Options {
     pub fn new(
         (prefill_policy, decode_policy): (Policy, Policy),
+        append_on_decode: AppendOnDecode,
         max_queued: usize,
         max_sequences: Option<usize>,
         defer_timeout: Duration,
     ) -> Self {
-        let decode = DecodeLimits { max_sequences, patience: defer_timeout / 12 };
-        Self { prefill_policy, decode_policy, max_queued, decode }
+        let decode = DecodeLimits {
+            max_sequences,
+            patience: defer_timeout / 12,
+            longest_stop: defer_timeout / 2,
+        };
+        Self { prefill_policy, decode_policy, append_on_decode, max_queued, decode }
     }
 
     /// Only `cache_aware` tracks prefixes, and only it holds requests back for a prefill.
@@ -29,8 +43,15 @@ impl Options {
         self.prefill_policy == Policy::CacheAware
     }
 
+    /// An append is weighed against a pair, which takes the indexes of both roles.
+    pub(super) fn appends(&self) -> bool {
+        self.append_on_decode == AppendOnDecode::Auto
+            && self.is_cache_aware()
+            && self.follows_conversations()
+    }
+
     /// Only `cache_aware` tracks what decodes hold, and keeps a conversation on one.
-    pub fn follows_conversations(&self) -> bool {
+    pub(super) fn follows_conversations(&self) -> bool {
         self.decode_policy == Policy::CacheAware
     }
 }

@@ -6,7 +6,7 @@ use super::fleet_view::Chosen;
 use super::prefill_choice::RECOMPUTE_WEIGHT;
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Load, Rank, RankKey, Turn};
-use super::{Demand, Pin, RankRef, Scheduler};
+use super::{Demand, Pin, RankRef, Reason, Scheduler};
 use crate::fleet::Instance;
 use crate::moriio::Role;
 
@@ -18,10 +18,14 @@ struct PinnedScore {
     turn: Turn,
 }
 
+fn pinned(prefill: Option<RankKey>, decode: Option<RankKey>) -> Chosen {
+    Chosen { prefill, decode, reason: Reason::Pinned, append: None }
+}
+
 fn alone(role: Role, rank: RankKey) -> Chosen {
     match role {
-        Role::Prefill => Chosen { prefill: Some(rank), decode: None },
-        Role::Decode => Chosen { prefill: None, decode: Some(rank) },
+        Role::Prefill => pinned(Some(rank), None),
+        Role::Decode => pinned(None, Some(rank)),
     }
 }
 
@@ -48,10 +52,9 @@ impl Scheduler {
 
     pub(super) fn choose_pinned(&self, pin: &Pin, demand: &Demand, now: Instant) -> Option<Chosen> {
         Some(match pin {
-            Pin::Pair { prefill, decode } => Chosen {
-                prefill: Some(self.prefills.find(prefill)?.key),
-                decode: Some(self.decodes.find(decode)?.key),
-            },
+            Pin::Pair { prefill, decode } => {
+                pinned(Some(self.prefills.find(prefill)?.key), Some(self.decodes.find(decode)?.key))
+            }
             Pin::Rank(rank) => alone(rank.instance.registration.role, self.key_of(rank)?),
             Pin::Instance(instance) => {
                 alone(instance.registration.role, self.best_rank(instance, demand, now)?)

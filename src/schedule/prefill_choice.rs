@@ -7,6 +7,7 @@ use super::Demand;
 use super::affinity::{Affinity, Holder};
 use super::candidates::Candidates;
 use super::fleet_view::FleetView;
+use super::latency::{Latency, PromptWork};
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Load, Rank, RankKey, Turn};
 
@@ -41,6 +42,13 @@ struct PrefillScore {
     matched: Reverse<usize>,
     requests: usize,
     turn: Turn,
+}
+
+/// What a prefill would take over a request.
+pub struct Offer {
+    /// From now to its reply.
+    pub seconds: f64,
+    pub latency: Latency,
 }
 
 pub enum PrefillChoice<'a> {
@@ -166,6 +174,29 @@ impl<'a> FleetView<'a> {
             }
         }
         affinity
+    }
+
+    /// The offer of the rank that the request would get, open or not.
+    pub fn best_offer(
+        &self,
+        demand: &Demand,
+        matches: &[Match],
+        affinity: Affinity,
+    ) -> Option<Offer> {
+        let uncached_on = |found: &Match| {
+            let cache = &found.rank.load.cache;
+            demand
+                .prompt
+                .uncached(cache.expected_blocks(found.blocks, cache.once_sent(affinity.home)))
+        };
+        let cost = |found: &&Match| {
+            found.rank.load.remaining(self.now) + RECOMPUTE_WEIGHT * uncached_on(found)
+        };
+        let best = matches.iter().min_by_key(cost)?;
+        let load = &best.rank.load;
+        let work = PromptWork { tokens: demand.prompt.tokens, uncached: uncached_on(best) };
+        let seconds = load.seconds_of_backlog(self.now) + load.latency.seconds(work);
+        Some(Offer { seconds, latency: load.latency })
     }
 
     /// A cheap test that the busy rank with a request's prefix still beats the best opening.

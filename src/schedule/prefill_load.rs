@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::latency::Latency;
 use super::ranks::Load;
 use super::throughput::ThroughputEstimate;
 use crate::cache::RankCache;
@@ -32,6 +33,7 @@ pub struct PrefillLoad {
     tokens: u64,
     singles_in_backlog: usize,
     throughput: ThroughputEstimate,
+    pub latency: Latency,
     pub cache: RankCache,
 }
 
@@ -41,6 +43,10 @@ impl PrefillLoad {
     pub fn remaining(&self, now: Instant) -> u64 {
         let Some((_, oldest)) = self.backlog.first_key_value() else { return 0 };
         self.tokens - self.throughput.progress(oldest.sent, now).min(oldest.tokens)
+    }
+
+    pub fn seconds_of_backlog(&self, now: Instant) -> f64 {
+        self.throughput.seconds_for(self.remaining(now))
     }
 
     /// Whether its oldest prompt has taken `margin` longer than even a slow rank would need.
@@ -126,5 +132,6 @@ impl Load for PrefillLoad {
     fn restarted(&mut self) {
         self.cache = RankCache::default();
         self.throughput = ThroughputEstimate::default();
+        self.latency = Latency::default();
     }
 }

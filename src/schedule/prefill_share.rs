@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::Progress;
 use super::breaker::Breaker;
+use super::latency::PromptWork;
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, RankKey};
 use crate::cache::{CacheId, Homes};
@@ -37,6 +38,8 @@ pub struct PrefillShare {
     pub number: u64,
     pub usage: PrefillUse,
     pub sent: Option<SentPrompt>,
+    /// When it was sent and what it was expected to take, if nothing was ahead of it.
+    pub timed: Option<(Instant, PromptWork)>,
 }
 
 impl PrefillShare {
@@ -62,6 +65,10 @@ impl PrefillShare {
             Progress::Prefilled(usage) => {
                 if let Some((sent, cached)) = self.sent.as_ref().zip(usage.cached_share()) {
                     rank.load.cache.record_hit(sent.forgotten.clone(), cached);
+                }
+                if let Some((sent, expected)) = self.timed {
+                    let took = now.saturating_duration_since(sent);
+                    rank.load.latency.record(expected.corrected(usage), took);
                 }
                 self.index_prompt(rank, homes);
                 rank.load.record_reply(self.number, held_back, now);

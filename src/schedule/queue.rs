@@ -123,6 +123,10 @@ impl Queues {
         Some(waiter)
     }
 
+    pub fn lacks_decode(&self) -> bool {
+        self.next_for_decode.is_some()
+    }
+
     /// The first queue to lack room on a decode keeps the next room until it no longer does.
     pub fn set_lacks_decode(&mut self, id: &QueueId, lacks_decode: bool) {
         if lacks_decode {

@@ -30,6 +30,10 @@ impl Route {
         Self { groups, prefills }
     }
 
+    pub fn is_for_pairs(&self) -> bool {
+        !self.prefills.is_empty() && self.groups.iter().any(|group| group.decodes.is_some())
+    }
+
     pub fn exists(&self) -> bool {
         !self.groups.is_empty()
     }

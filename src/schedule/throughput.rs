@@ -73,6 +73,10 @@ impl ThroughputEstimate {
         (self.seconds > 0.0).then(|| self.tokens / self.seconds)
     }
 
+    pub fn seconds_for(&self, tokens: u64) -> f64 {
+        tokens as f64 / self.speed().unwrap_or(ASSUMED_SPEED).max(f64::MIN_POSITIVE)
+    }
+
     /// When `tokens` will be done, the oldest of which left at `sent`.
     pub fn finish_time(&self, tokens: u64, sent: Instant) -> Option<Instant> {
         let needed = Duration::try_from_secs_f64(tokens as f64 / self.speed()?).ok()?;

@@ -13,7 +13,9 @@ use crate::fleet::{Instance, test_instance};
 use crate::moriio::{Host, Mode, Nonce, Role};
 use crate::openai::{Leg, Limits, Request, Route, Sequence};
 use crate::request::*;
-use crate::schedule::{Assignment, Demand, Evidence, Placement, Progress, RankRef, Shape, Ticket};
+use crate::schedule::{
+    Assignment, Demand, Evidence, Placement, Progress, RankRef, Reason, Shape, Ticket,
+};
 
 pub const TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -265,6 +267,8 @@ impl Run {
         self.handle(Input::Placed(Placement {
             ticket,
             assignment,
+            reason: Reason::NewPrompt,
+            patience: None,
             prompt_tokens: 3,
             expected_hit_tokens: 0,
         }));

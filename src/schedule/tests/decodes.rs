@@ -68,7 +68,11 @@ fn an_unread_reply_holds_back_nobody_but_is_still_a_request() {
 #[test]
 fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
     let since = Instant::now();
-    let limits = DecodeLimits { max_sequences: None, patience: Duration::from_secs(5) };
+    let limits = DecodeLimits {
+        max_sequences: None,
+        patience: Duration::from_secs(5),
+        longest_stop: Duration::MAX,
+    };
     let mut load = DecodeLoad::default();
     let legs = [(); 2].map(|()| load.hand_off(Stage::Counted, Pending { since, streamed: false }));
     for (second, waiting, running, work_done, proven, why) in [
@@ -86,6 +90,7 @@ fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
             deferred: 0,
             running: Some(running),
             work_done: Some(work_done),
+            cache: None,
         };
         load.observe(report, now..now);
         let started = legs.map(|leg| load.evidence(leg, limits).started_by.is_some());

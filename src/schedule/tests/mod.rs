@@ -38,7 +38,13 @@ fn instance(number: u16, role: Role, ranks: u32) -> Instance {
 
 impl Rig {
     fn empty(policy: Policy) -> Self {
-        let options = Options::new((policy, policy), usize::MAX, None, Duration::from_secs(60));
+        let options = Options::new(
+            (policy, policy),
+            AppendOnDecode::Auto,
+            usize::MAX,
+            None,
+            Duration::from_secs(60),
+        );
         Self {
             scheduler: Scheduler::new(options, 1),
             members: Default::default(),
@@ -157,6 +163,7 @@ fn demand_with(tokens: u64, blocks: Vec<u64>) -> Demand {
         session: 0,
         conversation: None,
         output_tokens: 1,
+        shows_first_token: true,
         shapes: &[Shape::Pair],
         pair_rule: None,
         pin: None,
