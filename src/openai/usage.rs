@@ -17,6 +17,9 @@ static COMPLETION_TOKENS: LazyLock<FinderRev> =
     LazyLock::new(|| FinderRev::new("\"completion_tokens\":"));
 static OUTPUT_TOKENS: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new("\"output_tokens\":"));
 
+/// The keys under which stream events wrap a reply.
+const WRAPPERS: [&str; 2] = ["response", "message"];
+
 /// Where one API keeps its cache figures within `usage`.
 struct CacheKeys {
     /// `None` if they are in `usage` itself.
@@ -59,6 +62,20 @@ pub struct PromptUsage {
 }
 
 impl PromptUsage {
+    /// `None` unless a whole reply, or the data of an event, says how much was cached.
+    pub fn in_reply(reply: &Bytes) -> Option<Self> {
+        let whole =
+            PrefillUsage::is_mentioned(reply).then(|| Object::parse(reply.clone()))?.ok()?;
+        let wrapped = WRAPPERS.iter().find_map(|key| whole.child(key));
+        let usage = PrefillUsage::of_reply(wrapped.as_ref().unwrap_or(&whole), None).prompt;
+        usage.cached.map(|_| usage)
+    }
+
+    pub fn in_events(run: &Bytes) -> Option<Self> {
+        let mut events = PrefillUsage::is_mentioned(run).then(|| sse::events(run))?;
+        events.find_map(|event| Self::in_reply(&run.slice_ref(event.data()?)))
+    }
+
     /// From 0 to 1.
     pub fn cached_share(self) -> Option<f64> {
         Some((self.cached? as f64 / self.tokens?.max(1) as f64).min(1.0))
@@ -129,9 +146,7 @@ impl PrefillUsage {
     /// Where in `reply` its usage is, and what should stand there.
     fn correction(&self, reply: &Bytes) -> Option<(Range<usize>, String)> {
         let whole = Object::parse(reply.clone()).ok()?;
-        // Stream events wrap the reply.
-        let wrapped =
-            || ["response", "message"].iter().find_map(|x| whole.child(x)?.shared("usage"));
+        let wrapped = || WRAPPERS.iter().find_map(|x| whole.child(x)?.shared("usage"));
         let raw = whole.shared("usage").or_else(wrapped)?;
         let mut usage = serde_json::from_slice(&raw).ok().filter(Value::is_object)?;
         self.correct(&mut usage);
@@ -180,9 +195,11 @@ mod tests {
             r#"{"input_tokens":100,"input_tokens_details":{"cached_tokens":64}}"#,
             r#"{"input_tokens":4,"cache_read_input_tokens":64,"cache_creation_input_tokens":32}"#,
         ] {
-            let reply = Object::parse(format!(r#"{{"usage":{usage}}}"#).into()).unwrap();
+            let reply = format!(r#"{{"usage":{usage}}}"#);
+            let events = format!("data: {{}}\n\nevent: a\ndata: {{\"message\":{reply}}}\n\n");
             let expected = PromptUsage { tokens: Some(100), cached: Some(64) };
-            assert_eq!(PrefillUsage::of_reply(&reply, None).prompt, expected, "{usage}");
+            assert_eq!(PromptUsage::in_reply(&reply.into()), Some(expected), "{usage}");
+            assert_eq!(PromptUsage::in_events(&events.into()), Some(expected), "{usage}");
         }
     }
 

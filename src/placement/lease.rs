@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::Placer;
 use crate::moriio::Role;
-use crate::schedule::Ticket;
+use crate::openai::PromptUsage;
+use crate::schedule::{Event, Progress, Ticket};
 
 /// In place of a count: the stream is waiting for its engine, so its client is keeping up.
 const AWAITING_ENGINE: u32 = 0;
@@ -42,6 +43,10 @@ impl StreamLease {
         let awaited = Arc::new(AtomicU32::new(batch));
         let watch = ReadWatch { awaited: awaited.clone(), last_seen: AWAITING_ENGINE };
         (Self { placer, ticket, role, batch, awaited }, watch)
+    }
+
+    pub fn report_usage(&self, usage: PromptUsage) {
+        self.placer.apply(Event::Request(self.ticket, Progress::Counted(usage)));
     }
 
     pub fn awaits_client(&mut self) {

@@ -40,7 +40,7 @@ impl PairAttempt {
                 Timer::FirstOutput => self.check_output(context)?,
                 Timer::HandOffExpiry => self.check_read(context)?,
                 Timer::WatchWrite => self.check_write(context)?,
-                Timer::Grace => {}
+                Timer::AppendPatience | Timer::Grace => {}
             }
         }
         Ok(())

@@ -68,6 +68,8 @@ pub enum LegError {
     Late(Lateness),
     #[error("cannot be sent a prompt of this length, which can crash or hang its version")]
     UnfitPrompt,
+    #[error("was too slow with a turn that it was thought to have cached")]
+    NotHeld,
 }
 
 /// How a hand-off came too near the time at which prefill frees its blocks.
@@ -87,7 +89,7 @@ pub enum Lateness {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Retry {
     Never,
-    /// The engine did no work, so this costs neither a try nor budget.
+    /// The engine did no work, or nothing wrong, so this costs neither a try nor budget.
     Free,
     /// Costs a try. When an engine dies, all its requests must be able to move.
     Counted,
@@ -105,7 +107,7 @@ pub enum Blame {
 }
 
 /// Every value of [`LegError::cause`].
-pub const RETRY_CAUSES: [&str; 9] = [
+pub const RETRY_CAUSES: [&str; 10] = [
     "unreachable",
     "stale_connection",
     "broken_connection",
@@ -115,6 +117,7 @@ pub const RETRY_CAUSES: [&str; 9] = [
     "timeout",
     "late_handoff",
     "too_long",
+    "slow_append",
 ];
 
 impl LegError {
@@ -136,7 +139,7 @@ impl LegError {
             // Any engine would generate as much again.
             Self::Oversized => Retry::Never,
             _ if self.is_refusal() => Retry::Free,
-            Self::Stale | Self::UnfitPrompt => Retry::Free,
+            Self::Stale | Self::UnfitPrompt | Self::NotHeld => Retry::Free,
             Self::Broken(_)
             | Self::EndedAfterPreamble
             | Self::Aborted
@@ -154,7 +157,11 @@ impl LegError {
                 reply.status.is_server_error() && reply.status != StatusCode::SERVICE_UNAVAILABLE
             }
             Self::Late(lateness) => *lateness == Lateness::Unstarted,
-            Self::Stale | Self::EndedAfterPreamble | Self::UnfitPrompt | Self::Oversized => false,
+            Self::Stale
+            | Self::EndedAfterPreamble
+            | Self::UnfitPrompt
+            | Self::NotHeld
+            | Self::Oversized => false,
             _ => true,
         };
         at_fault.then_some(Blame::Fault)
@@ -172,6 +179,7 @@ impl LegError {
             Self::TimedOut(_) => "timeout",
             Self::Late(_) => "late_handoff",
             Self::UnfitPrompt => "too_long",
+            Self::NotHeld => "slow_append",
         }
     }
 

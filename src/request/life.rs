@@ -14,7 +14,7 @@ use super::timer::Timers;
 use super::transfer::{DecodeLeg, Transfer};
 use super::{Action, Answered, Failure, Input, LegError, Note, Output, Unplaced, Work};
 use crate::error::ApiError;
-use crate::openai::{Plan, Prompt};
+use crate::openai::{Plan, Prompt, PromptUsage};
 use crate::schedule::{Assignment, Demand, Pin, Placement, Progress};
 
 pub(super) struct Life {
@@ -179,13 +179,20 @@ impl Life {
             return self.move_to_prefill(placement, context);
         }
         if !self.model_is_unlisted {
-            let Placement { prompt_tokens, expected_hit_tokens, .. } = placement;
-            context.note(Note::Placed { waited, prompt_tokens, expected_hit_tokens });
+            let Placement { reason, prompt_tokens, expected_hit_tokens, .. } = placement;
+            let shape = placement.assignment.shape_name();
+            context.note(Note::Placed {
+                shape,
+                reason,
+                waited,
+                prompt_tokens,
+                expected_hit_tokens,
+            });
         }
         let ticket = placement.ticket;
         self.state = match placement.assignment {
-            Assignment::Single { rank } => {
-                State::Single(SingleAttempt::start(ticket, rank, context))
+            Assignment::Single { ref rank } => {
+                State::Single(SingleAttempt::start(&placement, rank.clone(), context))
             }
             Assignment::Pair { prefill, decode } => {
                 State::Pair(PairAttempt::start(ticket, prefill, decode, plan, context))
@@ -225,7 +232,12 @@ impl Life {
         if from_decode_leg || matches!(self.state, State::Single(_)) {
             context.report(leg.ticket, Progress::FirstOutput);
         }
-        if !streaming {
+        if let Output::Whole(reply) = &answered.output {
+            if let Some(usage) =
+                answered.is_appended.then(|| PromptUsage::in_reply(&reply.body)).flatten()
+            {
+                context.report(leg.ticket, Progress::Counted(usage));
+            }
             context.report(leg.ticket, Progress::Ended(leg.role));
         }
         context.act(Action::Answer(Box::new(answered)));
@@ -248,6 +260,9 @@ impl Life {
         let prefill_serves_alone = transfer.is_some_and(|x| serves_alone(&x.prefill_rank.instance));
         let decode_overdue = transfer.is_some_and(|transfer| transfer.prefilled().is_some())
             && matches!(failure.error, LegError::Late(_) | LegError::TimedOut(_));
+        if let Some(transfer) = transfer.filter(|x| x.may_have_spoiled_decode(&failure)) {
+            context.report(transfer.ticket, Progress::CacheSpoiled);
+        }
         self.abandon(if decode_overdue { Cause::DecodeOverdue } else { Cause::Ended }, context);
         // An adapter that cannot be loaded gives a 500 on every engine, and that is no fault of theirs.
         if self.model_is_unlisted && matches!(failure.error, LegError::Status(_)) {

@@ -7,7 +7,7 @@ use super::{Blame, Failure, LegError, Reply};
 use crate::error::ApiError;
 use crate::moriio::{HandoffError, RequestId, Role};
 use crate::openai::{Leg, PrefillUsage, Sequence};
-use crate::schedule::{Assignment, Demand, Placement, Progress, RankRef, Ticket};
+use crate::schedule::{Assignment, Demand, Placement, Progress, RankRef, Reason, Ticket};
 
 /// An attempt is known by its ticket from the scheduler, and has at most one leg for each role.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,12 +92,16 @@ pub struct Answered {
     pub output: Output,
     /// `None` until an [`Action::Confirm`], since a WRITE stream can begin before prefill replies.
     pub prefill_usage: Option<PrefillUsage>,
+    /// Its usage tells the scheduler whether the decode held the turn.
+    pub is_appended: bool,
 }
 
 /// For logs and metrics only.
 #[derive(Debug)]
 pub enum Note {
     Placed {
+        shape: &'static str,
+        reason: Reason,
         waited: Duration,
         prompt_tokens: u64,
         expected_hit_tokens: u64,

@@ -200,6 +200,7 @@ impl PairAttempt {
             id: self.decode_id.as_ref().unwrap_or(&transfer.prefill_id).clone(),
             output,
             prefill_usage,
+            is_appended: false,
         }
     }
 
@@ -214,6 +215,7 @@ impl PairAttempt {
             id: self.transfer.prefill_id.clone(),
             output: Output::Whole(reply),
             prefill_usage: Some(PrefillUsage::default()),
+            is_appended: false,
         }
     }
 }

@@ -58,7 +58,9 @@ impl Retries {
         context: &mut Context,
     ) -> Result<(), Failure> {
         let LegFailure { at, error } = &failure;
-        if !matches!(error, LegError::UnfitPrompt | LegError::Stale) && !error.is_rejection() {
+        let is_routine =
+            matches!(error, LegError::UnfitPrompt | LegError::Stale | LegError::NotHeld);
+        if !is_routine && !error.is_rejection() {
             context.note(Note::LegFailed { at: at.clone(), reason: error.to_string() });
             let blameless = matches!(error, LegError::Late(_)) && error.blame().is_none();
             demand.avoid.extend((!blameless).then_some(at.instance.id));
@@ -90,7 +92,8 @@ impl Retries {
         let has_somewhere_to_go = match demand.pin {
             // A pin is there to learn how those very ranks do.
             Some(_) => matches!(error, LegError::Stale),
-            None => context.surroundings.can_serve(demand),
+            // A turn that the proxy gave up may wait for a pair, as any new request does.
+            None => matches!(error, LegError::NotHeld) || context.surroundings.can_serve(demand),
         };
         let allowed = retry != Retry::Never
             && self.counted < context.work.rules.max_attempts

@@ -1,6 +1,6 @@
 //! An attempt on one rank. With no transfer, its leg can be closed at any time.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::context::Context;
 use super::failure::LegFailure;
@@ -8,7 +8,7 @@ use super::timer::{Timer, Timers};
 use super::{Action, Answered, Input, LegError, LegId, Note, Output, Target};
 use crate::moriio::RequestId;
 use crate::openai::{Leg, PrefillUsage};
-use crate::schedule::{Assignment, Progress, RankRef, Ticket};
+use crate::schedule::{Assignment, Placement, Progress, RankRef, Reason};
 
 #[derive(Debug)]
 pub(super) struct SingleAttempt {
@@ -16,20 +16,30 @@ pub(super) struct SingleAttempt {
     rank: RankRef,
     id: RequestId,
     sent: Instant,
+    is_appended: bool,
+    patience: Option<Duration>,
     pub timers: Timers,
 }
 
 impl SingleAttempt {
-    pub fn start(ticket: Ticket, rank: RankRef, context: &mut Context) -> Self {
+    pub fn start(placement: &Placement, rank: RankRef, context: &mut Context) -> Self {
         let registration = &rank.instance.registration;
-        let leg = LegId { ticket, role: registration.role };
+        let leg = LegId { ticket: placement.ticket, role: registration.role };
         // Nothing reads these addresses without transfer params, but no engine gets a short id.
         let nonce = context.surroundings.next_nonce();
         let id = RequestId::new(&registration.kv, &registration.kv, nonce);
         let assignment = Assignment::Single { rank: rank.clone() };
         context.note(Note::Attempt { id: id.clone(), assignment });
         context.act(Action::Connect(leg, rank.clone()));
-        Self { leg, rank, id, sent: context.now, timers: Timers::default() }
+        Self {
+            leg,
+            rank,
+            id,
+            sent: context.now,
+            is_appended: placement.reason == Reason::ReturningTurn,
+            patience: placement.patience,
+            timers: Timers::default(),
+        }
     }
 
     pub fn handle(
@@ -67,11 +77,20 @@ impl SingleAttempt {
         });
         self.sent = context.now;
         self.timers.set(Timer::FirstOutput, self.sent + context.work.rules.first_token_timeout);
+        if let Some(patience) = self.patience {
+            self.timers.set(Timer::AppendPatience, self.sent + patience);
+        }
     }
 
-    fn check_deadline(&mut self, context: &Context) -> Result<(), LegError> {
-        if self.timers.take_expired(context.now).is_none() {
-            return Ok(());
+    fn check_deadline(&mut self, context: &mut Context) -> Result<(), LegError> {
+        match self.timers.take_expired(context.now) {
+            None => return Ok(()),
+            // Closing the leg stops the decode from computing the rest of the prompt.
+            Some(Timer::AppendPatience) => {
+                context.report(self.leg.ticket, Progress::NotHeld);
+                return Err(LegError::NotHeld);
+            }
+            Some(_) => {}
         }
         let deadline = context.output_deadline(&self.rank.instance, self.sent);
         if deadline <= context.now {
@@ -89,6 +108,7 @@ impl SingleAttempt {
             output,
             // The engine's own cache figures are right.
             prefill_usage: Some(PrefillUsage::default()),
+            is_appended: self.is_appended,
         }
     }
 

@@ -10,6 +10,8 @@ pub enum Timer {
     WatchPrefill,
     /// `first_token_timeout_secs` is over, unless the engine has shown work since.
     FirstOutput,
+    /// An appended turn should long have had its first token, if its decode had held it.
+    AppendPatience,
     /// Prefill is about to free a READ hand-off's blocks.
     HandOffExpiry,
     /// Time to check that a WRITE decode can still get its KV.
@@ -19,10 +21,11 @@ pub enum Timer {
 }
 
 impl Timer {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::PrefillReply,
         Self::WatchPrefill,
         Self::FirstOutput,
+        Self::AppendPatience,
         Self::HandOffExpiry,
         Self::WatchWrite,
         Self::Grace,

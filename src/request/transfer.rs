@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::context::Context;
+use super::failure::{Lateness, LegFailure};
 use super::timer::{Timer, Timers};
 use super::{Action, LegError, LegId, Note, Output, Reply};
 use crate::json::Object;
@@ -162,6 +163,18 @@ impl Transfer {
     pub fn writer_has_died(&self, context: &Context) -> bool {
         self.mode() == Mode::Write
             && context.surroundings.has_died_since(&self.prefill_rank.instance, self.began)
+    }
+
+    /// A READ decode caches a prompt's blocks before it reads them. So a read that came too late
+    /// or broke down can leave wrong KV there, which a turn with no hand-off would use.
+    pub fn may_have_spoiled_decode(&self, failure: &LegFailure) -> bool {
+        let is_decodes = failure.at.instance.id == self.decode_rank.instance.id;
+        let may_have_misread = match &failure.error {
+            LegError::Late(lateness) => *lateness == Lateness::Unwatched,
+            LegError::Status(_) => failure.error.blame().is_some(),
+            _ => false,
+        };
+        self.mode() == Mode::Read && is_decodes && may_have_misread
     }
 
     /// The id and `kv_transfer_params` of a decode leg to `decode`.

@@ -6,13 +6,15 @@ use axum::extract::Request as HttpRequest;
 use axum::response::Response;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Server;
 use super::keep_alive::KeepAlive;
-use super::{HANDOFF_HEADER, PIN_HEADER, admin, body, headers, respond, shutdown};
+use super::{
+    HANDOFF_HEADER, PIN_HEADER, SERVED_BY_HEADER, admin, body, headers, respond, shutdown,
+};
 use crate::config::Settings;
 use crate::error::ApiError;
 use crate::openai::{IdRewrite, Limits, Request, Route, generated_tokens};
@@ -40,6 +42,9 @@ pub async fn generate(server: Arc<Server>, route: Route, request: HttpRequest) -
         observation.count_output(generated_tokens(&reply.body));
     }
     let mut response = respond::finish(observation, result, route.dialect());
+    if let Some(shape) = trace.notes().served_by().filter(|_| response.status().is_success()) {
+        response.headers_mut().insert(SERVED_BY_HEADER, HeaderValue::from_static(shape));
+    }
     if let Some(took) = pinned.then(|| trace.notes().handoff_time).flatten() {
         response.headers_mut().insert(HANDOFF_HEADER, (took.as_millis() as u64).into());
     }

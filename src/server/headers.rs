@@ -11,12 +11,11 @@ use crate::config::Config;
 const SESSION_HEADERS: [&str; 6] =
     ["x-session-id", "x-user-id", "x-tenant-id", "x-correlation-id", "x-request-id", "x-trace-id"];
 
-/// Those that name one conversation: the usual one, Claude Code's, and Codex's two spellings.
-const CONVERSATION_HEADERS: [HeaderName; 4] = [
+/// Those that name one conversation: the usual one, Claude Code's and Codex's.
+const CONVERSATION_HEADERS: [HeaderName; 3] = [
     HeaderName::from_static("x-session-id"),
     HeaderName::from_static("x-claude-code-session-id"),
     HeaderName::from_static("session-id"),
-    HeaderName::from_static("session_id"),
 ];
 
 fn is_withheld(name: &str) -> bool {

@@ -22,3 +22,6 @@ pub use admin::{HANDOFF_HEADER, PIN_HEADER};
 pub use state::Server;
 pub use status::{Status, WorkerStatus};
 pub use threads::Threads;
+
+/// The shape that served a request.
+const SERVED_BY_HEADER: &str = "x-moriio-proxy-served-by";

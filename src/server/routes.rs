@@ -103,7 +103,11 @@ fn cors(server: &Server) -> Option<CorsLayer> {
         .allow_origin(if any { AllowOrigin::any() } else { AllowOrigin::list(origins.clone()) })
         .allow_methods([Method::GET, Method::POST])
         .allow_headers(AllowHeaders::mirror_request())
-        .expose_headers([HeaderName::from_static("x-request-id"), RETRY_AFTER]);
+        .expose_headers([
+            HeaderName::from_static("x-request-id"),
+            HeaderName::from_static(super::SERVED_BY_HEADER),
+            RETRY_AFTER,
+        ]);
     Some(layer)
 }
 

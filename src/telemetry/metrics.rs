@@ -21,6 +21,7 @@ pub type Labels<const N: usize> = [(&'static str, &'static str); N];
 pub struct Metrics {
     pub registry: Registry,
     pub(super) requests: Family<Labels<2>, Counter>,
+    pub(super) placements: Family<Labels<2>, Counter>,
     pub(super) retries: Family<Labels<1>, Counter>,
     pub(super) releases: Family<Labels<1>, Counter>,
     pub rejected_pings: Counter,
@@ -57,6 +58,12 @@ impl Metrics {
         let seconds = || Histogram::new(SECONDS);
         let metrics = Self {
             requests: add(r, "requests", "Finished requests", Family::default()),
+            placements: add(
+                r,
+                "placements",
+                "Attempts, by the shape that they got and why",
+                Family::default(),
+            ),
             retries: add(r, "retries", "Attempts that were made again", Family::default()),
             releases: add(
                 r,

@@ -55,11 +55,17 @@ impl Telemetry {
     pub fn record(&self, trace: &RequestTrace, note: Note) {
         let metrics = &self.metrics;
         match note {
-            Note::Placed { waited, prompt_tokens, expected_hit_tokens } => {
+            Note::Placed { shape, reason, waited, prompt_tokens, expected_hit_tokens } => {
+                metrics
+                    .placements
+                    .get_or_create(&[("shape", shape), ("reason", reason.name())])
+                    .inc();
                 metrics.queue_wait.observe(waited.as_secs_f64());
                 metrics.prompt_tokens.inc_by(prompt_tokens);
                 metrics.expected_hit_tokens.inc_by(expected_hit_tokens);
-                trace.notes().queue_wait += waited;
+                let mut notes = trace.notes();
+                notes.queue_wait += waited;
+                notes.reason = Some(reason);
             }
             Note::Attempt { id, assignment } => {
                 let mut notes = trace.notes();

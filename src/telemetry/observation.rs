@@ -9,7 +9,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{ANNOUNCE, RequestTrace, Telemetry, spans};
 use crate::moriio::{Nonce, Role};
-use crate::schedule::RankRef;
+use crate::schedule::{RankRef, Reason};
 
 const LONGEST_CLIENT_ID: usize = 1024;
 
@@ -120,6 +120,8 @@ impl Observation {
             request_id = %self.trace.id,
             client_request_id = self.trace.client_id.as_deref(),
             engine_request_id = notes.engine_id.as_ref().map(|id| id.to_string()),
+            served_by = notes.served_by(),
+            reason = notes.reason.map(Reason::name),
             prefill = notes.rank(Role::Prefill).map(place),
             decode = notes.rank(Role::Decode).map(place),
             attempts = notes.attempts,

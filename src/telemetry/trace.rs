@@ -5,7 +5,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::moriio::{Nonce, RequestId, Role};
-use crate::schedule::{Assignment, RankRef};
+use crate::schedule::{Assignment, RankRef, Reason};
 
 pub struct RequestTrace {
     pub id: Nonce,
@@ -21,6 +21,7 @@ pub struct Notes {
     pub attempts: u32,
     pub engine_id: Option<RequestId>,
     pub assignment: Option<Assignment>,
+    pub reason: Option<Reason>,
     pub queue_wait: Duration,
     pub prefill_time: Option<Duration>,
     pub handoff_time: Option<Duration>,
@@ -40,6 +41,10 @@ impl RequestTrace {
 }
 
 impl Notes {
+    pub fn served_by(&self) -> Option<&'static str> {
+        self.assignment.as_ref().map(Assignment::shape_name)
+    }
+
     /// The rank of this role that the latest attempt used, if it used one.
     pub fn rank(&self, role: Role) -> Option<&RankRef> {
         match (self.assignment.as_ref()?, role) {

@@ -74,6 +74,7 @@ impl Upstream {
                     ids: call.ids.clone(),
                     prefill: PrefillResult::Known(PrefillUsage::default()),
                     lease: None,
+                    reports_usage: false,
                 };
                 Ok(relay(source, stream, settings))
             }

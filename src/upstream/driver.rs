@@ -251,7 +251,7 @@ impl Driver {
     }
 
     fn answer(&mut self, answered: Answered) -> Option<Answer> {
-        let Answered { leg, rank, id, output, prefill_usage } = answered;
+        let Answered { leg, rank, id, output, prefill_usage, is_appended } = answered;
         let job = &self.job;
         let ids = job.rewrite_of(&id);
         if let Output::Whole(mut reply) = output {
@@ -268,7 +268,15 @@ impl Driver {
             PrefillResult::Awaited(receiver)
         });
         let upstream = job.upstream.clone();
-        let source = Source { upstream, route: job.request.route, rank, ids, prefill, lease };
+        let source = Source {
+            upstream,
+            route: job.request.route,
+            rank,
+            ids,
+            prefill,
+            lease,
+            reports_usage: is_appended,
+        };
         Some(relay(source, stream, &job.config.settings))
     }
 }

@@ -15,7 +15,7 @@ use super::{Answer, EventBatch, StreamState, Upstream};
 use crate::config::Settings;
 use crate::moriio::{HandoffError, Role};
 use crate::openai::sse::{self, Event, Kind};
-use crate::openai::{IdRewrite, PrefillUsage, Route};
+use crate::openai::{IdRewrite, PrefillUsage, PromptUsage, Route};
 use crate::placement::StreamLease;
 use crate::request::{Break, LegError};
 use crate::schedule::RankRef;
@@ -34,6 +34,8 @@ pub struct Source {
     pub prefill: PrefillResult,
     /// `None` for a stream that generates nothing.
     pub lease: Option<StreamLease>,
+    /// The scheduler waits to hear how much of the prompt was cached.
+    pub reports_usage: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -165,6 +167,12 @@ impl Relay {
         };
         if batch.outputs > 0 {
             self.last_output = Instant::now();
+        }
+        if self.source.reports_usage
+            && let Some(usage) = PromptUsage::in_events(&batch.bytes)
+        {
+            self.source.reports_usage = false;
+            self.source.lease.iter().for_each(|lease| lease.report_usage(usage));
         }
         let needs_prefill = || match batch.state {
             StreamState::Continues => PrefillUsage::is_mentioned(&batch.bytes),
