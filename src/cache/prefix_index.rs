@@ -12,6 +12,10 @@ use crate::openai::{Prompt, bytes_in};
 const DEFAULT_CAPACITY_TOKENS: u64 = 1 << 19;
 /// Makes a table of 4 MiB, whatever an engine claims.
 const LARGEST_CAPACITY_TOKENS: u64 = 1 << 23;
+/// One reply moves the point of forgetting by one of this many parts of the capacity.
+const CORRECTION_STEPS: u32 = 32;
+/// A miss can have other causes than eviction, so a quarter of the capacity is always counted on.
+const LEAST_TRUSTED_PART: u32 = 4;
 const WAYS: usize = 8;
 /// The smallest entry is 40 to 64 tokens, so a bucket holds two or three at most on average, and
 /// seldom overflows.
@@ -70,6 +74,8 @@ pub struct PrefixIndex {
     /// Empty until the first prompt.
     buckets: Vec<Bucket>,
     capacity: u32,
+    /// The oldest part of the capacity, in which the engine has turned out not to have its entries.
+    doubted: u32,
     /// It wraps, long after every entry of its last round has been overwritten.
     clock: u32,
 }
@@ -82,10 +88,21 @@ impl PrefixIndex {
     fn contains(&self, block: u64) -> bool {
         let (index, tag) = self.place(block);
         self.buckets.get(index).is_some_and(|bucket| {
-            bucket
-                .find(tag)
-                .is_some_and(|way| self.clock.wrapping_sub(bucket.stamps[way]) < self.capacity)
+            bucket.find(tag).is_some_and(|way| {
+                self.clock.wrapping_sub(bucket.stamps[way]) < self.capacity - self.doubted
+            })
         })
+    }
+
+    /// Forgets a little sooner, as the engine lacked a prefix that was present here.
+    pub fn shorten(&mut self) {
+        let most = self.capacity - self.capacity / LEAST_TRUSTED_PART;
+        self.doubted = (self.doubted + self.capacity / CORRECTION_STEPS).min(most);
+    }
+
+    /// Forgets a little later, as the engine had a prefix that was no longer present here.
+    pub fn lengthen(&mut self) {
+        self.doubted = self.doubted.saturating_sub(self.capacity / CORRECTION_STEPS);
     }
 
     /// How many leading blocks are present.
@@ -110,7 +127,7 @@ impl PrefixIndex {
         let capacity = capacity(capacity_tokens);
         if u64::from(self.capacity) != capacity && !prompt.blocks.is_empty() {
             let buckets = vec![Bucket::default(); capacity.div_ceil(TOKENS_PER_BUCKET) as usize];
-            *self = Self { buckets, capacity: capacity as u32, clock: 0 };
+            *self = Self { buckets, capacity: capacity as u32, doubted: 0, clock: 0 };
         }
         let tokens_per_byte = prompt.tokens as f32 / prompt.length.max(1) as f32;
         // Using a block again pushes out only the share of the cache that was newer than it.

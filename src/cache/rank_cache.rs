@@ -91,10 +91,16 @@ impl RankCache {
     }
 
     /// Learns from a reply. Both arguments are shares of its prompt, from 0 to 1: the part that
-    /// the rank once had and the index had forgotten, and the part that the engine found cached.
+    /// the rank once had and the index had forgotten, which starts where the index's match ended,
+    /// and the part that the engine found cached.
     pub fn record_hit(&mut self, forgotten: Range<f64>, cached: f64) {
         let width = forgotten.end - forgotten.start;
-        if width >= LEAST_TELLING_SHARE && cached.is_finite() {
+        if cached <= forgotten.start - LEAST_TELLING_SHARE {
+            self.index.shorten();
+        } else if cached >= forgotten.start + LEAST_TELLING_SHARE {
+            self.index.lengthen();
+        }
+        if width >= LEAST_TELLING_SHARE {
             let held = ((cached - forgotten.start) / width).clamp(0.0, 1.0);
             let retention = self.retention.get_or_insert(FIRST_RETENTION);
             *retention += RETENTION_WEIGHT * (held - *retention);

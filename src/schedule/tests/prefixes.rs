@@ -67,3 +67,51 @@ fn a_prefix_that_everyone_shares_spreads_over_a_large_pool() {
     }
     assert!(counts.iter().all(|count| (5..=20).contains(count)), "{counts:?}");
 }
+
+#[test]
+fn a_prefill_that_holds_less_than_it_says_is_believed_less_until_it_shows_more() {
+    let mut rig = Rig::new(Policy::CacheAware, 1, 1);
+    let mut seeds = 0..;
+    // A prompt comes back after five others, and eight fit the default capacity.
+    let mut is_hit_expected = |cached| {
+        let prompts: Vec<_> = seeds.by_ref().take(6).map(|x| demand_for(text(x, 304))).collect();
+        prompts.iter().for_each(|demand| drop(rig.serve(demand)));
+        let placement = rig.place(&prompts[0]);
+        let usage = PromptUsage { tokens: Some(65_536), cached: Some(cached) };
+        rig.report(placement.ticket, Progress::Prefilled(usage));
+        rig.report(placement.ticket, Progress::Cancelled);
+        placement.expected_hit_tokens > 65_000
+    };
+    let [first, .., last] = [0; 16].map(&mut is_hit_expected);
+    assert!(first && !last);
+    let [first, .., last] = [65_536; 16].map(&mut is_hit_expected);
+    assert!(!first && last);
+}
+
+#[test]
+fn no_hit_is_expected_of_a_prefill_whose_prefix_caching_is_off() {
+    let mut rig = Rig::new(Policy::CacheAware, 1, 1);
+    let mut prefill = instance(1, Role::Prefill, 1);
+    prefill.profile.capacity.is_prefix_caching_off = true;
+    rig.add(prefill);
+    let hits = [(); 2].map(|()| rig.serve(&demand_for(text(0, 100))).expected_hit_tokens);
+    assert_eq!(hits, [0, 0]);
+}
+
+#[test]
+fn a_long_prefix_is_waited_for_while_its_rank_works_and_not_once_that_hangs() {
+    let mut rig = Rig::new(Policy::CacheAware, 2, 1);
+    let turn = |ending, blocks| demand_for([text(0, 400), text(ending, blocks)].concat());
+    let first = rig.place(&turn(1, 1));
+    rig.pass(10_000);
+    rig.finish(first.ticket);
+    // At 9,000 tokens a second this takes 30 s, and it closes the rank.
+    let pin = Some(Pin::Pair { prefill: rig.rank(1, prefill_of(&first)), decode: rig.rank(2, 0) });
+    rig.place(&Demand { pin: pin.clone(), ..demand(270_000) });
+    rig.place(&Demand { pin, ..demand(200_000) });
+    rig.enqueue(&turn(2, 4));
+    rig.pass(29_000);
+    assert!(rig.poll().is_empty());
+    rig.pass(60_000);
+    assert_ne!(prefill_of(&rig.poll()[0]), prefill_of(&first));
+}
