@@ -85,7 +85,7 @@ impl Appends {
     }
 
     pub fn record_append(&mut self, append: &Append, took: Duration) {
-        self.latency.get_or_insert(append.latency.as_guess()).record(append.work, took);
+        self.latency.get_or_insert(append.latency).record(append.work, took);
     }
 
     pub fn record_handoff(&mut self, tokens: u64, took: Duration) {
@@ -156,12 +156,16 @@ impl<'a> FleetView<'a> {
     ) -> Result<Append, Reason> {
         let prefill = self.best_offer(demand, matches, affinity).ok_or(Reason::NewPrompt)?;
         let appends = &decode.load.appends;
-        // Both roles run one model, so the prefill's costs serve until the decode has shown its own.
-        let latency = appends.latency.unwrap_or(prefill.latency);
         let nothing_new = PromptWork::cached(work.tokens);
-        let handoff = appends.handoff.unwrap_or(latency).seconds(nothing_new);
+        // Both roles run one model, so the prefill's costs serve until the decode has shown its own.
+        let handoff_costs = appends.handoff.unwrap_or(prefill.latency);
+        let latency = appends.latency.unwrap_or(handoff_costs.with_compute_of(&prefill.latency));
+        let handoff = handoff_costs.seconds(nothing_new);
+        // A hand-off does all that an append does before it computes, and moves the KV too.
+        let overhead = latency.seconds(nothing_new).min(handoff);
+        let compute = latency.compute_seconds(work);
         let wait = appends.wait(self.now);
-        let alone = wait + latency.seconds(work);
+        let alone = wait + overhead + compute;
         let paired = prefill.seconds.max(wait) + handoff;
         // Prefill will lack these tokens, and has to compute them if a later turn needs a pair.
         let stale = appends.forced_share * prefill.latency.compute_seconds(work);
@@ -170,12 +174,11 @@ impl<'a> FleetView<'a> {
             return Err(Reason::PairIsSooner);
         }
 
-        // A READ decode's whole batch stands still while it reads. Both times include tokenizing.
+        // A READ decode's whole batch stands still while it reads.
         let stall = match decode.at.instance.registration.mode {
-            Mode::Read => (handoff - latency.seconds(nothing_new)).max(0.0),
+            Mode::Read => handoff - overhead,
             Mode::Write => 0.0,
         };
-        let compute = latency.compute_seconds(work);
         let delay = if decode.load.sequences() > 0 { compute - stall } else { 0.0 };
         // Hand-offs wait behind it, and expire. Only a stream can be given up if the guess is wrong.
         let limits = self.options.decode;

@@ -68,9 +68,11 @@ impl Latency {
         self.parts(work)[2..].iter().sum()
     }
 
-    /// The same costs, as a starting point for another rank.
-    pub fn as_guess(&self) -> Self {
-        Self { samples: 0, ..*self }
+    /// These costs of a request, with `other`'s costs of computing. They count as settled.
+    pub fn with_compute_of(&self, other: &Self) -> Self {
+        let [request, token, ..] = self.costs;
+        let [.., computed, context] = other.costs;
+        Self { costs: [request, token, computed, context], samples: SAMPLES_TO_SETTLE }
     }
 
     /// Each cost takes the blame for its share of the prediction. The first replies move all
