@@ -22,7 +22,9 @@ fn cache_config(spec: &Spec) -> String {
         24.. => format!("kv_cache_size_tokens=\"{}\",", spec.kv_tokens),
         _ => String::new(),
     };
-    format!("vllm:cache_config_info{{block_size=\"16\",{stated}num_gpu_blocks=\"{blocks}\"}} 1.0\n")
+    let caches = if spec.caches_prefixes { "True" } else { "False" };
+    let labels = format!("block_size=\"16\",enable_prefix_caching=\"{caches}\",{stated}");
+    format!("vllm:cache_config_info{{{labels}num_gpu_blocks=\"{blocks}\"}} 1.0\n")
 }
 
 /// Every rank shows the whole instance's figures.
@@ -33,11 +35,14 @@ fn metrics(life: &Life) -> String {
     let waiting = life.waiting.load(Relaxed);
     let deferred = life.deferred_for_others.load(Relaxed);
     let unscheduled = waiting + life.tokenizing.load(Relaxed);
+    let cache = life.prefix_cache.lock();
     let figures = [
         ("num_requests_waiting{", waiting + deferred),
         ("num_requests_waiting_by_reason{reason=\"deferred\",", deferred),
         ("num_requests_running{", life.running.load(Relaxed).saturating_sub(unscheduled)),
         ("generation_tokens_total{", life.generated.load(Relaxed)),
+        ("prefix_cache_queries_total{", cache.queries),
+        ("prefix_cache_hits_total{", cache.hits),
     ];
     let speculation = life.spec.speculates.then_some("vllm:spec_decode_num_drafts_total 0.0\n");
     let lines = |rank| figures.map(|(name, n)| format!("vllm:{name}engine=\"{rank}\"}} {n}.0\n"));
@@ -84,7 +89,9 @@ pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<R
     let spec = &life.spec;
     let json = |value: Value| Json(value).into_response();
     Ok(match leg.path.as_str() {
-        "/health" | "/start_profile" | "/stop_profile" | "/reset_prefix_cache" => {
+        "/health" | "/start_profile" | "/stop_profile" => StatusCode::OK.into_response(),
+        "/reset_prefix_cache" => {
+            life.prefix_cache.lock().clear();
             StatusCode::OK.into_response()
         }
         "/metrics" => metrics(&life).into_response(),

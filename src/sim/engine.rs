@@ -17,6 +17,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
 
+use super::prefix_cache::PrefixCache;
 use super::{Fabric, Spec, api, sockets};
 
 const REMEMBERED_LEGS: usize = 512;
@@ -67,6 +68,7 @@ pub struct Life {
     pub faults: Mutex<VecDeque<Fault>>,
     pub legs: Mutex<VecDeque<ReceivedRequest>>,
     pub stored: Mutex<VecDeque<Value>>,
+    pub prefix_cache: Mutex<PrefixCache>,
     /// While false, nothing is scheduled.
     pub open: watch::Sender<bool>,
     pub pings_stalled: AtomicBool,
@@ -142,6 +144,7 @@ impl Engine {
             faults: Mutex::default(),
             legs: Mutex::default(),
             stored: Mutex::default(),
+            prefix_cache: Mutex::default(),
             open: watch::Sender::new(true),
             pings_stalled: AtomicBool::default(),
             tokenizing: AtomicU64::default(),
@@ -198,6 +201,11 @@ impl Engine {
     pub fn set_adapters(&self, adapters: &[&str]) {
         let adapters = adapters.iter().map(ToString::to_string);
         *self.life.models.lock() = self.spec().models.iter().cloned().chain(adapters).collect();
+    }
+
+    /// As when other senders' prompts have evicted all of it.
+    pub fn evict_prefixes(&self) {
+        self.life.prefix_cache.lock().clear();
     }
 
     pub fn stall_pings(&self) {

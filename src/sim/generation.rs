@@ -115,12 +115,15 @@ impl Generation {
         }
         let by_length = self.ends_by_length() && !self.envelope.aborted;
         if let (Some(transfer), Some(kv)) = (&mut self.transfer, self.kv) {
-            echo = transfer.finish(kv, by_length, self.fault);
+            echo = transfer.finish(kv, by_length, self.envelope.cached_tokens, self.fault);
         }
         if let Some(Fault::LateReply(delay)) = self.fault {
             tokio::time::sleep(delay).await;
         }
         let mut reply = self.envelope.whole(&answer, echo);
+        if self.envelope.api == Api::Chat && self.leg.body["return_token_ids"] == true {
+            reply["prompt_token_ids"] = text::tokenize(&self.leg.body["messages"]);
+        }
         if self.life.spec.reply_padding > 0 {
             reply["padding"] = "x".repeat(self.life.spec.reply_padding).into();
         }
@@ -156,6 +159,9 @@ impl Generation {
         }
         let prompts = self.envelope.api.prompts(&self.leg.body);
         let own = prompts.first().map_or(text::GARBAGE, text::kv_of);
+        // A decode caches transferred blocks as it does those that it computes.
+        let cached = prompts.first().filter(|_| spec.caches_prefixes);
+        self.envelope.cached_tokens = cached.map_or(0, |x| life.prefix_cache.lock().admit(x));
         self.kv = Some(match (&mut self.transfer, spec.prefill, spec.read) {
             (Some(transfer), false, _) => {
                 let told =
@@ -168,7 +174,10 @@ impl Generation {
                     // With its one token to compute again, it asks for a second transfer.
                     std::future::pending::<()>().await;
                 }
-                kv
+                let ids = &self.leg.body["kv_transfer_params"]["prompt_token_ids"];
+                let has_other_ids =
+                    !ids.is_null() && prompts.iter().any(|x| text::tokenize(x) != *ids);
+                if has_other_ids { text::GARBAGE } else { kv }
             }
             (None, false, true) if spec.minor <= 32 => text::GARBAGE,
             (None, false, false) if spec.minor <= 31 => std::future::pending().await,

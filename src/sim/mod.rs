@@ -8,6 +8,7 @@ mod connector;
 mod engine;
 mod fabric;
 mod generation;
+mod prefix_cache;
 mod replies;
 mod sockets;
 mod spec;

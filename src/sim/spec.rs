@@ -27,6 +27,8 @@ pub struct Spec {
     pub context_parallel: u64,
     /// A cap on every answer, as `--override-generation-config` sets.
     pub max_new_tokens: u64,
+    /// False is `--no-enable-prefix-caching`.
+    pub caches_prefixes: bool,
     pub speculates: bool,
     pub rust_front_end: bool,
     /// Bytes of logprobs and the like in a reply that is not streamed.
@@ -59,6 +61,7 @@ impl Spec {
             kv_tokens: 16_000_000,
             context_parallel: 1,
             max_new_tokens: u64::MAX,
+            caches_prefixes: true,
             speculates: false,
             rust_front_end: false,
             reply_padding: 0,

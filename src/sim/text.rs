@@ -11,7 +11,7 @@ const WORDS: [&str; 16] = [
     "kelp", "larch", "moss", "north", "oak", "pine",
 ];
 
-fn hash(value: impl Hash) -> u64 {
+pub(super) fn hash(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
@@ -26,6 +26,12 @@ pub(super) fn count_tokens(prompt: &Value) -> u64 {
         Value::Array(ids) if ids.iter().all(Value::is_u64) => ids.len() as u64,
         _ => prompt.to_string().len() as u64 / 4 + 1,
     }
+}
+
+/// Each id stands for four bytes.
+pub fn tokenize(prompt: &Value) -> Value {
+    let id = |bytes: &[u8]| bytes.iter().fold(0, |id, byte| (id * 31 + u32::from(*byte)) % 30_000);
+    prompt.to_string().as_bytes().chunks(4).map(id).collect()
 }
 
 pub(super) fn token(kv: u64, seed: i64, position: u64) -> String {

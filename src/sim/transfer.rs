@@ -149,7 +149,7 @@ impl Transfer {
     }
 
     /// Ends the request normally. Returns the reply's `kv_transfer_params`.
-    pub fn finish(&mut self, kv: u64, by_length: bool, fault: Option<Fault>) -> Value {
+    pub fn finish(&mut self, kv: u64, by_length: bool, cached: u64, fault: Option<Fault>) -> Value {
         self.stage = Stage::Done;
         self.cleanup_id = None;
         let life = &self.life;
@@ -160,7 +160,7 @@ impl Transfer {
         if !life.spec.prefill || !by_length || fault == Some(Fault::NoHandoff) {
             return Value::Null;
         }
-        let mut echo = self.echo();
+        let mut echo = self.echo(cached);
         if fault == Some(Fault::EmptyHandoff) {
             echo["remote_block_ids"] = json!([[]]);
         } else if let Some(own) = nodes.get(life.number)
@@ -172,7 +172,7 @@ impl Transfer {
         echo
     }
 
-    fn echo(&self) -> Value {
+    fn echo(&self, cached_tokens: u64) -> Value {
         let life = &self.life;
         let spec = &self.life.spec;
         let blocks = if spec.minor >= 30 { json!([[life.number]]) } else { json!([life.number]) };
@@ -191,7 +191,7 @@ impl Transfer {
             (28, "remote_dp_size_local", json!(spec.dp_local())),
             (0, "tp_size", json!(spec.tp)),
             (20, "transfer_id", json!(self.id)),
-            (31, "remote_prefill_cached_tokens", json!(0)),
+            (31, "remote_prefill_cached_tokens", json!(cached_tokens)),
             (if spec.spans_tp() { 0 } else { u32::MAX }, "remote_hosts", json!(spec.host_list())),
         ];
         all.into_iter()

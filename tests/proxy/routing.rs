@@ -1,6 +1,7 @@
 //! The policies, as the engines see them.
 
 mod agents;
+mod appends;
 mod media;
 mod policies;
 

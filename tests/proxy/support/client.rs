@@ -64,6 +64,10 @@ impl Answer {
             .into()
     }
 
+    pub fn served_by(&self) -> &str {
+        self.headers["x-moriio-proxy-served-by"].to_str().unwrap()
+    }
+
     /// The reply, or each of its events.
     pub fn chunks(&self) -> Vec<Value> {
         if self.body.starts_with('{') {
