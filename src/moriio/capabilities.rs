@@ -139,6 +139,9 @@ pub struct Capabilities {
     pub transfers_embeds: bool,
     /// Truncation to fit leaves the same prompt whatever the output limit is.
     pub truncates_apart_from_limit: bool,
+    /// A chat's decode leg can carry prefill's token ids, and it checks them, and tokenizes anyway
+    /// for `echo` and media. Some earlier versions take the ids with none of that.
+    pub reuses_prompt_ids: bool,
 }
 
 impl From<Versions> for Capabilities {
@@ -179,6 +182,7 @@ impl From<Versions> for Capabilities {
             generate_route: v.since(29),
             transfers_embeds: v.since(31),
             truncates_apart_from_limit: v.since(33),
+            reuses_prompt_ids: v.since(35),
         }
     }
 }

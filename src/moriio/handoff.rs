@@ -27,9 +27,10 @@ pub struct Handoff {
     pub(super) host: Option<Host>,
     pub(super) hosts: Vec<Host>,
     pub cached_tokens: Option<u64>,
+    pub(super) prompt_ids: Option<Bytes>,
 }
 
-fn names_blocks(ids: &[u8]) -> bool {
+fn is_list_of_ids(ids: &[u8]) -> bool {
     let fits =
         |byte: u8| byte.is_ascii_digit() | (byte <= b' ') | matches!(byte, b',' | b'[' | b']');
     let only_integers = ids.iter().fold(true, |all, byte| all & fits(*byte));
@@ -45,6 +46,11 @@ fn echoed_hosts(echo: &Object) -> Option<Vec<Host>> {
 }
 
 impl Handoff {
+    /// Has decode use the prompt's ids in place of tokenizing it, if they are a list of ids.
+    pub fn add_prompt_ids(&mut self, ids: Option<Bytes>) {
+        self.prompt_ids = ids.filter(|ids| is_list_of_ids(ids));
+    }
+
     pub fn named_hosts(&self) -> impl Iterator<Item = &Host> {
         self.host.iter().chain(&self.hosts)
     }
@@ -62,7 +68,7 @@ impl Handoff {
         dp_size: u32,
     ) -> Result<Self, HandoffError> {
         let echo = params.and_then(|raw| Object::parse(raw).ok()).ok_or(HandoffError::Missing)?;
-        if !echo.get("remote_block_ids").is_some_and(names_blocks) {
+        if !echo.get("remote_block_ids").is_some_and(is_list_of_ids) {
             return Err(HandoffError::NoBlocks);
         }
         if echo.get("remote_engine_id").is_none() {
@@ -86,6 +92,7 @@ impl Handoff {
             host: echo.decode("remote_host"),
             hosts: echoed_hosts(&echo).ok_or(HandoffError::Unusable("remote_hosts"))?,
             cached_tokens: echo.count("remote_prefill_cached_tokens"),
+            prompt_ids: None,
             echo,
         })
     }

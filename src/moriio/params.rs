@@ -103,7 +103,9 @@ pub fn decode_params(
     handoff: Option<&Handoff>,
 ) -> Bytes {
     let blocks = handoff.and_then(|handoff| handoff.echo.get("remote_block_ids"));
-    let mut out = Vec::with_capacity(640 + blocks.map_or(0, <[u8]>::len));
+    let prompt_ids = handoff.and_then(|handoff| handoff.prompt_ids.as_deref());
+    let lists = blocks.into_iter().chain(prompt_ids).map(<[u8]>::len).sum::<usize>();
+    let mut out = Vec::with_capacity(640 + lists);
     out.extend_from_slice(br#"{"do_remote_decode":false,"do_remote_prefill":true,"#);
     out.extend_from_slice(br#""is_request_leader":true,"#);
     let mut withheld: &[&str] = &[];
@@ -117,6 +119,9 @@ pub fn decode_params(
             out.extend_from_slice(member);
             out.push(b',');
         }
+    }
+    if let Some(ids) = prompt_ids {
+        [br#""prompt_token_ids":"#, ids, b","].iter().for_each(|x| out.extend_from_slice(x));
     }
     prefill.finish(transfer, out)
 }

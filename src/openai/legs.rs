@@ -11,8 +11,10 @@ const STEERING_KEYS: [&str; 4] = [PARAMS, "ec_transfer_params", "kv_hints", "dat
 
 #[derive(Debug, Clone)]
 pub enum Leg {
-    /// Holds its `kv_transfer_params`, as do the next two.
+    /// Holds its `kv_transfer_params`, as do the next three.
     Prefill(Bytes),
+    /// A chat's prefill leg whose reply gives the prompt's token ids.
+    PrefillForIds(Bytes),
     Decode(Bytes),
     /// A one-token decode, sent only so that prefill lets go of its blocks.
     Discard(Bytes),
@@ -51,7 +53,7 @@ impl Request {
             let seed = seed.map(|seed| json::number(seed.saturating_add(sample as i128)));
             sampling.extend(seed.map(|seed| ("seed", Some(seed))));
         }
-        let one_token = matches!(leg, Leg::Prefill(_) | Leg::Discard(_));
+        let one_token = matches!(leg, Leg::Prefill(_) | Leg::PrefillForIds(_) | Leg::Discard(_));
         if matches!(leg, Leg::Discard(_)) {
             // Asking decode for prompt logprobs can crash it.
             let unwanted = ["echo", "logprobs", "top_logprobs", "prompt_logprobs"];
@@ -59,7 +61,7 @@ impl Request {
         }
         if one_token {
             // With `echo`, a limit of 0 already runs one step, and keeps its token out of the reply.
-            let keep_limit = self.limit == Some(0) && matches!(leg, Leg::Prefill(_));
+            let keep_limit = self.limit == Some(0) && !matches!(leg, Leg::Discard(_));
             self.limit_to_one_token(keep_limit, &mut sampling);
         }
         let mut edits = match &self.nested {
@@ -72,11 +74,17 @@ impl Request {
         if one_token {
             edits.extend([("stream", Some(literal("false"))), ("stream_options", None)]);
         }
+        if matches!(leg, Leg::PrefillForIds(_)) {
+            edits.push(("return_token_ids", Some(literal("true"))));
+        }
         if let Leg::Plain { previous_response: Some(id) } = &leg {
             edits.push(("previous_response_id", Some(id.clone())));
         }
         let params = match leg {
-            Leg::Prefill(params) | Leg::Decode(params) | Leg::Discard(params) => Some(params),
+            Leg::Prefill(params)
+            | Leg::PrefillForIds(params)
+            | Leg::Decode(params)
+            | Leg::Discard(params) => Some(params),
             Leg::Plain { .. } => None,
         };
         edits.extend(sequence.prompt.clone().map(|prompt| ("prompt", Some(prompt))));

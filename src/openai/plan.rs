@@ -5,6 +5,11 @@ use super::{Request, Route, Sequence, single_instance};
 use crate::error::ApiError;
 use crate::moriio::{Capabilities, Mode, Role};
 
+/// A shorter prompt is tokenized in a few milliseconds.
+const FEWEST_IDS_TO_PASS: u64 = 1024;
+/// Seven digits and a comma.
+const MOST_BYTES_AN_ID: usize = 8;
+
 #[derive(Debug, Clone, Copy)]
 pub struct Engines<'a> {
     pub mode: Mode,
@@ -23,6 +28,8 @@ pub struct Engines<'a> {
 pub enum Plan {
     /// Prefill, check the hand-off, then decode.
     InSequence,
+    /// The same, and decode is given prefill's token ids, so that it need not tokenize again.
+    InSequenceWithIds,
     /// WRITE's two legs together.
     AtOnce,
     /// A plain request to prefill.
@@ -125,6 +132,27 @@ impl Request {
             Some(Obstacle::Invalid(key)) => Err(invalid(key)),
             Some(Obstacle::ShortLimit) | None => Ok(self.order_of_legs(sequence, engines)),
         }
+    }
+
+    /// Whether decode should be given prefill's token ids, if the legs run in sequence.
+    pub fn passes_ids(
+        &self,
+        engines: &Engines,
+        prompt_tokens: u64,
+        max_reply_bytes: usize,
+    ) -> bool {
+        // A tokenizer gives at most one id for each byte, and the ids must not overflow the reply.
+        let ids_fit = || {
+            let messages = self.body.get("messages").unwrap_or_default();
+            let tools = self.body.get("tools").unwrap_or_default();
+            (messages.len() + tools.len()).saturating_mul(MOST_BYTES_AN_ID) <= max_reply_bytes
+        };
+        self.route == Route::Chat
+            && prompt_tokens >= FEWEST_IDS_TO_PASS
+            && engines.decode.reuses_prompt_ids
+            // Given ids, decode does not check the prompt's length, so prefill's check must serve.
+            && engines.same_context
+            && ids_fit()
     }
 
     fn order_of_legs(&self, sequence: &Sequence, engines: &Engines) -> Plan {

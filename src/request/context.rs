@@ -17,6 +17,7 @@ pub struct Rules {
     pub first_token_timeout: Duration,
     pub defer_timeout: Duration,
     pub max_attempts: u32,
+    pub max_reply_bytes: usize,
     pub writes_in_sequence: bool,
 }
 

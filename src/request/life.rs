@@ -7,12 +7,12 @@ use super::failure::LegFailure;
 use super::pair::PairAttempt;
 use super::preflight::{self, OnNo};
 use super::retries::{FailedAttempt, Retries};
-use super::shapes::{self, PREFILL_ALONE, engines, serves_alone};
+use super::shapes::{self, PREFILL_ALONE, choose_plan, engines, serves_alone};
 use super::single::SingleAttempt;
 use super::state::{Assigned, State};
 use super::timer::Timers;
 use super::transfer::{DecodeLeg, Transfer};
-use super::{Action, Answered, Failure, Input, LegError, Note, Output, Unplaced, Work};
+use super::{Action, Answered, Failure, Input, LegError, Note, Output, Unplaced};
 use crate::error::ApiError;
 use crate::openai::{Plan, Prompt, PromptUsage};
 use crate::schedule::{Assignment, Demand, Pin, Placement, Progress};
@@ -133,17 +133,17 @@ impl Life {
         let State::Queued { since } = self.state else {
             return context.report(placement.ticket, Progress::Cancelled);
         };
-        let Work { request, sequence, rules, .. } = context.work;
+        let request = &context.work.request;
         let plan = match &placement.assignment {
             Assignment::Single { rank } => {
                 request.check_survivable(&rank.instance.capabilities).map(|()| Plan::PrefillAlone)
             }
             Assignment::Pair { prefill, decode } => {
-                request.plan(sequence, &engines(&prefill.instance, &decode.instance))
+                let engines = engines(&prefill.instance, &decode.instance);
+                choose_plan(context.work, &engines, placement.prompt_tokens)
             }
         };
         let plan = match plan {
-            Ok(Plan::AtOnce) if rules.writes_in_sequence => Plan::InSequence,
             Ok(plan) => plan,
             Err(error) => {
                 context.report(placement.ticket, Progress::Cancelled);

@@ -114,7 +114,7 @@ impl PairAttempt {
                     self.send_decode(context);
                     context.report(self.transfer.ticket, Progress::DecodeSentEarly);
                 }
-                self.transfer.send_prefill(context);
+                self.transfer.send_prefill(self.plan == Plan::InSequenceWithIds, context);
                 self.stage = PairStage::Prefilling;
             }
             PairStage::ConnectingDecode if self.transfer.has_expired(context) => {

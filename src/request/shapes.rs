@@ -53,6 +53,21 @@ pub(super) fn serves_alone(instance: &Instance) -> bool {
     serves_plain(instance.registration.role, instance.registration.mode, &instance.capabilities)
 }
 
+/// The request's plan for a pair, within what the settings allow.
+pub(super) fn choose_plan(work: &Work, engines: &Engines, tokens: u64) -> Result<Plan, ApiError> {
+    let Work { request, sequence, rules, .. } = work;
+    let plan = request.plan(sequence, engines)?;
+    let in_sequence =
+        plan == Plan::InSequence || (plan == Plan::AtOnce && rules.writes_in_sequence);
+    Ok(match in_sequence {
+        true if request.passes_ids(engines, tokens, rules.max_reply_bytes) => {
+            Plan::InSequenceWithIds
+        }
+        true => Plan::InSequence,
+        false => plan,
+    })
+}
+
 impl PairRule for Request {
     fn allows(&self, prefill: &Instance, decode: &Instance) -> bool {
         // A plan that fails is allowed, so that the client is told why.

@@ -62,6 +62,7 @@ pub(super) struct Transfer {
     pub prefill: PrefillLeg,
     pub decode: DecodeLeg,
     pub timers: Timers,
+    passes_ids: bool,
     began: Instant,
     prefill_sent: Instant,
     /// When the proxy read prefill's reply or failure. Before that, it has no meaning.
@@ -96,6 +97,7 @@ impl Transfer {
             prefill: PrefillLeg::Unsent,
             decode: DecodeLeg::Unsent,
             timers: Timers::default(),
+            passes_ids: false,
             began: context.now,
             prefill_sent: context.now,
             prefill_ended: context.now,
@@ -116,13 +118,15 @@ impl Transfer {
         if let PrefillLeg::HandedOver(prefilled) = &self.prefill { Some(prefilled) } else { None }
     }
 
-    pub fn send_prefill(&mut self, context: &mut Context) {
+    pub fn send_prefill(&mut self, passes_ids: bool, context: &mut Context) {
+        let params = prefill_params(self.id, &side(&self.decode_rank));
+        self.passes_ids = passes_ids;
         context.act(Action::Send {
             leg: self.leg(Role::Prefill),
             to: self.prefill_rank.clone(),
             id: self.prefill_id.clone(),
             sequence: context.work.sequence.clone(),
-            body: Leg::Prefill(prefill_params(self.id, &side(&self.decode_rank))),
+            body: if passes_ids { Leg::PrefillForIds(params) } else { Leg::Prefill(params) },
         });
         self.prefill = PrefillLeg::Running;
         self.prefill_sent = context.now;
@@ -204,7 +208,10 @@ impl Transfer {
         let body = Object::parse(reply.body.clone()).map_err(LegError::NotJson)?;
         let RankRef { instance, rank } = &self.prefill_rank;
         let params = body.shared("kv_transfer_params");
-        let handoff = Handoff::check(params, self.id, *rank, instance.topology.dp_size())?;
+        let mut handoff = Handoff::check(params, self.id, *rank, instance.topology.dp_size())?;
+        if self.passes_ids {
+            handoff.add_prompt_ids(body.shared("prompt_token_ids"));
+        }
         // Decode will dial these hosts, so they are held to the rules for a ping.
         let may_dial = |host: &Host| {
             *host == instance.registration.kv.host

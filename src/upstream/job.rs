@@ -56,6 +56,7 @@ impl Job {
                 first_token_timeout: settings.first_token_timeout_secs.0,
                 defer_timeout: settings.defer_timeout_secs.0,
                 max_attempts: settings.max_attempts.get(),
+                max_reply_bytes: settings.max_payload_size.get(),
                 writes_in_sequence: self.config.writes_in_sequence(),
             },
         }

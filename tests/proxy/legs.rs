@@ -173,3 +173,25 @@ async fn no_field_that_names_an_address_reaches_an_engine() {
     assert_eq!(legs.len(), 5);
     assert!(legs.iter().all(|leg| !leg.body.to_string().contains("smuggled")), "{legs:?}");
 }
+
+#[tokio::test]
+async fn decode_is_given_the_ids_of_a_long_chat_only_where_that_is_safe() {
+    let cases: [(bool, &[&str], u32, usize, bool); 6] = [
+        (READ, &[], 35, 200, true),
+        (WRITE, &["--write-order", "in_sequence"], 35, 200, true),
+        (WRITE, &[], 35, 200, false),
+        (READ, &[], 34, 200, false),
+        (READ, &[], 35, 2, false),
+        (READ, &["--max-payload-size", "10000"], 35, 200, false),
+    ];
+    for (read, args, minor, repeats, is_given) in cases {
+        let fleet = Fleet::of(1, read, args, |spec| spec.minor = minor).await;
+        let messages = json!([{"role": "user", "content": fresh_prompt().repeat(repeats)}]);
+        let answer = fleet.post("/v1/chat/completions", &json!({"messages": messages})).await;
+        assert_eq!(answer.text(), crate::sim::text::expected(&messages, 0, 16));
+        assert!(answer.json()["prompt_token_ids"].is_null());
+        let leg = &fleet.decodes[0].legs()[0].body;
+        let ids = &leg["kv_transfer_params"]["prompt_token_ids"];
+        assert_eq!(ids.is_array(), is_given, "{read} {args:?} {minor} {repeats}");
+    }
+}

@@ -103,6 +103,7 @@ impl Run {
                 first_token_timeout: TIMEOUT,
                 defer_timeout: DEFER_TIMEOUT,
                 max_attempts,
+                max_reply_bytes: usize::MAX,
                 writes_in_sequence: false,
             },
         };
