@@ -1,0 +1,157 @@
+"""Measures how well P/D proxies serve coding agents, by replaying sessions on a modelled fleet.
+
+    benchmarks/run sessions vllm-router-hash ours append-on-decode --trace kv-cache-tester/traces
+
+A name is a proxy, or a rule that is simulated with no proxy. "ours-x2" is two replicas that share
+the requests, and "ours-never" never serves a turn on a decode alone. Each round has other
+sessions, so compare within a round. Exits 1 if a request failed.
+"""
+
+import asyncio
+import itertools
+import sys
+import time
+from argparse import Namespace
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import aiohttp
+from agents import live, offline, trace, workload
+from agents.engine import BLOCK, Clock, Engine, Spec
+from figures import Column, Result, print_results, publish, with_medians
+from procfs import machine_busy
+from rig import POLICIES, Ports, free_ports, parser_for, prepare, proxy_running, scratch_directory
+
+NAMES = (*POLICIES, "ours", "ours-never", "ours-x2", *offline.RULES)
+PREFILL_STEP_TOKENS = 8192
+COLUMNS: list[Column] = [
+    ("TTFT mean s", "ttft_s.mean", 1), ("p50", "ttft_s.p50", 1), ("p90", "ttft_s.p90", 1),
+    ("p99", "ttft_s.p99", 1), ("TPOT mean ms", "tpot_ms.mean", 1), ("p99", "tpot_ms.p99", 1),
+    ("turns/min", "turns_per_min", 1), ("good turns/min", "good_turns_per_min", 1),
+    ("computed / unavoidable", "computed", 1), ("on decode alone %", "alone_percent", 1),
+    ("machine cores", "machine_cores", 1),
+]  # fmt: skip
+
+
+class Fleet:
+    def __init__(self, opts: Namespace, clock: Clock) -> None:
+        def engine(host_tokens: int, step_tokens: int) -> Engine:
+            spec = Spec(opts.kv_tokens, host_tokens, step_tokens, opts.transfer_us / 1e6)
+            return Engine(spec, clock)
+
+        self.opts, self.clock = opts, clock
+        self.prefills = [
+            engine(opts.host_tokens, PREFILL_STEP_TOKENS) for _ in range(opts.prefills)
+        ]
+        self.decodes = [engine(0, opts.decode_step_tokens) for _ in range(opts.decodes)]
+        self.tasks = [asyncio.create_task(one.run()) for one in self.prefills + self.decodes]
+
+    def listen(self, ports: Ports, coarse: bool) -> None:
+        transfers = defaultdict[str, asyncio.Event](asyncio.Event)
+        for port, engine in enumerate(self.prefills + self.decodes, ports.fleet):
+            role = "P" if port in ports.prefill else "D"
+            instance = live.Instance(engine, role, self.opts.mode, port, coarse, transfers)
+            self.tasks.append(asyncio.create_task(instance.run(ports.discovery)))
+
+    async def play(self, serve: workload.Serve, seed: int) -> Result:
+        opts = self.opts
+        run = await workload.play(serve, self.clock, opts.sessions, opts.users, opts.duration, seed)
+        counts = sum((one.counts for one in self.prefills + self.decodes), Counter[str]())
+        run["computed"] = counts["computed"] / max(1, run.pop("unavoidable_tokens"))
+        run["alone_percent"] = 100 * counts["alone"] / max(1, run.pop("turns"))
+        return run
+
+
+async def simulate(rule: str, seed: int, opts: Namespace) -> Result:
+    fleet = Fleet(opts, Clock())
+    router = offline.Router(rule, opts.mode, fleet.prefills, fleet.decodes)
+    return await fleet.play(offline.serve_at_the_limit if rule == "limit" else router.serve, seed)
+
+
+async def measure(name: str, seed: int, ports: Ports, opts: Namespace) -> Result:
+    with (
+        scratch_directory() as scratch,
+        proxy_running(name, ports, scratch, opts) as proxy,
+    ):
+        fleet = Fleet(opts, Clock(opts.speed))
+        fleet.listen(ports, coarse=name == "vllm-router-default")
+        await asyncio.to_thread(proxy.wait_until_ready)
+        await asyncio.sleep(2.5)  # For the rest of the fleet to register and be probed.
+        fronts = itertools.cycle(proxy.fronts)
+        header = opts.session_header or name == "vllm-router-hash"
+        connector = aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(total=opts.duration / opts.speed)
+        async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
+            began, busy = time.monotonic(), machine_busy()
+            run = await fleet.play(lambda turn: live.call(http, next(fronts), turn, header), seed)
+        return run | {"machine_cores": (machine_busy() - busy) / (time.monotonic() - began)}
+
+
+def options() -> Namespace:
+    parser = parser_for(__doc__, base_port=26000, mocks=False)
+    add = parser.add_argument
+    add("names", nargs="+", choices=NAMES, metavar="NAME", help=", ".join(NAMES))
+    add("--trace", type=Path, required=True, help="kv-cache-tester's traces/, or a condensed file")
+    for flag, default, meaning in (
+        ("--users", 144, "sessions at once"),
+        ("--prefills", 4, "instances"),
+        ("--decodes", 4, "instances"),
+        ("--kv-tokens", 3_000_000, "GPU cache of each engine"),
+        ("--host-tokens", 0, "host cache of each prefill, which its metrics do not show"),
+        ("--decode-step-tokens", 512, "a decode's --max-num-batched-tokens"),
+        ("--transfer-us", 1.5, "to move one token's KV"),
+        ("--duration", 900.0, "model seconds"),
+        ("--speed", 10.0, "model seconds in a real one"),
+        ("--seed", 1, "of the first round; it picks the sessions"),
+        ("--rounds", 1, "each with the next seed"),
+    ):
+        add(flag, type=type(default), default=default, help=f"{meaning} ({default})")
+    add("--session-header", action="store_true", help="send X-Session-ID, as to vllm-router-hash")
+    opts = parser.parse_args()
+    for key in (
+        "users",
+        "prefills",
+        "decodes",
+        "decode_step_tokens",
+        "duration",
+        "speed",
+        "rounds",
+    ):
+        if getattr(opts, key) <= 0:
+            parser.error(f"--{key.replace('_', '-')} must be positive")
+    try:
+        opts.sessions = trace.read(opts.trace)
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        parser.error(f"cannot read sessions from {opts.trace}: {error}")
+    if not opts.sessions:
+        parser.error(f"{opts.trace} has no sessions")
+    # Such a turn would wait for ever.
+    longest = max(turn.tokens_in + turn.tokens_out for turns in opts.sessions for turn in turns)
+    if opts.kv_tokens < longest + 2 * BLOCK:
+        parser.error(
+            f"--kv-tokens must be at least {longest + 2 * BLOCK}, to hold the longest turn"
+        )
+    return opts
+
+
+def main() -> int:
+    opts = options()
+    proxies = prepare(opts, [name for name in opts.names if name not in offline.RULES])
+    ports = free_ports(opts.base_port, opts.prefills, opts.decodes)
+    runs: dict[str, list[Result]] = {
+        name: [] for name in opts.names if name in (*proxies, *offline.RULES)
+    }
+    for seed, name in itertools.product(range(opts.seed, opts.seed + opts.rounds), runs):
+        if name in proxies:
+            run = asyncio.run(measure(name, seed, next(ports), opts))
+        else:
+            with asyncio.Runner(loop_factory=offline.VirtualTime) as runner:
+                run = runner.run(simulate(name, seed, opts))
+        runs[name].append(run)
+        print(f"seed {seed} {name} {run['errors'] or ''}", file=sys.stderr)
+    publish({"runs": runs}, lambda: print_results("", COLUMNS, with_medians(runs)), opts.json)
+    return int(any(run["failed"] for rounds in runs.values() for run in rounds))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
