@@ -49,6 +49,8 @@ pub enum Stage {
     /// In WRITE, it waits in the engine while prefill runs.
     Early,
     HandedOff(u64),
+    /// It has no hand-off, so the engine has had it from the start.
+    Appended,
     /// It has given output.
     Running,
     /// Its client has stopped reading, so the engine has probably finished it.
@@ -62,6 +64,7 @@ pub struct DecodeLoad {
     /// Hand-offs whose prefill is done and which have given no output, oldest first.
     pending: BTreeMap<u64, Pending>,
     early: u64,
+    appended: u64,
     running: u64,
     unread: usize,
     handoffs: u64,
@@ -126,6 +129,7 @@ impl DecodeLoad {
             Stage::Counted => {}
             Stage::Unread => self.unread = self.unread.saturating_sub(1),
             Stage::Early => self.early = self.early.saturating_sub(1),
+            Stage::Appended => self.appended = self.appended.saturating_sub(1),
             Stage::Running => self.running = self.running.saturating_sub(1),
             Stage::HandedOff(handoff) => drop(self.pending.remove(&handoff)),
         }
@@ -147,6 +151,11 @@ impl DecodeLoad {
     pub fn sent_early(&mut self) -> Stage {
         self.early += 1;
         Stage::Early
+    }
+
+    pub fn append(&mut self) -> Stage {
+        self.appended += 1;
+        Stage::Appended
     }
 
     pub fn hand_off(&mut self, stage: Stage, pending: Pending) -> Stage {
@@ -205,7 +214,7 @@ impl DecodeLoad {
             return;
         }
         // A leg that is still being tokenized is in neither gauge, and leaves `running` short.
-        let ours = self.running + self.arrived(asked_before).count() as u64;
+        let ours = self.running + self.appended + self.arrived(asked_before).count() as u64;
         if report.waiting == Some(0) && report.running.is_none_or(|running| running >= ours) {
             self.queue_empty = Some(asked_before..read.end);
         }

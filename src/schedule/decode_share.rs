@@ -73,6 +73,7 @@ impl DecodeShare {
             is_timed,
         };
         if append.is_some() {
+            share.stage = rank.load.append();
             share.arrive(&mut rank.load);
         }
         share

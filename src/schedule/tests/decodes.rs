@@ -75,6 +75,8 @@ fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
     };
     let mut load = DecodeLoad::default();
     let legs = [(); 2].map(|()| load.hand_off(Stage::Counted, Pending { since, streamed: false }));
+    // It runs throughout, and must not pass for one of the legs.
+    load.append();
     for (second, waiting, running, work_done, proven, why) in [
         (2, 0, 2, 1, false, "it is the first report"),
         (5, 0, 2, 2, false, "the step may have come while the legs were being tokenized"),
@@ -88,7 +90,7 @@ fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
         let report = RankReport {
             waiting: Some(waiting),
             deferred: 0,
-            running: Some(running),
+            running: Some(running + 1),
             work_done: Some(work_done),
             cache: None,
         };
@@ -112,4 +114,15 @@ fn a_reply_corrects_the_count_of_running_and_queued_prompts_of_its_model_alone()
     let other_model = Demand { model: Some("other".into()), ..demand(1000) };
     let counts = [demand(1000), ids, other_model].map(|demand| rig.serve(&demand).prompt_tokens);
     assert_eq!(counts, [500, 1000, 1000]);
+}
+
+#[test]
+fn an_opening_that_running_requests_share_takes_room_once() {
+    // Each is 10,240 tokens of the opening, and 2,048 of its own.
+    let request = |seed| demand_for([text(0, 88), text(seed, 8)].concat());
+    let mut rig = Rig::with_decode_capacity(1, 40_000);
+    let running: Vec<_> = (1..=5).map(|seed| rig.place(&request(seed)).ticket).collect();
+    running.into_iter().for_each(|ticket| rig.finish(ticket));
+    let unrelated = |seed| demand_for(text(seed, 96));
+    assert_eq!((1..=5).map_while(|seed| rig.try_place(&unrelated(seed))).count(), 3);
 }
