@@ -34,8 +34,8 @@ pub struct Append {
     latency: Latency,
     /// Seconds behind earlier turns.
     wait: f64,
-    /// Seconds that a hand-off would take.
-    handoff: f64,
+    /// Seconds that it can take apart from computing, going by what a pair takes.
+    most_overhead: f64,
     /// Seconds that its other streams lose, beyond what a hand-off would take from them.
     delay: f64,
 }
@@ -47,7 +47,7 @@ impl Append {
 
     /// After this long with no first token, the decode is taken not to have held the turn.
     pub fn patience(&self) -> Duration {
-        let expected = self.wait + self.latency.seconds(self.work).max(self.handoff);
+        let expected = self.wait + self.latency.seconds(self.work).max(self.most_overhead);
         let scaled = Duration::try_from_secs_f64(PATIENCE * expected).unwrap_or_default();
         scaled + FIXED_PATIENCE
     }
@@ -85,7 +85,9 @@ impl Appends {
     }
 
     pub fn record_append(&mut self, append: &Append, took: Duration) {
-        self.latency.get_or_insert(append.latency).record(append.work, took);
+        let latency = self.latency.get_or_insert(append.latency);
+        latency.record(append.work, took);
+        latency.limit_overhead(append.work, append.most_overhead);
     }
 
     pub fn record_handoff(&mut self, tokens: u64, took: Duration) {
@@ -161,8 +163,13 @@ impl<'a> FleetView<'a> {
         let handoff_costs = appends.handoff.unwrap_or(prefill.latency);
         let latency = appends.latency.unwrap_or(handoff_costs.with_compute_of(&prefill.latency));
         let handoff = handoff_costs.seconds(nothing_new);
-        // A hand-off does all that an append does before it computes, and moves the KV too.
-        let overhead = latency.seconds(nothing_new).min(handoff);
+        let mode = decode.at.instance.registration.mode;
+        // A READ hand-off includes tokenizing. A WRITE decode does that while prefill does.
+        let most_overhead = match mode {
+            Mode::Read => handoff,
+            Mode::Write => handoff + prefill.latency.seconds(nothing_new),
+        };
+        let overhead = latency.seconds(nothing_new).min(most_overhead);
         let compute = latency.compute_seconds(work);
         let wait = appends.wait(self.now);
         let alone = wait + overhead + compute;
@@ -175,7 +182,7 @@ impl<'a> FleetView<'a> {
         }
 
         // A READ decode's whole batch stands still while it reads.
-        let stall = match decode.at.instance.registration.mode {
+        let stall = match mode {
             Mode::Read => handoff - overhead,
             Mode::Write => 0.0,
         };
@@ -187,7 +194,7 @@ impl<'a> FleetView<'a> {
             && (demand.shows_first_token || whole_prompt <= limits.longest_stop.as_secs_f64())
             && appends.budget.allows(delay, saving, self.now);
         is_bounded
-            .then_some(Append { work, latency, wait, handoff, delay })
+            .then_some(Append { work, latency, wait, most_overhead, delay })
             .ok_or(Reason::DelayBound)
     }
 }

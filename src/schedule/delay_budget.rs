@@ -2,8 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-/// A stream's time may grow by this share, beyond what hand-offs would have cost it.
-const SHARE_OF_TIME: f64 = 0.1;
+/// The share of a decode's time that appends may take, beyond what hand-offs would have. Slower
+/// streams overlap more, which slows them again, so a token takes up to about a tenth longer.
+const SHARE_OF_TIME: f64 = 1.0 / 16.0;
+/// The share of a stream of the usual length that a burst of appends may add to it.
+const SHARE_OF_A_STREAM: f64 = 1.0 / 8.0;
 /// Seconds. About one step of a decode, which no stream would notice.
 const LEAST_DEPTH: f64 = 0.03;
 /// The seconds that the last second of the budget must save.
@@ -11,8 +14,8 @@ const LAST_PRICE: f64 = 8.0;
 /// The weight of the latest stream in their mean length.
 const WEIGHT: f64 = 1.0 / 32.0;
 
-/// A token bucket of seconds. It holds the share of one stream of the usual length, so it means
-/// the same for any model and hardware.
+/// A token bucket of seconds. Its depth follows the length of streams, so it means the same for any
+/// model and hardware.
 #[derive(Debug, Default)]
 pub struct DelayBudget {
     /// Seconds of delay that had not been made up for, and when that was.
@@ -29,7 +32,7 @@ impl DelayBudget {
     }
 
     fn depth(&self) -> f64 {
-        (SHARE_OF_TIME * self.stream_seconds.unwrap_or(0.0)).max(LEAST_DEPTH)
+        (SHARE_OF_A_STREAM * self.stream_seconds.unwrap_or(0.0)).max(LEAST_DEPTH)
     }
 
     /// Whether to accept `delay` seconds, to save one request `saving` seconds. The emptier the

@@ -7,8 +7,8 @@ use crate::openai::PromptUsage;
 /// Seconds for a request, for each token to tokenize or move, for each to compute, and for each
 /// pair of a computed token and one before it. Only their ratios matter once a reply has come.
 const FIRST_COSTS: [f64; 4] = [0.02, 2e-6, 1e-4, 1e-9];
-/// How much of a prediction's error is put right at once.
-const LEARNING_RATE: f64 = 0.25;
+/// How much of a prediction's error is put right at once, after the first few replies.
+const LEARNING_RATE: f64 = 0.125;
 /// The log of the largest error that is believed, once the costs have settled. A reply can be late
 /// for many reasons that are not its size.
 const LARGEST_ERROR: f64 = 0.7;
@@ -68,14 +68,14 @@ impl Latency {
         self.parts(work)[2..].iter().sum()
     }
 
-    /// These costs of a request, with `other`'s costs of computing. They count as settled.
+    /// These costs of a request, with `other`'s costs of computing.
     pub fn with_compute_of(&self, other: &Self) -> Self {
         let [request, token, ..] = self.costs;
         let [.., computed, context] = other.costs;
-        Self { costs: [request, token, computed, context], samples: SAMPLES_TO_SETTLE }
+        Self { costs: [request, token, computed, context], samples: 1 }
     }
 
-    /// Each cost takes the blame for its share of the prediction. The first replies move all
+    /// Each cost takes the blame for its share of the prediction. The first reply moves all
     /// alike, since hardware and models differ far more in speed than in proportions.
     pub fn record(&mut self, work: PromptWork, took: Duration) {
         let parts = self.parts(work);
@@ -85,11 +85,23 @@ impl Latency {
         if self.samples > SAMPLES_TO_SETTLE {
             error = error.clamp(-LARGEST_ERROR, LARGEST_ERROR);
         }
-        let common = 1.0 / f64::from(self.samples);
+        let step = error * LEARNING_RATE.max(1.0 / f64::from(self.samples));
+        let squares: f64 = parts.iter().map(|part| part * part).sum();
         for ((cost, part), first) in self.costs.iter_mut().zip(parts).zip(FIRST_COSTS) {
-            let own = (1.0 - common) * LEARNING_RATE * part / predicted;
+            let blame = if self.samples == 1 { 1.0 } else { part * predicted / squares };
             // A cost that reached 0 would never be blamed again.
-            *cost = (*cost * (error * (common + own)).exp()).clamp(first * 1e-4, first * 1e4);
+            *cost = (*cost * (step * blame).exp()).clamp(first * 1e-4, first * 1e4);
+        }
+    }
+
+    /// Puts down to computing whatever else `work` is thought to take beyond `seconds`.
+    pub fn limit_overhead(&mut self, work: PromptWork, seconds: f64) {
+        let overhead = self.seconds(PromptWork::cached(work.tokens));
+        if overhead > seconds {
+            let growth = 1.0 + (overhead - seconds) / self.compute_seconds(work);
+            let (others, computing) = self.costs.split_at_mut(2);
+            others.iter_mut().for_each(|cost| *cost *= seconds / overhead);
+            computing.iter_mut().for_each(|cost| *cost *= growth.min(LARGEST_ERROR.exp()));
         }
     }
 

@@ -1,5 +1,6 @@
 //! The scheduler through its public interface, in model time.
 
+mod appends;
 mod batches;
 mod cost;
 mod decodes;

@@ -110,6 +110,8 @@ fn any_order_of_events_frees_each_share_once() {
         Progress::DecodeSentEarly,
         Progress::HandedOff { streamed: true },
         Progress::FirstOutput,
+        Progress::NotHeld,
+        Progress::CacheSpoiled,
         Progress::Unread,
         Progress::Ended(Role::Prefill),
         Progress::Ended(Role::Decode),
