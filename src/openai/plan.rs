@@ -5,8 +5,8 @@ use super::{Request, Route, Sequence, single_instance};
 use crate::error::ApiError;
 use crate::moriio::{Capabilities, Mode, Role};
 
-/// A shorter prompt is tokenized in a few milliseconds.
-const FEWEST_IDS_TO_PASS: u64 = 1024;
+/// A shorter prompt is tokenized in a millisecond or two.
+const FEWEST_IDS_TO_PASS: u64 = 512;
 /// Seven digits and a comma.
 const MOST_BYTES_AN_ID: usize = 8;
 
