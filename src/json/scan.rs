@@ -5,7 +5,9 @@
 
 use std::ops::Range;
 
-use super::masks::{self, WIDTH};
+use fearless_simd::{Level, Simd, dispatch};
+
+use super::masks::{self, StringStops, WIDTH};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum JsonError {
@@ -76,38 +78,65 @@ fn number(text: &[u8], start: usize) -> Scanned {
     Ok(at)
 }
 
-fn block_at(text: &[u8], at: usize) -> Option<&[u8; WIDTH]> {
+fn block_at<const N: usize>(text: &[u8], at: usize) -> Option<&[u8; N]> {
     text.get(at..)?.first_chunk()
 }
 
-fn string(text: &[u8], start: usize) -> Scanned {
-    let mut at = start + 1;
-    while at < text.len() {
-        let base = at;
-        let mut stops = block_at(text, base).map(masks::string_stops).unwrap_or_else(|| {
-            let mut padded = [b' '; WIDTH];
-            padded[..text.len() - base].copy_from_slice(&text[base..]);
-            masks::string_stops(&padded)
-        });
+#[inline]
+fn string(text: &[u8], quote: usize) -> Scanned {
+    let start = quote + 1;
+    // Most strings are keys and keywords, too short to repay the call to wider instructions.
+    if let Some(head) = block_at(text, start)
+        && let Some(end) = dispatch!(Level::baseline(), simd => masks::plain_end(simd, head))
+    {
+        return Ok(start + end + 1);
+    }
+    dispatch!(Level::new(), simd => rest_of_string(simd, text, start))
+}
+
+#[inline(always)]
+fn rest_of_string(simd: impl Simd, text: &[u8], start: usize) -> Scanned {
+    let mut finder = StringStops::default();
+    let mut base = start;
+    while base < text.len() {
+        let mut stops = match block_at(text, base) {
+            Some(block) => finder.next(simd, block),
+            None => {
+                let mut padded = [b' '; WIDTH];
+                padded[..text.len() - base].copy_from_slice(&text[base..]);
+                finder.next(simd, &padded)
+            }
+        };
         while stops != 0 {
             let stop = base + stops.trailing_zeros() as usize;
             stops &= stops - 1;
-            at = match &text[stop..] {
-                // The second byte of an escape.
-                _ if stop < at => continue,
+            match &text[stop..] {
                 [b'"', ..] => return Ok(stop + 1),
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => stop + 2,
-                [b'\\', b'u', a, b, c, d, ..]
-                    if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) =>
-                {
-                    stop + 6
-                }
+                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => {}
+                [b'\\', b'u', a, b, c, d, ..] if all_hex([*a, *b, *c, *d]) => {}
                 _ => return expected("a valid escape sequence", stop),
-            };
+            }
         }
-        at = at.max(base + WIDTH);
+        base += WIDTH;
     }
     expected("a closing quote", text.len())
+}
+
+/// With no early exit, because a branch on digit or letter cannot be predicted.
+#[inline]
+fn all_hex(digits: [u8; 4]) -> bool {
+    digits.iter().fold(true, |all, digit| all & digit.is_ascii_hexdigit())
+}
+
+/// Skips integers of a list by the block, and returns where an element begins.
+#[inline(always)]
+fn skip_integers(simd: impl Simd, text: &[u8], mut at: usize) -> usize {
+    while let Some(block) = block_at(text, at)
+        && let Some(skipped) = masks::last_integer(simd, block)
+    {
+        at += skipped;
+    }
+    at
 }
 
 fn array(
@@ -123,9 +152,7 @@ fn array(
     }
     loop {
         if each.is_none() && text.get(at).is_some_and(u8::is_ascii_digit) {
-            while let Some(skipped) = block_at(text, at).and_then(masks::last_integer) {
-                at += skipped;
-            }
+            at = dispatch!(Level::new(), simd => skip_integers(simd, text, at));
         }
         let end = value(text, at, depth)?;
         if let Some(each) = &mut each {
@@ -183,4 +210,61 @@ pub fn elements(text: &[u8], most: usize) -> Option<Vec<Range<usize>>> {
     };
     text.starts_with(b"[").then(|| array(text, 0, MAX_DEPTH, Some(&mut keep)))?.ok()?;
     Some(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+    use serde::de::IgnoredAny;
+
+    use super::*;
+
+    /// `serde_json` is the oracle, for whether the first string is valid and for where it ends.
+    fn check(text: &str) {
+        let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
+        let end = values.next().unwrap().ok().map(|_| values.byte_offset());
+        let text_bytes = text.as_bytes();
+        assert_eq!(string(text_bytes, 0).ok(), end, "{text:?}");
+        let narrowest = dispatch!(Level::baseline(), simd => rest_of_string(simd, text_bytes, 1));
+        assert_eq!(narrowest.ok(), end, "{text:?}");
+    }
+
+    #[test]
+    fn an_escape_means_the_same_at_every_place_in_a_block() {
+        let endings = ["", "n", "/", "x", "é", "\n", "u09aF", "u123", "ug000", "u000:", "u00\x100"];
+        for before in 0..=2 * WIDTH {
+            for backslashes in [0, 1, 2, 3, 4, WIDTH, WIDTH + 1] {
+                for ending in endings {
+                    let open =
+                        format!("\"{}{}{ending}", "a".repeat(before), "\\".repeat(backslashes));
+                    check(&open);
+                    check(&format!("{open}\""));
+                    check(&format!("{open}\"{}\"", " ".repeat(WIDTH)));
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn every_character_is_judged_in_every_part_of_an_escape() {
+        for x in (0..=u8::MAX).map(char::from) {
+            for part in
+                [format!("{x}"), format!("\\{x}"), format!("\\u{x}000"), format!("\\u000{x}")]
+            {
+                check(&format!("\"{part}\"{}", " ".repeat(WIDTH)));
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(1000) })]
+
+        #[test]
+        fn dense_escapes_are_judged_as_the_oracle_judges(
+            text in r#""([nué]|\\[\\"/bfnrt]|\\u[09afAF]{4}){0,90}[\\"\nu]{0,3}[0n ]{0,70}""#,
+        ) {
+            check(&text);
+        }
+    }
 }
