@@ -61,7 +61,8 @@ fn code_units(simd: impl Simd, block: &[u8; WIDTH]) -> u64 {
     bytes.simd_eq(b'u').to_bitmask() & hex >> 1 & hex >> 2 & hex >> 3 & hex >> 4
 }
 
-/// If `block` is the start of a valid list of plain integers, where the last of them begins.
+/// If `block` is a valid part of a list of plain integers, where the last of them begins. Its first
+/// byte is only context, and its last may yet prove to be a leading zero.
 #[inline(always)]
 pub fn last_integer(simd: impl Simd, block: &[u8; WIDTH]) -> Option<usize> {
     let bytes = u8x64::from_slice(simd, block);
@@ -72,6 +73,6 @@ pub fn last_integer(simd: impl Simd, block: &[u8; WIDTH]) -> Option<usize> {
     let starts = digits & !(digits << 1);
     let misplaced =
         (commas & !(digits << 1)) | (spaces & !(commas << 1)) | (starts & zeros & (digits >> 1));
-    (digits | commas | spaces == u64::MAX && misplaced == 0 && starts > 1)
-        .then(|| starts.ilog2() as usize)
+    let faults = misplaced | !(digits | commas | spaces);
+    (faults <= 1 && starts > 1).then(|| starts.ilog2() as usize)
 }

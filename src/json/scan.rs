@@ -128,15 +128,19 @@ fn all_hex(digits: [u8; 4]) -> bool {
     digits.iter().fold(true, |all, digit| all & digit.is_ascii_hexdigit())
 }
 
-/// Skips integers of a list by the block, and returns where an element begins.
+/// Skips from the integer at `first` by the block, and returns where an element of its list begins.
 #[inline(always)]
-fn skip_integers(simd: impl Simd, text: &[u8], mut at: usize) -> usize {
-    while let Some(block) = block_at(text, at)
-        && let Some(skipped) = masks::last_integer(simd, block)
+fn skip_integers(simd: impl Simd, text: &[u8], first: usize) -> usize {
+    let mut element = first;
+    let mut base = first - 1;
+    while let Some(block) = block_at(text, base)
+        && let Some(last) = masks::last_integer(simd, block)
     {
-        at += skipped;
+        element = base + last;
+        // A fixed step lets the processor start on the next block before this one is judged.
+        base += WIDTH - 2;
     }
-    at
+    element
 }
 
 fn array(
@@ -220,14 +224,24 @@ mod tests {
 
     use super::*;
 
-    /// `serde_json` is the oracle, for whether the first string is valid and for where it ends.
+    /// `serde_json` is the oracle, for whether the first value is valid and for where it ends.
     fn check(text: &str) {
         let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
         let end = values.next().unwrap().ok().map(|_| values.byte_offset());
-        let text_bytes = text.as_bytes();
-        assert_eq!(string(text_bytes, 0).ok(), end, "{text:?}");
-        let narrowest = dispatch!(Level::baseline(), simd => rest_of_string(simd, text_bytes, 1));
-        assert_eq!(narrowest.ok(), end, "{text:?}");
+        assert_eq!(value(text.as_bytes(), 0, MAX_DEPTH).ok(), end, "{text:?}");
+    }
+
+    #[test]
+    fn a_fault_among_integers_is_found_at_every_place_in_a_block() {
+        for filler in ["7,", "10, ", "0,", "1000000,"] {
+            let list = format!("[{}0]", filler.repeat(4 * WIDTH / filler.len()));
+            for at in 1..list.len() {
+                for byte in ["0", "1", ",", " ", ".", "-", "]", "x"] {
+                    check(&[&list[..at], byte, &list[at + 1..]].concat());
+                    check(&[&list[..at], byte, &list[at..]].concat());
+                }
+            }
+        }
     }
 
     #[test]
