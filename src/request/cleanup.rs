@@ -107,6 +107,9 @@ impl Cleanup {
     }
 
     fn on_decode_ended(&mut self, result: &Result<Output, LegError>, context: &mut Context) {
+        if let Err(error) = result {
+            self.transfer.check_for_misread(error, context);
+        }
         match self.stage {
             CleanupStage::ConnectingDiscard => {
                 self.discard_at.pop();

@@ -260,8 +260,10 @@ impl Life {
         let prefill_serves_alone = transfer.is_some_and(|x| serves_alone(&x.prefill_rank.instance));
         let decode_overdue = transfer.is_some_and(|transfer| transfer.prefilled().is_some())
             && matches!(failure.error, LegError::Late(_) | LegError::TimedOut(_));
-        if let Some(transfer) = transfer.filter(|x| x.may_have_spoiled_decode(&failure)) {
-            context.report(transfer.ticket, Progress::CacheSpoiled);
+        if let Some(transfer) =
+            transfer.filter(|x| x.decode_rank.instance.id == failure.at.instance.id)
+        {
+            transfer.check_for_misread(&failure.error, context);
         }
         self.abandon(if decode_overdue { Cause::DecodeOverdue } else { Cause::Ended }, context);
         // An adapter that cannot be loaded gives a 500 on every engine, and that is no fault of theirs.

@@ -92,7 +92,7 @@ impl Retries {
         let has_somewhere_to_go = match demand.pin {
             // A pin is there to learn how those very ranks do.
             Some(_) => matches!(error, LegError::Stale),
-            // A turn that the proxy gave up may wait for a pair, as any new request does.
+            // The proxy itself gave this turn up, so it waits for a pair if there is none now.
             None => matches!(error, LegError::NotHeld) || context.surroundings.can_serve(demand),
         };
         let allowed = retry != Retry::Never

@@ -10,7 +10,7 @@ pub enum Timer {
     WatchPrefill,
     /// `first_token_timeout_secs` is over, unless the engine has shown work since.
     FirstOutput,
-    /// An appended turn should long have had its first token, if its decode had held it.
+    /// An appended turn is far later than its decode should have been with it.
     AppendPatience,
     /// Prefill is about to free a READ hand-off's blocks.
     HandOffExpiry,

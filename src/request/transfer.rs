@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 
 use super::context::Context;
-use super::failure::{Lateness, LegFailure};
+use super::failure::Lateness;
 use super::timer::{Timer, Timers};
 use super::{Action, LegError, LegId, Note, Output, Reply};
 use crate::json::Object;
@@ -171,14 +171,15 @@ impl Transfer {
 
     /// A READ decode caches a prompt's blocks before it reads them. So a read that came too late
     /// or broke down can leave wrong KV there, which a turn with no hand-off would use.
-    pub fn may_have_spoiled_decode(&self, failure: &LegFailure) -> bool {
-        let is_decodes = failure.at.instance.id == self.decode_rank.instance.id;
-        let may_have_misread = match &failure.error {
+    pub fn check_for_misread(&self, decodes_error: &LegError, context: &mut Context) {
+        let may_have_misread = match decodes_error {
             LegError::Late(lateness) => *lateness == Lateness::Unwatched,
-            LegError::Status(_) => failure.error.blame().is_some(),
+            LegError::Status(_) => decodes_error.blame().is_some(),
             _ => false,
         };
-        self.mode() == Mode::Read && is_decodes && may_have_misread
+        if self.mode() == Mode::Read && may_have_misread {
+            context.report(self.ticket, Progress::CacheSpoiled);
+        }
     }
 
     /// The id and `kv_transfer_params` of a decode leg to `decode`.
