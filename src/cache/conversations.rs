@@ -30,10 +30,12 @@ pub struct Answered {
     number: u32,
     /// The hash of its last whole block.
     pub end: u64,
+    blocks: u32,
     whole: u64,
     length: u64,
     /// The blocks that it shared with the prompt before it.
     branch: u32,
+    origin: u32,
     steps: u8,
     /// The engine's tokens to one nominal token of it, if a reply said.
     token_scale: Option<f32>,
@@ -49,6 +51,8 @@ pub struct History {
     pub shared: usize,
     /// How often the point of leaving has moved on, less how often it has not.
     steps: u8,
+    /// The point of leaving before it first moved on. Any other request may share this much.
+    origin: u32,
     /// The decode rank that last answered its session.
     session_decode: Option<u32>,
     /// The engine's tokens to one nominal token, of this prompt or of one that is mostly the same.
@@ -67,7 +71,8 @@ impl History {
 
     /// The decode rank that its conversation or its session is on.
     pub fn decode(&self) -> Option<u32> {
-        self.last_turn().map(|turn| turn.decode).or(self.session_decode)
+        let last_turns = self.last_turn().map(|turn| turn.decode);
+        if self.is_returning_turn() { last_turns } else { self.session_decode.or(last_turns) }
     }
 }
 
@@ -76,6 +81,7 @@ impl Answered {
         let is_longer = prompt.length > self.length;
         let further = (self.steps + 1).min(MOST_STEPS);
         let steps = match shared.cmp(&(self.branch as usize)) {
+            _ if shared <= self.origin as usize => 0,
             std::cmp::Ordering::Greater if is_longer => further,
             // A short turn can end within the block in which the last one did.
             std::cmp::Ordering::Equal if is_longer => self.steps,
@@ -116,16 +122,23 @@ impl Conversations {
         text: Option<&PromptText>,
         session: Option<u64>,
     ) -> History {
-        let session_decode = session.and_then(|session| self.get(session)).map(|x| x.decode);
+        let of_session = session.and_then(|session| self.get(session));
+        let session_decode = of_session.map(|x| x.decode);
         let mut lengths = (FEWEST_BLOCKS..=prompt.blocks.len()).rev().take(BLOCKS_SEARCHED);
         let found = lengths.find_map(|shared| Some((self.get(prompt.blocks[shared - 1])?, shared)));
         let Some((earlier, shared)) = found else {
             return History { session_decode, ..History::default() };
         };
+        // Short first turns after one system prompt end in the same block, and only the last is filed.
+        let ends_there =
+            |x: &Answered| x.blocks as usize == shared && x.end == prompt.blocks[shared - 1];
+        let earlier = of_session.filter(ends_there).unwrap_or(earlier);
+        let steps = earlier.steps_to(prompt, shared, text);
         History {
             earlier: Some(earlier),
             shared,
-            steps: earlier.steps_to(prompt, shared, text),
+            steps,
+            origin: if steps == 0 || earlier.steps == 0 { shared as u32 } else { earlier.origin },
             session_decode,
             token_scale: earlier.token_scale.filter(|_| 2 * shared >= prompt.blocks.len()),
         }
@@ -141,9 +154,11 @@ impl Conversations {
         let answered = Answered {
             number,
             end: prompt.blocks.last().copied().unwrap_or_default(),
+            blocks: prompt.blocks.len() as u32,
             whole: prompt.whole,
             length: prompt.length,
             branch: history.shared as u32,
+            origin: history.origin,
             steps: history.steps,
             token_scale: history.token_scale,
             decode,

@@ -125,7 +125,7 @@ pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
         session: session.unwrap_or(prompt.whole),
         conversation: *conversation,
         prompt,
-        text: Some(PromptText { request: request.clone(), sequence: sequence.clone() }),
+        text: PromptText::of(request, sequence),
         output_tokens: request.limit.map_or(DEFAULT_EXPECTED_OUTPUT, expected_output),
         shows_first_token: request.shows_first_token(),
         shapes: if wants_pair { PAIR_IF_ABLE } else { PREFILL_IF_ABLE },

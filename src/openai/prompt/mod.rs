@@ -22,6 +22,9 @@ const BLOCK_BYTES: usize = 1024;
 /// an attachment, so its size alone would not bound the work.
 const MOST_HASHED_BYTES: usize = 64 << 20;
 
+/// The scheduler reads a prompt again while it holds its lock, and this takes under a millisecond.
+const MOST_BYTES_READ_AGAIN: usize = 2 << 20;
+
 /// What a prompt's count of tokens was taken from.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Basis {
@@ -76,11 +79,26 @@ impl Prompt {
 /// A prompt that can be read again.
 #[derive(Debug, Clone)]
 pub struct PromptText {
-    pub request: Arc<Request>,
-    pub sequence: Sequence,
+    request: Arc<Request>,
+    sequence: Sequence,
 }
 
 impl PromptText {
+    /// `None` for a request that is not to be taken for a turn only because it extends another.
+    pub fn of(request: &Arc<Request>, sequence: &Sequence) -> Option<Self> {
+        let body = &request.body;
+        let size = |key: &&str| body.get(key).map_or(0, <[u8]>::len);
+        let bytes: usize = request.route.prompt_keys().iter().map(size).sum();
+        // With one seed, `vllm bench serve` makes each prompt a prefix of its fellow in a run with
+        // longer ones. It sets `ignore_eos`, and sends a lone text or message.
+        let has_history = || {
+            body.get("messages").is_some_and(|x| json::elements(x, 2).is_some_and(|x| x.len() > 1))
+        };
+        let is_synthetic = body.get("ignore_eos") == Some(b"true") && !has_history();
+        let text = || Self { request: request.clone(), sequence: sequence.clone() };
+        (bytes <= MOST_BYTES_READ_AGAIN && !is_synthetic).then(text)
+    }
+
     /// The `whole` of the prompt that is this one's first `length` bytes.
     pub fn hash_of_first(&self, length: u64) -> u64 {
         self.request.hash_prompt(&self.sequence, length as usize).whole
@@ -107,6 +125,8 @@ impl Request {
         if let Some(kept) = self.kept_tokens().filter(|kept| *kept < prompt.nominal_tokens) {
             prompt.nominal_tokens = kept;
             prompt.basis = Basis::Exact;
+            // vLLM keeps the end, so what it computes does not start as this does.
+            prompt.blocks = Arc::default();
         }
         prompt.nominal_tokens = prompt.nominal_tokens.max(1);
         prompt.tokens = prompt.nominal_tokens;

@@ -82,7 +82,8 @@ async fn a_returning_turn_skips_prefill_on_every_route() {
 
 #[tokio::test]
 async fn a_turn_stays_with_its_decode_and_gets_a_pair_where_it_may_not_be_appended() {
-    let cases: [(bool, &[&str], fn(&mut Spec)); 4] = [
+    type Edit = fn(&mut Spec);
+    let cases: [(bool, &[&str], Edit); 4] = [
         (READ, &["--append-on-decode", "never"], |_| ()),
         (READ, &[], |spec| spec.minor = 32),
         (WRITE, &[], |spec| spec.minor = 31),
@@ -116,6 +117,14 @@ async fn what_evaluations_and_benchmarks_send_gets_a_pair() {
     for prompt in prompts {
         let answer = fleet.complete(&completion(json!({"prompt": prompt}))).await;
         assert_eq!(answer.served_by(), "pair", "{} bytes", prompt.len());
+    }
+    // Two runs of a random benchmark with one seed, and turns that are cut to their last tokens.
+    for setting in [json!({"ignore_eos": true}), json!({"truncate_prompt_tokens": 2000})] {
+        let text = words(30_000);
+        for prompt in [&text[..24_000], &text] {
+            let request = merged(completion(json!({"prompt": prompt})), setting.clone());
+            assert_eq!(fleet.complete(&request).await.served_by(), "pair", "{setting}");
+        }
     }
     let scoring = completion(json!({"echo": true, "logprobs": 1, "max_tokens": 1}));
     assert_eq!(fleet.complete(&scoring).await.served_by(), "prefill");
@@ -161,5 +170,22 @@ async fn a_session_header_keeps_unrelated_prompts_on_one_decode() {
             Answer::to(request.header(header, &session)).await.text();
         }
         assert!(fleet.decodes.iter().all(|decode| decode.legs().len() % 3 == 0), "{header}");
+    }
+}
+
+#[tokio::test]
+async fn a_session_header_tells_apart_short_tasks_that_follow_one_system_prompt() {
+    let fleet = Fleet::of(2, READ, &[], slow).await;
+    let system = fresh_prompt().repeat(500);
+    let mut prompts = [(); 4].map(|()| system.clone());
+    for shape in ["pair", "decode"] {
+        for (session, prompt) in prompts.iter_mut().enumerate() {
+            *prompt += &fresh_prompt()[..12];
+            let request = fleet.request("/v1/completions", &completion(json!({"prompt": prompt})));
+            assert_eq!(
+                Answer::to(request.header("X-Session-ID", session)).await.served_by(),
+                shape
+            );
+        }
     }
 }
