@@ -15,9 +15,15 @@ const AGEING: f64 = 1.0;
 /// How far down a queue to look for a request that suits an open rank.
 const LOOK_AHEAD: usize = 64;
 
-/// How a look down one queue ended.
-enum Finding {
-    Ready { ticket: Ticket, affinity: Affinity, chosen: Chosen },
+/// A queued request that can go.
+struct Ready {
+    ticket: Ticket,
+    affinity: Affinity,
+    chosen: Chosen,
+}
+
+/// Why no request of a queue can go.
+enum Blocked {
     LacksDecode,
     AllWaitForPrefill,
 }
@@ -48,7 +54,7 @@ impl Scheduler {
         let is_first = demand.retry || self.queues.get(&id).is_none();
         let choice = if is_first {
             Some(view.choose(demand, &history, &matches, affinity, now, &mut rng))
-        } else if self.queues.lacks_decode() {
+        } else if self.queues.lacks_decode(&id) {
             None
         } else {
             // Those in the queue wait for a prefill, which an appended turn takes nothing from.
@@ -119,15 +125,15 @@ impl Scheduler {
 
     fn place_next(&mut self, id: &QueueId, now: Instant) -> Option<Placement> {
         let finding = self.look_down(id, now)?;
-        self.queues.set_lacks_decode(id, matches!(finding, Finding::LacksDecode));
-        let Finding::Ready { ticket, affinity, chosen } = finding else { return None };
+        self.queues.set_lacks_decode(id, matches!(finding, Err(Blocked::LacksDecode)));
+        let Ready { ticket, affinity, chosen } = finding.ok()?;
         self.queues.get_mut(id)?.moved = Some(now);
         let waiter = self.queues.remove(ticket)?;
         self.place(ticket, &waiter.demand, waiter.history, affinity, chosen, now)
     }
 
     /// Finds the first request of a queue that can go. `None` if no prefill is open to any.
-    fn look_down(&mut self, id: &QueueId, now: Instant) -> Option<Finding> {
+    fn look_down(&mut self, id: &QueueId, now: Instant) -> Option<Result<Ready, Blocked>> {
         let mut rng = self.rng.fork();
         // A burst is queued before any reply has told how the model counts.
         let scale = self.token_scales.get(&id.model);
@@ -139,7 +145,7 @@ impl Scheduler {
         view.least_window = view.least_window.max(queue.surplus_per_rank(ranks));
         let opening = view.best_opening()?;
 
-        let mut finding = Finding::AllWaitForPrefill;
+        let mut finding = Err(Blocked::AllWaitForPrefill);
         let mut refreshed = Vec::new();
         for (key, waiter) in queue.waiters.iter().take(LOOK_AHEAD) {
             let demand = &waiter.demand;
@@ -158,12 +164,12 @@ impl Scheduler {
                     &mut rng,
                 ) {
                     Choice::Go(chosen) => {
-                        finding = Finding::Ready { ticket: key.ticket, affinity, chosen };
+                        finding = Ok(Ready { ticket: key.ticket, affinity, chosen });
                         break;
                     }
                     // Small requests would starve a large one of KV, so nobody passes it.
                     Choice::WaitForDecode => {
-                        finding = Finding::LacksDecode;
+                        finding = Err(Blocked::LacksDecode);
                         break;
                     }
                     Choice::WaitForPrefill(rank) => awaited = rank,

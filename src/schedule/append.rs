@@ -4,12 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::affinity::Affinity;
 use super::decode_choice::Decode;
-use super::delay_budget::DelayBudget;
+use super::delay_budget::{DelayBudget, weighted_delay};
 use super::fleet_view::{Chosen, FleetView};
 use super::guesses::Guesses;
 use super::latency::{Latency, PromptWork};
 use super::prefill_choice::Match;
-use super::ranks::Load;
 use super::{Demand, Reason};
 use crate::cache::History;
 use crate::moriio::{Mode, Role};
@@ -36,7 +35,7 @@ pub struct Append {
     wait: f64,
     /// Seconds that it can take apart from computing, going by what a pair takes.
     most_overhead: f64,
-    /// Seconds that its other streams lose, beyond what a hand-off would take from them.
+    /// What it takes of the budget for delaying other streams.
     delay: f64,
 }
 
@@ -186,7 +185,7 @@ impl<'a> FleetView<'a> {
             Mode::Read => handoff - overhead,
             Mode::Write => 0.0,
         };
-        let delay = if decode.load.sequences() > 0 { compute - stall } else { 0.0 };
+        let delay = weighted_delay(compute - stall, decode.load.batch_size());
         // Hand-offs wait behind it, and expire. Only a stream can be given up if the guess is wrong.
         let limits = self.options.decode;
         let whole_prompt = latency.compute_seconds(PromptWork { uncached: work.tokens, ..work });

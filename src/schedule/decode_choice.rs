@@ -74,7 +74,7 @@ impl<'a> FleetView<'a> {
         rng: &mut fastrand::Rng,
     ) -> Option<&'a Decode> {
         let home = self.decodes.in_slot(history.decode()?)?;
-        let tokens = decode_tokens(demand, affinity);
+        let tokens = decode_tokens(demand, affinity.hot);
         let groups = &self.route.groups;
         let is_usable = groups.iter().any(|group| self.is_in(group, home))
             && home.penalty(&demand.avoid, self.now) == 0

@@ -50,7 +50,7 @@ pub enum Stage {
     Early,
     HandedOff(u64),
     /// It has no hand-off, so the engine has had it from the start.
-    Appended,
+    Alone,
     /// It has given output.
     Running,
     /// Its client has stopped reading, so the engine has probably finished it.
@@ -64,7 +64,7 @@ pub struct DecodeLoad {
     /// Hand-offs whose prefill is done and which have given no output, oldest first.
     pending: BTreeMap<u64, Pending>,
     early: u64,
-    appended: u64,
+    alone: u64,
     running: u64,
     unread: usize,
     handoffs: u64,
@@ -115,6 +115,11 @@ impl DecodeLoad {
         sequences == 0 || !(full || backed_up)
     }
 
+    /// The requests that the engine has, as opposed to those whose prefill still runs.
+    pub fn batch_size(&self) -> u64 {
+        self.running + self.alone + self.pending.len() as u64
+    }
+
     pub fn start(&mut self, tokens: u64) {
         self.requests += 1;
         self.tokens += tokens;
@@ -129,7 +134,7 @@ impl DecodeLoad {
             Stage::Counted => {}
             Stage::Unread => self.unread = self.unread.saturating_sub(1),
             Stage::Early => self.early = self.early.saturating_sub(1),
-            Stage::Appended => self.appended = self.appended.saturating_sub(1),
+            Stage::Alone => self.alone = self.alone.saturating_sub(1),
             Stage::Running => self.running = self.running.saturating_sub(1),
             Stage::HandedOff(handoff) => drop(self.pending.remove(&handoff)),
         }
@@ -153,9 +158,9 @@ impl DecodeLoad {
         Stage::Early
     }
 
-    pub fn append(&mut self) -> Stage {
-        self.appended += 1;
-        Stage::Appended
+    pub fn serve_alone(&mut self) -> Stage {
+        self.alone += 1;
+        Stage::Alone
     }
 
     pub fn hand_off(&mut self, stage: Stage, pending: Pending) -> Stage {
@@ -214,7 +219,7 @@ impl DecodeLoad {
             return;
         }
         // A leg that is still being tokenized is in neither gauge, and leaves `running` short.
-        let ours = self.running + self.appended + self.arrived(asked_before).count() as u64;
+        let ours = self.running + self.alone + self.arrived(asked_before).count() as u64;
         if report.waiting == Some(0) && report.running.is_none_or(|running| running >= ours) {
             self.queue_empty = Some(asked_before..read.end);
         }

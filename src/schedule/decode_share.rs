@@ -8,7 +8,7 @@ use super::append::Append;
 use super::breaker::Breaker;
 use super::decode_choice::Decode;
 use super::decode_load::{DecodeLoad, Pending, Stage};
-use super::fleet_view::decode_tokens;
+use super::fleet_view::{Chosen, decode_tokens};
 use super::ranks::RankKey;
 use super::token_scales::scale_of;
 use super::{Demand, Progress};
@@ -30,6 +30,7 @@ pub struct DecodeShare {
     hold: Option<Hold>,
     /// The blocks of a prefix that the rank holds once for all.
     hot: usize,
+    is_in_openings: bool,
     tokens: u64,
     /// Its part of the rank's `arriving_tokens`.
     arriving_tokens: u64,
@@ -47,15 +48,20 @@ impl DecodeShare {
         demand: &Demand,
         history: History,
         affinity: Affinity,
-        append: Option<Append>,
+        chosen: Chosen,
         now: Instant,
     ) -> Self {
-        let tokens = decode_tokens(demand, affinity);
+        let append = chosen.append;
+        let shares_prefixes = !rank.at.instance.profile.capacity.is_prefix_caching_off;
+        let hot = if shares_prefixes { affinity.hot } else { 0 };
+        let tokens = decode_tokens(demand, hot);
         let load = &mut rank.load;
         let is_timed =
             append.is_some() && demand.shows_first_token && !load.appends.is_computing(now);
         load.start(tokens);
-        load.openings.add(&demand.prompt, affinity.hot);
+        if shares_prefixes {
+            load.openings.add(&demand.prompt, hot);
+        }
         append.iter().for_each(|append| load.appends.start(append, now));
         let mut share = Self {
             rank: rank.key,
@@ -66,14 +72,15 @@ impl DecodeShare {
             history,
             conversation: demand.conversation,
             hold: None,
-            hot: affinity.hot,
+            hot,
+            is_in_openings: shares_prefixes,
             tokens,
             append,
             sent: now,
             is_timed,
         };
-        if append.is_some() {
-            share.stage = rank.load.append();
+        if chosen.prefill.is_none() {
+            share.stage = rank.load.serve_alone();
             share.arrive(&mut rank.load);
         }
         share
@@ -106,8 +113,11 @@ impl DecodeShare {
     fn index_prompt(&mut self, rank: &mut Decode, conversations: &mut Conversations) {
         let load = &mut rank.load;
         self.hold = load.cache.hold(&self.prompt, &self.history);
+        // A turn's output is counted with the next turn, which quotes it.
         if self.hold.is_none() {
             load.cache.add_loose(self.tokens);
+        } else if self.history.last_turn().is_none() {
+            load.cache.add_loose(self.tokens.saturating_sub(self.prompt.uncached(self.hot)));
         }
         let capacity = rank.cache_tokens();
         rank.load.cache.evict_to(capacity);
@@ -132,16 +142,23 @@ impl DecodeShare {
         }
     }
 
-    fn end(&mut self, load: &mut DecodeLoad, now: Instant) {
-        load.finish(self.tokens, self.stage);
-        if !matches!(self.stage, Stage::Unread) {
+    fn leave_openings(&mut self, load: &mut DecodeLoad) {
+        if std::mem::take(&mut self.is_in_openings) {
             load.openings.remove(&self.prompt, self.hot);
         }
+    }
+
+    fn end(&mut self, load: &mut DecodeLoad, now: Instant) {
+        load.finish(self.tokens, self.stage);
+        self.leave_openings(load);
         self.set_arriving(0, load);
         self.hold.take().into_iter().for_each(|hold| load.cache.release(hold));
         if matches!(self.stage, Stage::Running) {
             load.appends.budget.record_stream(now.saturating_duration_since(self.sent));
             self.append.iter().for_each(|_| load.appends.guesses.record_right());
+        } else if self.append.is_some() {
+            // The engine may never have looked it up.
+            load.appends.guesses.forget_expected_hits();
         }
     }
 
@@ -161,13 +178,13 @@ impl DecodeShare {
                 self.append = None;
                 load.appends.guesses.record_wrong();
             }
-            // A pair reads every block again, so each conversation's next turn mends its own.
+            // A pair with anything new reads every block again, so each next turn mends its own.
             (Progress::CacheSpoiled, _) => load.cache.clear(),
             (_, Stage::Unread) => {}
             (Progress::Unread, stage) => {
                 self.stage = load.set_unread(self.tokens, stage);
                 self.tokens = 0;
-                load.openings.remove(&self.prompt, self.hot);
+                self.leave_openings(load);
             }
             (Progress::Prefilled(usage), _) => self.recount(usage.tokens, load),
             // In WRITE, a decode's output can come before the prefill's reply and its hand-off.

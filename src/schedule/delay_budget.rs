@@ -13,6 +13,14 @@ const LEAST_DEPTH: f64 = 0.03;
 const LAST_PRICE: f64 = 8.0;
 /// The weight of the latest stream in their mean length.
 const WEIGHT: f64 = 1.0 / 32.0;
+/// From this many streams on, a delay counts in full.
+const STREAMS_OF_A_BUSY_DECODE: u64 = 8;
+
+/// What a delay to a decode's streams takes of the budget. A nearly idle decode has time to spare,
+/// and delays few.
+pub fn weighted_delay(seconds: f64, streams: u64) -> f64 {
+    seconds * streams.min(STREAMS_OF_A_BUSY_DECODE) as f64 / STREAMS_OF_A_BUSY_DECODE as f64
+}
 
 /// A token bucket of seconds. Its depth follows the length of streams, so it means the same for any
 /// model and hardware.

@@ -54,8 +54,8 @@ pub struct FleetView<'a> {
 }
 
 /// What a request adds to a decode. A hot prefix is held there once for all.
-pub fn decode_tokens(demand: &Demand, affinity: Affinity) -> u64 {
-    demand.prompt.uncached(affinity.hot).saturating_add(demand.output_tokens.min(u32::MAX.into()))
+pub fn decode_tokens(demand: &Demand, hot: usize) -> u64 {
+    demand.prompt.uncached(hot).saturating_add(demand.output_tokens.min(u32::MAX.into()))
 }
 
 impl<'a> FleetView<'a> {
@@ -85,7 +85,7 @@ impl<'a> FleetView<'a> {
         let is_only_group = groups.len() == 1;
         let penalty = |group| if is_only_group { 0 } else { self.penalty(group, demand) };
         let least_penalty = groups.iter().map(penalty).min();
-        let tokens = decode_tokens(demand, affinity);
+        let tokens = decode_tokens(demand, affinity.hot);
         let mut choice = Choice::WaitForDecode;
         let home = self.home_decode(demand, history, affinity, rng);
         // Among groups that can take it now, its home's wins, and then the least loaded decode's.

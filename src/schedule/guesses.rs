@@ -39,6 +39,10 @@ impl Guesses {
         self.reports[1].iter_mut().for_each(|(_, expected)| *expected += tokens);
     }
 
+    pub fn forget_expected_hits(&mut self) {
+        self.reports.iter_mut().flatten().for_each(|(_, expected)| *expected = 0);
+    }
+
     pub fn record_right(&mut self) {
         self.strikes = (self.strikes - 1.0 / RIGHT_TO_FORGIVE).max(0.0);
         self.doubted_share = (self.doubted_share - SHRINKING / RIGHT_TO_FORGIVE).max(0.0);
@@ -47,6 +51,8 @@ impl Guesses {
     /// A smaller capacity cures a cache that is smaller than it says. The pause bounds the cost of
     /// all else, such as a template that rewrites the start of each turn.
     pub fn record_wrong(&mut self) {
+        // The counters would show the same miss again.
+        self.forget_expected_hits();
         self.doubted_share = (self.doubted_share + SHRINKING).min(1.0 - LEAST_TRUSTED_SHARE);
         self.strikes = (self.strikes + 1.0).min(MOST_STRIKES);
         self.turns_to_skip = (BACK_OFF.powf(self.strikes) - BACK_OFF).max(0.0) as u32;

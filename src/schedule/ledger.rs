@@ -79,7 +79,7 @@ impl Scheduler {
             if let Some(prefill) = prefill {
                 rank.load.appends.decline(chosen.reason, &prefill.load.latency);
             }
-            DecodeShare::start(rank, demand, history, affinity, chosen.append, now)
+            DecodeShare::start(rank, demand, history, affinity, chosen, now)
         })?;
         self.ledger.decodes.insert(ticket, share);
         Some(())

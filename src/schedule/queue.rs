@@ -123,8 +123,8 @@ impl Queues {
         Some(waiter)
     }
 
-    pub fn lacks_decode(&self) -> bool {
-        self.next_for_decode.is_some()
+    pub fn lacks_decode(&self, id: &QueueId) -> bool {
+        self.next_for_decode.as_ref() == Some(id)
     }
 
     /// The first queue to lack room on a decode keeps the next room until it no longer does.

@@ -55,9 +55,13 @@ impl Rig {
         placement
     }
 
-    /// Puts running requests of this many tokens in all on a rank of the decode.
+    /// Puts a running request on a rank of the decode.
     fn occupy(&mut self, rank: u32, tokens: u64) -> Ticket {
         self.place(&Demand { pin: Some(Pin::Rank(self.rank(2, rank))), ..demand(tokens) }).ticket
+    }
+
+    fn add_streams(&mut self, count: usize) -> Vec<Ticket> {
+        (0..count).map(|_| self.occupy(0, 1000)).collect()
     }
 
     fn with_room(decode_ranks: u32) -> Self {
@@ -100,7 +104,7 @@ fn a_conversation_leaves_a_decode_that_is_far_the_busiest_or_full_or_drained() {
         (1, 300_000, true),
         (1, 600_000, false),
         (1_000_000, 2_000_000, true),
-        (3_000_000, 3_990_000, false),
+        (3_000_000, 3_949_000, false),
     ] {
         let mut rig = Rig::with_room(2);
         let mut conversation = Conversation::begun(&mut rig, 1);
@@ -172,7 +176,7 @@ fn other_streams_are_delayed_within_a_budget_that_time_refills() {
     let mut conversations: Vec<_> = (1..=9).map(|x| Conversation::begun(&mut rig, x)).collect();
     // The prefill is busy, so that an append is always sooner.
     rig.place(&Demand { pin: Some(Pin::Rank(rig.rank(1, 0))), ..demand(120_000) });
-    rig.occupy(0, 1000);
+    rig.add_streams(8);
     // Streams last 10 s, so they may lose 1.25 s. Each of these takes about 0.3 s.
     let burst = conversations[..8].iter_mut().map(|x| rig.try_place(&x.next(10)));
     let appended = burst.flatten().filter(|x| x.reason == Reason::ReturningTurn).count();
@@ -182,12 +186,14 @@ fn other_streams_are_delayed_within_a_budget_that_time_refills() {
 }
 
 #[test]
-fn a_long_turn_is_appended_only_where_it_delays_nobody() {
-    for (has_other_stream, reason) in [(false, Reason::ReturningTurn), (true, Reason::DelayBound)] {
+fn a_long_turn_is_appended_only_where_it_delays_few() {
+    for (streams, reason) in
+        [(0, Reason::ReturningTurn), (1, Reason::ReturningTurn), (8, Reason::DelayBound)]
+    {
         let mut rig = Rig::with_room(1);
         let mut conversation = Conversation::begun(&mut rig, 1);
-        has_other_stream.then(|| rig.occupy(0, 1000));
-        assert_eq!(conversation.take_turn(&mut rig, 80).reason, reason);
+        rig.add_streams(streams);
+        assert_eq!(conversation.take_turn(&mut rig, 20).reason, reason);
     }
 }
 
@@ -237,7 +243,12 @@ fn a_turn_that_cannot_be_given_up_is_appended_only_if_a_wrong_guess_would_be_bea
 
 #[test]
 fn counters_that_show_no_hits_pause_appending_for_a_while() {
-    for (hits, reason) in [(50_000, Reason::ReturningTurn), (0, Reason::WrongGuess)] {
+    for (hits, was_seen, reason) in [
+        (50_000, false, Reason::ReturningTurn),
+        (0, false, Reason::WrongGuess),
+        // One miss that its own reply has shown is not counted again.
+        (0, true, Reason::ReturningTurn),
+    ] {
         let mut rig = Rig::with_room(1);
         let observe = |rig: &mut Rig, queries, hits| {
             let cache = Some(CacheCounts { queries, hits });
@@ -247,11 +258,27 @@ fn counters_that_show_no_hits_pause_appending_for_a_while() {
         };
         let mut conversation = Conversation::begun(&mut rig, 1);
         observe(&mut rig, 0, 0);
-        conversation.take_turn(&mut rig, 1);
+        let ticket = rig.start(&conversation.next(1)).ticket;
+        let cached = was_seen.then_some(0);
+        rig.report(ticket, Progress::Counted(PromptUsage { tokens: Some(51_000), cached }));
+        rig.report(ticket, Progress::Ended(Role::Decode));
         (0..2).for_each(|_| observe(&mut rig, 51_000, hits));
         assert_eq!(conversation.take_turn(&mut rig, 1).reason, reason);
         assert!(
             (0..100).any(|_| conversation.take_turn(&mut rig, 1).reason == Reason::ReturningTurn)
         );
+    }
+}
+
+#[test]
+fn a_request_that_shares_only_the_opening_of_a_conversation_is_not_a_turn_of_it() {
+    let mut rig = Rig::with_room(1);
+    let mut conversation = Conversation::new(1);
+    let opening = conversation.blocks[..243].to_vec();
+    let [.., last] = [0, 1, 1, 1, 1].map(|blocks| conversation.take_turn(&mut rig, blocks));
+    assert_eq!(last.reason, Reason::ReturningTurn);
+    for blocks in 1..5 {
+        let question = demand_for([opening.clone(), text(blocks as u64, blocks)].concat());
+        assert_eq!(rig.start(&question).reason, Reason::NewPrompt);
     }
 }

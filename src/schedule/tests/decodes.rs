@@ -2,7 +2,7 @@
 
 use super::super::decode_load::{DecodeLimits, DecodeLoad, Pending, Stage};
 use super::*;
-use crate::fleet::{EngineReport, RankReport};
+use crate::fleet::{EngineReport, KvCapacity, RankReport};
 
 #[test]
 fn a_decode_that_is_behind_is_given_no_more() {
@@ -76,7 +76,7 @@ fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
     let mut load = DecodeLoad::default();
     let legs = [(); 2].map(|()| load.hand_off(Stage::Counted, Pending { since, streamed: false }));
     // It runs throughout, and must not pass for one of the legs.
-    load.append();
+    load.serve_alone();
     for (second, waiting, running, work_done, proven, why) in [
         (2, 0, 2, 1, false, "it is the first report"),
         (5, 0, 2, 2, false, "the step may have come while the legs were being tokenized"),
@@ -117,12 +117,20 @@ fn a_reply_corrects_the_count_of_running_and_queued_prompts_of_its_model_alone()
 }
 
 #[test]
-fn an_opening_that_running_requests_share_takes_room_once() {
+fn an_opening_that_running_requests_share_takes_room_once_if_prefixes_are_cached() {
     // Each is 10,240 tokens of the opening, and 2,048 of its own.
     let request = |seed| demand_for([text(0, 88), text(seed, 8)].concat());
-    let mut rig = Rig::with_decode_capacity(1, 40_000);
-    let running: Vec<_> = (1..=5).map(|seed| rig.place(&request(seed)).ticket).collect();
-    running.into_iter().for_each(|ticket| rig.finish(ticket));
-    let unrelated = |seed| demand_for(text(seed, 96));
-    assert_eq!((1..=5).map_while(|seed| rig.try_place(&unrelated(seed))).count(), 3);
+    for (is_prefix_caching_off, fitting) in [(false, 5), (true, 3)] {
+        let mut rig = Rig::new(Policy::CacheAware, 1, 1);
+        let mut decode = instance(2, Role::Decode, 1);
+        let rank_tokens = Some(40_000);
+        decode.profile.capacity =
+            KvCapacity { rank_tokens, block_tokens: None, is_prefix_caching_off };
+        rig.add(decode);
+        let running: Vec<_> = (1..=5).map_while(|seed| rig.try_place(&request(seed))).collect();
+        assert_eq!(running.len(), fitting);
+        (1..=5).for_each(|ticket| rig.report(Ticket(ticket), Progress::Cancelled));
+        let unrelated = |seed| demand_for(text(seed, 96));
+        assert_eq!((1..=5).map_while(|seed| rig.try_place(&unrelated(seed))).count(), 3);
+    }
 }
