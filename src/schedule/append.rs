@@ -19,6 +19,8 @@ const FEWEST_HELD_BLOCKS: usize = 16;
 /// A decode's costs are learnt only from turns that it is given. So at each turn that it is not
 /// given, they move this far back to the prefill's, and one slow reply does not stop it for good.
 const DRIFT: f64 = 1.0 / 64.0;
+/// Estimates differ by this much by chance. A tie goes to the append, which spares a prefill.
+const TIE_SECONDS: f64 = 0.03;
 /// The weight of the latest turn in a share of turns.
 const WEIGHT: f64 = 1.0 / 32.0;
 /// A first token is waited for this many times as long as it should take, plus a fixed time.
@@ -86,7 +88,8 @@ impl Appends {
     pub fn record_append(&mut self, append: &Append, took: Duration) {
         let latency = self.latency.get_or_insert(append.latency);
         latency.record(append.work, took);
-        latency.limit_overhead(append.work, append.most_overhead);
+        // Only a clear excess, or noise alone would drive the cost of computing up.
+        latency.limit_overhead(append.work, 2.0 * append.most_overhead);
     }
 
     pub fn record_handoff(&mut self, tokens: u64, took: Duration) {
@@ -176,7 +179,7 @@ impl<'a> FleetView<'a> {
         // Prefill will lack these tokens, and has to compute them if a later turn needs a pair.
         let stale = appends.forced_share * prefill.latency.compute_seconds(work);
         let saving = paired - alone - stale;
-        if saving < 0.0 {
+        if saving < -TIE_SECONDS {
             return Err(Reason::PairIsSooner);
         }
 
