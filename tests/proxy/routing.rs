@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+/// For tests of which prefill a turn gets.
+const ONLY_PAIRS: [&str; 2] = ["--append-on-decode", "never"];
+
 fn legs_per_prefill(fleet: &Fleet) -> Vec<usize> {
     let mut counts: Vec<_> = fleet.prefills.iter().map(|engine| engine.legs().len()).collect();
     counts.sort_unstable();
@@ -18,7 +21,7 @@ fn legs_per_prefill(fleet: &Fleet) -> Vec<usize> {
 
 #[tokio::test]
 async fn a_conversation_stays_where_its_prefix_is() {
-    let fleet = Fleet::of(3, READ, &[], |_| ()).await;
+    let fleet = Fleet::of(3, READ, &ONLY_PAIRS, |_| ()).await;
     let mut messages = Vec::new();
     for _ in 0..12 {
         messages.push(json!({"role": "user", "content": fresh_prompt().repeat(20)}));

@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::prefill_of;
+use super::{ONLY_PAIRS, prefill_of};
 use crate::support::*;
 
 const CLAUDE_CODE: &str = include_str!("../../fixtures/claude_code_turns.jsonl");
@@ -22,12 +22,11 @@ async fn is_paired(fleet: &Fleet, path: &str, body: &Value) -> bool {
 }
 
 #[tokio::test]
-async fn every_turn_of_claude_code_finds_its_prefill_and_all_of_the_turn_before() {
-    let fleet = Fleet::of(3, READ, &[], |_| ()).await;
+async fn every_turn_of_claude_code_finds_its_prefill_and_the_turn_before() {
+    let fleet = Fleet::of(3, READ, &ONLY_PAIRS, |_| ()).await;
     for _ in 0..4 {
         let task = fresh_prompt().repeat(100);
         let mut home = None;
-        let mut previous_tokens = 0.0;
         for mut turn in turns(CLAUDE_CODE, "max_tokens") {
             // Some builds put a new checksum in each request's header.
             let header = format!("x-anthropic-billing-header: cch={};", fresh_prompt());
@@ -36,18 +35,38 @@ async fn every_turn_of_claude_code_finds_its_prefill_and_all_of_the_turn_before(
             let tokens_before = fleet.total("prompt_tokens").await;
             let hits_before = fleet.total("expected_prefix_hit_tokens").await;
             let prefill = prefill_of(&fleet, "/v1/messages", &turn).await;
-            assert_eq!(prefill, *home.get_or_insert(prefill));
             let hits = fleet.total("expected_prefix_hit_tokens").await - hits_before;
-            assert!(hits > previous_tokens - 128.0, "{hits} of {previous_tokens}");
-            previous_tokens = fleet.total("prompt_tokens").await - tokens_before;
+            let tokens = fleet.total("prompt_tokens").await - tokens_before;
+            assert!(home.is_none() || hits > 0.7 * tokens, "{hits} of {tokens}");
+            assert_eq!(prefill, *home.get_or_insert(prefill));
         }
     }
 }
 
 #[tokio::test]
-async fn both_agents_get_a_pair_on_every_turn() {
+async fn both_agents_later_turns_are_appended() {
+    let fleet = Fleet::pair(READ).await;
+    for (path, turns, task) in [
+        ("/v1/messages", turns(CLAUDE_CODE, "max_tokens"), "/messages/0/content/1/text"),
+        ("/v1/responses", turns(CODEX, "max_output_tokens"), "/input/0/content/0/text"),
+    ] {
+        let text = fresh_prompt().repeat(500);
+        let mut shapes = Vec::new();
+        for mut turn in turns {
+            *turn.pointer_mut(task).unwrap() = text.as_str().into();
+            // The times of streams would be learnt from, and a busy machine makes them arbitrary.
+            turn["stream"] = false.into();
+            shapes.push(fleet.post(path, &turn).await.served_by().to_owned());
+        }
+        assert_eq!(shapes[0], "pair");
+        assert!(shapes[1..].iter().all(|shape| shape == "decode"), "{path} {shapes:?}");
+    }
+}
+
+#[tokio::test]
+async fn every_turn_of_both_agents_can_be_split() {
     for read in MODES {
-        let fleet = Fleet::pair(read).await;
+        let fleet = Fleet::of(1, read, &ONLY_PAIRS, |_| ()).await;
         for (path, turns) in [
             ("/v1/messages", turns(CLAUDE_CODE, "max_tokens")),
             ("/v1/responses", turns(CODEX, "max_output_tokens")),

@@ -56,7 +56,8 @@ async fn each_policy_has_habits_of_its_own() {
         ("power_of_two", true, false, false, true),
         ("consistent_hash", false, false, true, false),
     ] {
-        let fleet = Fleet::of(2, READ, &["--policy", policy], |_| ()).await;
+        let fleet =
+            Fleet::of(2, READ, &["--policy", policy, "--append-on-decode=never"], |_| ()).await;
         let stays = |chosen: Vec<usize>| chosen.iter().all(|prefill| *prefill == chosen[0]);
         let unrelated = prefills(&fleet, "", None).await;
         assert!(fleet.engines().all(|engine| !engine.legs().is_empty()), "{policy}");
