@@ -25,7 +25,7 @@ async fn is_paired(fleet: &Fleet, path: &str, body: &Value) -> bool {
 async fn every_turn_of_claude_code_finds_its_prefill_and_the_turn_before() {
     let fleet = Fleet::of(3, READ, &ONLY_PAIRS, |_| ()).await;
     for _ in 0..4 {
-        let task = fresh_prompt().repeat(100);
+        let task = fresh_prompt().repeat(500);
         let mut home = None;
         for mut turn in turns(CLAUDE_CODE, "max_tokens") {
             // Some builds put a new checksum in each request's header.
@@ -37,7 +37,7 @@ async fn every_turn_of_claude_code_finds_its_prefill_and_the_turn_before() {
             let prefill = prefill_of(&fleet, "/v1/messages", &turn).await;
             let hits = fleet.total("expected_prefix_hit_tokens").await - hits_before;
             let tokens = fleet.total("prompt_tokens").await - tokens_before;
-            assert!(home.is_none() || hits > 0.7 * tokens, "{hits} of {tokens}");
+            assert!(home.is_none() || hits > 0.8 * tokens, "{hits} of {tokens}");
             assert_eq!(prefill, *home.get_or_insert(prefill));
         }
     }
