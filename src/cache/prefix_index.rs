@@ -6,6 +6,7 @@
 
 use wide::u32x8;
 
+use super::landmarks::tag_of;
 use crate::openai::{Prompt, bytes_in};
 
 /// For an engine that does not report its capacity.
@@ -82,7 +83,7 @@ pub struct PrefixIndex {
 
 impl PrefixIndex {
     fn place(&self, block: u64) -> (usize, u32) {
-        ((((block >> 32) * self.buckets.len() as u64) >> 32) as usize, block as u32 | 1)
+        ((((block >> 32) * self.buckets.len() as u64) >> 32) as usize, tag_of(block))
     }
 
     fn contains(&self, block: u64) -> bool {

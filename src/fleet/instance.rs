@@ -111,6 +111,11 @@ impl Instance {
         self.profile.models.iter().flatten().find_map(|model| model.max_model_len)
     }
 
+    /// True unless its `/metrics` says otherwise.
+    pub fn caches_prefixes(&self) -> bool {
+        !self.profile.capacity.is_prefix_caching_off
+    }
+
     /// About how many tokens one rank's prefix cache holds.
     pub fn cache_tokens(&self) -> Option<u64> {
         let KvCapacity { rank_tokens, block_tokens, .. } = self.profile.capacity;

@@ -114,7 +114,7 @@ impl<'a> FleetView<'a> {
     pub fn may_append_on(&self, decode: &Decode) -> bool {
         let instance = &decode.at.instance;
         self.options.appends()
-            && !instance.profile.capacity.is_prefix_caching_off
+            && instance.caches_prefixes()
             && serves_plain(Role::Decode, instance.registration.mode, &instance.capabilities)
     }
 

@@ -52,7 +52,7 @@ impl DecodeShare {
         now: Instant,
     ) -> Self {
         let append = chosen.append;
-        let shares_prefixes = !rank.at.instance.profile.capacity.is_prefix_caching_off;
+        let shares_prefixes = rank.at.instance.caches_prefixes();
         let hot = if shares_prefixes { affinity.hot } else { 0 };
         let tokens = decode_tokens(demand, hot);
         let load = &mut rank.load;
@@ -86,6 +86,10 @@ impl DecodeShare {
         share
     }
 
+    fn output_tokens(&self) -> u64 {
+        self.tokens.saturating_sub(self.prompt.uncached(self.hot))
+    }
+
     fn set_arriving(&mut self, tokens: u64, load: &mut DecodeLoad) {
         let before = std::mem::replace(&mut self.arriving_tokens, tokens);
         load.arriving_tokens = load.arriving_tokens.saturating_sub(before) + tokens;
@@ -102,7 +106,7 @@ impl DecodeShare {
         let Some(scale) = counted.and_then(|counted| scale_of(&self.prompt, counted)) else {
             return;
         };
-        let output_tokens = self.tokens.saturating_sub(self.prompt.uncached(self.hot));
+        let output_tokens = self.output_tokens();
         self.prompt.rescale(scale);
         self.history.token_scale = Some(scale);
         let tokens = self.prompt.uncached(self.hot) + output_tokens;
@@ -117,7 +121,7 @@ impl DecodeShare {
         if self.hold.is_none() {
             load.cache.add_loose(self.tokens);
         } else if self.history.last_turn().is_none() {
-            load.cache.add_loose(self.tokens.saturating_sub(self.prompt.uncached(self.hot)));
+            load.cache.add_loose(self.output_tokens());
         }
         let capacity = rank.cache_tokens();
         rank.load.cache.evict_to(capacity);

@@ -103,8 +103,7 @@ impl Scheduler {
             let once_sent = cache.once_sent(affinity.home);
             let uncached = prompt.uncached(cache.expected_blocks(matched, once_sent));
             let part = |blocks| prompt.tokens_in(blocks) as f64 / prompt.tokens.max(1) as f64;
-            let caches = !rank.at.instance.profile.capacity.is_prefix_caching_off;
-            let sent = (is_tracked && caches).then(|| SentPrompt {
+            let sent = (is_tracked && rank.at.instance.caches_prefixes()).then(|| SentPrompt {
                 prompt: prompt.clone(),
                 cache: cache.send(
                     key.slot,

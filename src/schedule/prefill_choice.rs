@@ -33,6 +33,14 @@ pub struct Match<'a> {
     blocks: usize,
 }
 
+impl Match<'_> {
+    /// The same, with what the rank probably keeps beyond its index.
+    fn expected_blocks(&self, affinity: Affinity) -> usize {
+        let cache = &self.rank.load.cache;
+        cache.expected_blocks(self.blocks, cache.once_sent(affinity.home))
+    }
+}
+
 /// The lowest is the best. Each field only breaks a tie in those before it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct PrefillScore {
@@ -66,13 +74,17 @@ impl<'a> FleetView<'a> {
         self.claims.iter().filter(|claim| claim.rank == prefill).map(|claim| claim.tokens).sum()
     }
 
-    fn is_patient(&self, demand: &Demand, since: Instant) -> bool {
-        !demand.retry && self.now.saturating_duration_since(since) < LONGEST_WAIT_FOR_BETTER
-    }
-
-    /// Whether a closed rank that has a request's prefix is worth waiting for, however long.
-    fn is_working(&self, load: &PrefillLoad) -> bool {
-        !load.is_overdue(LONGEST_WAIT_FOR_BETTER, self.now)
+    /// Whether a request that arrived at `since` may still wait for a closed rank.
+    fn may_wait(
+        &self,
+        demand: &Demand,
+        since: Instant,
+        load: &PrefillLoad,
+        has_prefix: bool,
+    ) -> bool {
+        let is_young = self.now.saturating_duration_since(since) < LONGEST_WAIT_FOR_BETTER;
+        let is_working = || !load.is_overdue(LONGEST_WAIT_FOR_BETTER, self.now);
+        !demand.retry && (is_young || has_prefix && is_working())
     }
 
     fn all_prefills(&self) -> Candidates<'a, PrefillLoad> {
@@ -183,12 +195,7 @@ impl<'a> FleetView<'a> {
         matches: &[Match],
         affinity: Affinity,
     ) -> Option<Offer> {
-        let uncached_on = |found: &Match| {
-            let cache = &found.rank.load.cache;
-            demand
-                .prompt
-                .uncached(cache.expected_blocks(found.blocks, cache.once_sent(affinity.home)))
-        };
+        let uncached_on = |found: &Match| demand.prompt.uncached(found.expected_blocks(affinity));
         let cost = |found: &&Match| {
             found.rank.load.remaining(self.now) + RECOMPUTE_WEIGHT * uncached_on(found)
         };
@@ -214,10 +221,7 @@ impl<'a> FleetView<'a> {
         };
         let [best, others @ ..] = &affinity.holders;
         let Some((rank, remaining)) = closed(best) else { return false };
-        let has_prefix = best.blocks > affinity.hot;
-        if demand.retry
-            || !(self.is_patient(demand, since) || has_prefix && self.is_working(&rank.load))
-        {
+        if !self.may_wait(demand, since, &rank.load, best.blocks > affinity.hot) {
             return false;
         }
         let cost =
@@ -244,17 +248,15 @@ impl<'a> FleetView<'a> {
         since: Instant,
         is_usable: impl Fn(&Prefill) -> bool,
     ) -> PrefillChoice<'a> {
-        let is_patient = self.is_patient(demand, since);
         let score = |found: &Match<'a>| {
             let load = &found.rank.load;
             let remaining = load.remaining(self.now);
             let is_closed = !demand.retry && !self.is_open(load, remaining);
-            let matched =
-                load.cache.expected_blocks(found.blocks, load.cache.once_sent(affinity.home));
+            let matched = found.expected_blocks(affinity);
             let has_prefix = matched > affinity.hot;
             let ahead = match is_closed {
                 false => remaining,
-                true if !(is_patient || has_prefix && self.is_working(load)) => return None,
+                true if !self.may_wait(demand, since, load, has_prefix) => return None,
                 true if has_prefix => remaining + self.claimed(found.rank.key),
                 true => MARGIN_TO_WAIT * (remaining + self.claimed(found.rank.key)),
             };
