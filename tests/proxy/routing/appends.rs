@@ -96,7 +96,8 @@ async fn a_turn_stays_with_its_decode_and_gets_a_pair_where_it_may_not_be_append
         for _ in 0..4 {
             assert_eq!(conversation.turn(&fleet).await, "pair");
         }
-        assert!(fleet.decodes.iter().any(|decode| decode.legs().len() == 4));
+        let legs: Vec<_> = fleet.decodes.iter().map(|decode| decode.legs().len()).collect();
+        assert!(legs.contains(&4), "{legs:?} after {} retries", fleet.total("retries").await);
         assert!(placements(&fleet, "pair", "append_off").await >= 3.0);
     }
 }
