@@ -27,6 +27,12 @@ fn cache_config(spec: &Spec) -> String {
     format!("vllm:cache_config_info{{{labels}num_gpu_blocks=\"{blocks}\"}} 1.0\n")
 }
 
+/// Python's Prometheus client leaves this out when there are several API servers.
+fn start_time(life: &Life) -> String {
+    let line = format!("process_start_time_seconds {}.25\n", 1_700_000_000 + 100 * life.number);
+    if life.spec.dp == 1 { line } else { String::new() }
+}
+
 /// Every rank shows the whole instance's figures.
 fn metrics(life: &Life) -> String {
     if !life.spec.keeps_stats {
@@ -38,7 +44,10 @@ fn metrics(life: &Life) -> String {
     let cache = life.prefix_cache.lock();
     let figures = [
         ("num_requests_waiting{", waiting + deferred),
-        ("num_requests_waiting_by_reason{reason=\"deferred\",", deferred),
+        (
+            "num_requests_waiting_by_reason{reason=\"deferred\",",
+            deferred + life.deferred.load(Relaxed),
+        ),
         ("num_requests_running{", life.running.load(Relaxed).saturating_sub(unscheduled)),
         ("generation_tokens_total{", life.generated.load(Relaxed)),
         ("prefix_cache_queries_total{", cache.queries),
@@ -49,6 +58,7 @@ fn metrics(life: &Life) -> String {
     (0..life.spec.dp).flat_map(lines).collect::<String>()
         + &cache_config(&life.spec)
         + speculation.unwrap_or_default()
+        + &start_time(life)
 }
 
 fn models(life: &Life) -> Value {
@@ -77,6 +87,7 @@ pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<R
     if head.method == "POST" {
         remember(&life.legs, leg.clone());
     }
+    let _ = life.stopped.subscribe().wait_for(|stopped| !stopped).await;
     if life.fabric.nodes().get(life.number).is_none() {
         return Ok(error(if leg.path == "/health" { 503 } else { 500 }, "EngineDeadError"));
     }

@@ -17,6 +17,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
 
+use super::fabric::Link;
 use super::prefix_cache::PrefixCache;
 use super::{Fabric, Spec, api, sockets};
 
@@ -61,7 +62,7 @@ pub struct Life {
     pub number: usize,
     pub spec: Spec,
     pub fabric: Fabric,
-    pub port: u16,
+    pub handshake: u16,
     pub notify: u16,
     /// The spec's models, and then the adapters that are loaded.
     pub models: Mutex<Vec<String>>,
@@ -71,9 +72,15 @@ pub struct Life {
     pub prefix_cache: Mutex<PrefixCache>,
     /// While false, nothing is scheduled.
     pub open: watch::Sender<bool>,
+    /// While true, not even running requests advance, and `/health` still gives 200.
+    pub hung: watch::Sender<bool>,
+    /// While true, the API server answers nothing either, as after SIGSTOP.
+    pub stopped: watch::Sender<bool>,
     pub pings_stalled: AtomicBool,
     pub tokenizing: AtomicU64,
     pub waiting: AtomicU64,
+    /// Those of the waiting requests that wait for their KV.
+    pub deferred: AtomicU64,
     /// Requests of some other sender that wait for their KV.
     pub deferred_for_others: AtomicU64,
     pub running: AtomicU64,
@@ -113,7 +120,7 @@ impl Engine {
     /// Starts on free ports, and pings `proxy`.
     pub fn start(fabric: &Fabric, spec: Spec, proxy: SocketAddr) -> io::Result<Self> {
         let attempt =
-            || Self::start_on(fabric, spec.clone(), proxy, 0, fastrand::u16(10_000..30_000));
+            || Self::start_on(fabric, spec.clone(), proxy, 0, None, fastrand::u16(10_000..30_000));
         (0..20).fold(attempt(), |started, _| started.or_else(|_| attempt()))
     }
 
@@ -122,6 +129,7 @@ impl Engine {
         spec: Spec,
         proxy: SocketAddr,
         http: u16,
+        handshake: Option<u16>,
         notify: u16,
     ) -> io::Result<Self> {
         let zmq = zmq::Context::new();
@@ -132,23 +140,27 @@ impl Engine {
         socket.bind(SocketAddr::new(head, http))?;
         let address = socket.local_addr()?;
         let listener = socket.listen(8192)?;
-        let ping = sockets::ping(&spec, address.port(), notify);
-        let number = fabric.nodes().add(spec.clone(), address.port(), notify);
+        let handshake = handshake.unwrap_or(address.port());
+        let ping = sockets::ping(&spec, address.port(), handshake, notify);
+        let number = fabric.nodes().add(spec.clone(), handshake, notify);
         let life = Arc::new(Life {
             number,
             models: Mutex::new(spec.models.clone()),
             spec,
             fabric: fabric.clone(),
-            port: address.port(),
+            handshake,
             notify,
             faults: Mutex::default(),
             legs: Mutex::default(),
             stored: Mutex::default(),
             prefix_cache: Mutex::default(),
             open: watch::Sender::new(true),
+            hung: watch::Sender::new(false),
+            stopped: watch::Sender::new(false),
             pings_stalled: AtomicBool::default(),
             tokenizing: AtomicU64::default(),
             waiting: AtomicU64::default(),
+            deferred: AtomicU64::default(),
             deferred_for_others: AtomicU64::default(),
             running: AtomicU64::default(),
             generated: AtomicU64::default(),
@@ -163,7 +175,7 @@ impl Engine {
     }
 
     pub fn ping(&self) -> Value {
-        sockets::ping(self.spec(), self.address.port(), self.life.notify)
+        sockets::ping(self.spec(), self.address.port(), self.life.handshake, self.life.notify)
     }
 
     /// As `kill -9`. Returns once its ports are free.
@@ -176,12 +188,47 @@ impl Engine {
         }
     }
 
-    /// Kills it and starts `spec` on the same ports.
+    /// Kills it and starts `spec` on the same ports, but for a new handshake port.
     pub async fn restart(&mut self, spec: Spec, proxy: SocketAddr) -> io::Result<()> {
+        // Nothing listens on it here, so it need not be free.
+        self.restart_on(spec, proxy, self.life.handshake % 65_000 + 1).await
+    }
+
+    /// The peers that have shaken hands with it can then no longer transfer KV with it.
+    pub async fn restart_on_same_ports(&mut self, proxy: SocketAddr) -> io::Result<()> {
+        self.restart_on(self.spec().clone(), proxy, self.life.handshake).await
+    }
+
+    async fn restart_on(
+        &mut self,
+        spec: Spec,
+        proxy: SocketAddr,
+        handshake: u16,
+    ) -> io::Result<()> {
         self.kill().await;
-        *self =
-            Self::start_on(&self.life.fabric, spec, proxy, self.address.port(), self.life.notify)?;
+        let Life { fabric, notify, .. } = &*self.life;
+        *self = Self::start_on(fabric, spec, proxy, self.address.port(), Some(handshake), *notify)?;
         Ok(())
+    }
+
+    pub fn set_hung(&self, hung: bool) {
+        self.life.hung.send_replace(hung);
+    }
+
+    pub fn set_stopped(&self, stopped: bool) {
+        self.life.stopped.send_replace(stopped);
+        self.set_hung(stopped);
+    }
+
+    /// Changes what becomes of transfers between this prefill and a decode.
+    pub fn set_link(&self, decode: &Self, link: Link) {
+        if let Some(node) = self.life.fabric.nodes().get(self.life.number) {
+            node.links.insert(decode.life.number, link);
+        }
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.life.fabric.nodes().get(self.life.number).is_none()
     }
 
     /// Applies to the next generating request that has no fault yet.

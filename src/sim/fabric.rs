@@ -25,10 +25,34 @@ impl Fabric {
     }
 }
 
+/// What becomes of the transfers between one prefill and one decode.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Link {
+    #[default]
+    Sound,
+    /// A read fails, and a push is lost with no word to the decode.
+    Dead,
+    /// They succeed, with the wrong bytes.
+    Corrupt,
+    /// The same, but only for a prompt of more than this many tokens.
+    CorruptPast(u64),
+}
+
 pub struct Held {
+    pub tokens: u64,
     pub kv: u64,
     pub rank: u32,
     pub since: Instant,
+}
+
+impl Held {
+    fn through(&self, link: Link) -> u64 {
+        match link {
+            Link::Sound => self.kv,
+            Link::CorruptPast(tokens) if self.tokens <= tokens => self.kv,
+            _ => GARBAGE,
+        }
+    }
 }
 
 pub struct Allocation {
@@ -46,6 +70,10 @@ pub struct Node {
     pub crashed: bool,
     /// Transfers succeed and copy nothing.
     pub drops_kv: bool,
+    /// On prefill, by the decode's life.
+    pub links: HashMap<usize, Link>,
+    /// The life that it first found at each host and handshake port. It never asks again.
+    handshakes: HashMap<(String, u16), usize>,
     pub computing: HashSet<String>,
     pub held: HashMap<String, Held>,
     /// On prefill: the decode that waits for each write, and the rank that it told.
@@ -71,6 +99,8 @@ impl Nodes {
             notify,
             crashed: false,
             drops_kv: false,
+            links: HashMap::new(),
+            handshakes: HashMap::new(),
             computing: HashSet::new(),
             held: HashMap::new(),
             announced: HashMap::new(),
@@ -102,8 +132,29 @@ impl Nodes {
         self.alive.iter().find(|(_, node)| !node.crashed && listens(node)).map(|(life, _)| *life)
     }
 
+    /// The side that moves the bytes shakes hands: decode in READ, and prefill in WRITE.
+    fn link(&mut self, prefill: usize, decode: usize) -> Option<Link> {
+        let reads = self.get(prefill)?.spec.read;
+        let (mover, peer) = if reads { (decode, prefill) } else { (prefill, decode) };
+        let address = self.get(peer).map(|node| (node.spec.head(), node.handshake))?;
+        let known = *self.get(mover)?.handshakes.entry(address).or_insert(peer);
+        let link = self.get(prefill)?.links.get(&decode).copied().unwrap_or_default();
+        Some(if known == peer { link } else { Link::Dead })
+    }
+
     /// What a READ decode gets from `prefill`, whose blocks it then acknowledges.
-    pub fn read(&mut self, prefill: usize, transfer: &str, rank: u32) -> Option<u64> {
+    pub fn read(
+        &mut self,
+        prefill: usize,
+        decode: usize,
+        transfer: &str,
+        rank: u32,
+    ) -> Option<u64> {
+        let link = self.link(prefill, decode)?;
+        if link == Link::Dead {
+            // Before 0.31 the scheduler is not told of a failed read.
+            return (self.get(decode)?.spec.minor <= 30).then_some(GARBAGE);
+        }
         let node = self.get(prefill)?;
         let expired =
             |held: &&Held| node.spec.minor >= 23 && held.since.elapsed() > node.spec.defer_timeout;
@@ -111,7 +162,7 @@ impl Nodes {
             .held
             .get(transfer)
             .filter(|held| !expired(held) && held.rank == rank && !node.drops_kv);
-        let kv = held.map_or(GARBAGE, |held| held.kv);
+        let kv = held.map_or(GARBAGE, |held| held.through(link));
         if node.spec.minor >= 23 {
             node.held.remove(transfer);
         }
@@ -124,9 +175,9 @@ impl Nodes {
         let (decode, rank) = *node.announced.get(transfer)?;
         node.held.get(transfer).filter(|held| held.rank == rank)?;
         node.announced.remove(transfer);
-        let kv =
-            node.held.remove(transfer).filter(|_| !node.drops_kv).map_or(GARBAGE, |held| held.kv);
-        self.end_write(decode, transfer, Some(kv));
+        let held = node.held.remove(transfer).filter(|_| !node.drops_kv);
+        let link = self.link(prefill, decode).filter(|link| *link != Link::Dead)?;
+        self.end_write(decode, transfer, Some(held.map_or(GARBAGE, |held| held.through(link))));
         Some(())
     }
 

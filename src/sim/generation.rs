@@ -85,7 +85,8 @@ impl Generation {
         if previous.is_some_and(|id| !self.life.stored.lock().iter().any(|x| x["id"] == id)) {
             return Some(error(404, "Response not found."));
         }
-        if let Some(reason) = validation::crash(spec, envelope.api, body) {
+        let poison = memchr::memmem::find(&self.leg.raw, b"<poison>").map(|_| "a poison request");
+        if let Some(reason) = validation::crash(spec, envelope.api, body).or(poison) {
             self.life.fabric.nodes().crash(self.life.number, reason.into());
             return Some(error(500, "EngineDeadError"));
         }
@@ -153,6 +154,10 @@ impl Generation {
             tokio::time::sleep(time).await;
         }
         let _ = life.open.subscribe().wait_for(|open| *open).await;
+        if memchr::memmem::find(&self.leg.raw, b"<hang>").is_some() {
+            life.hung.send_replace(true);
+        }
+        let _ = life.hung.subscribe().wait_for(|hung| !hung).await;
         if self.fault == Some(Fault::ErrorEvent) {
             self.transfer.iter_mut().for_each(Transfer::fail_in_engine);
             return Err("An injected engine error.");
@@ -169,7 +174,9 @@ impl Generation {
                 self.envelope.cached_tokens = told
                     .filter(|_| spec.minor >= 31)
                     .unwrap_or(self.envelope.prompt_tokens.saturating_sub(1));
+                let deferred = Counted::new(&life.deferred);
                 let kv = transfer.collect().await?;
+                drop(deferred);
                 if !spec.read && spec.minor <= 31 && self.envelope.prompt_tokens == 1 {
                     // With its one token to compute again, it asks for a second transfer.
                     std::future::pending::<()>().await;
@@ -194,6 +201,7 @@ impl Generation {
         if !self.life.spec.step.is_zero() {
             tokio::time::sleep(self.life.spec.step).await;
         }
+        let _ = self.life.hung.subscribe().wait_for(|hung| !hung).await;
         self.life.generated.fetch_add(1, Relaxed);
         self.sent += 1;
         text::token(

@@ -20,4 +20,6 @@ mod validation;
 pub use connector::find_peer;
 pub use engine::{Engine, Fault, ReceivedRequest};
 pub use fabric::Fabric;
+#[allow(unused_imports, reason = "only the integration tests use it")]
+pub use fabric::Link;
 pub use spec::Spec;

@@ -41,16 +41,16 @@ pub fn bind(zmq: &zmq::Context, spec: &Spec, base: u16) -> zmq::Result<Listeners
     ranks.map(listen).collect()
 }
 
-pub fn ping(spec: &Spec, http: u16, notify: u16) -> Value {
+pub fn ping(spec: &Spec, http: u16, handshake: u16, notify: u16) -> Value {
     let role = if spec.prefill { "P" } else { "D" };
     let host = spec.head();
     let mut ping = match spec.minor {
         ..=19 => {
-            json!({"type": "register", "role": role, "index": "1", "handshake_port": http, "notify_port": notify,
+            json!({"type": "register", "role": role, "index": "1", "handshake_port": handshake, "notify_port": notify,
             "request_address": format!("http://{host}:{http}/v1/completions")})
         }
         _ => json!({"type": role, "http_address": format!("{host}:{http}"),
-            "zmq_address": format!("host:{host},handshake:{http},notify:{notify}")}),
+            "zmq_address": format!("host:{host},handshake:{handshake},notify:{notify}")}),
     };
     ping["dp_size"] = spec.dp.into();
     ping["tp_size"] = spec.tp.into();

@@ -27,6 +27,7 @@ pub struct Transfer {
     id: String,
     peer: Peer,
     rank: u32,
+    tokens: u64,
     stage: Stage,
     /// The id of the cleanup request that vLLM submits if the HTTP handler does not succeed.
     cleanup_id: Option<String>,
@@ -78,6 +79,7 @@ impl Transfer {
             id,
             peer,
             rank,
+            tokens: api.prompts(&leg.body).iter().map(super::text::count_tokens).sum(),
             stage: Stage::Unscheduled,
             cleanup_id,
         })
@@ -128,7 +130,7 @@ impl Transfer {
         };
         // A block id here is the life of the prefill that holds it.
         match self.dial(&nodes).filter(|(prefill, _)| *prefill as u64 == owner) {
-            Some((prefill, rank)) => Some(nodes.read(prefill, &self.id, rank?)),
+            Some((prefill, rank)) => Some(nodes.read(prefill, self.life.number, &self.id, rank?)),
             None => Some(None),
         }
     }
@@ -166,7 +168,10 @@ impl Transfer {
         } else if let Some(own) = nodes.get(life.number)
             && !own.closed.remove(&self.id)
         {
-            own.held.insert(self.id.clone(), Held { kv, rank: self.rank, since: Instant::now() });
+            own.held.insert(
+                self.id.clone(),
+                Held { tokens: self.tokens, kv, rank: self.rank, since: Instant::now() },
+            );
             nodes.try_write(life.number, &self.id);
         }
         echo
@@ -181,9 +186,9 @@ impl Transfer {
             (0, "do_remote_prefill", json!(true)),
             (0, "do_remote_decode", json!(false)),
             (0, "remote_block_ids", blocks),
-            (0, "remote_engine_id", json!(format!("{host}:{}", life.port))),
+            (0, "remote_engine_id", json!(format!("{host}:{}", life.handshake))),
             (24, "remote_host", json!(host)),
-            (24, "remote_handshake_port", json!(life.port)),
+            (24, "remote_handshake_port", json!(life.handshake)),
             (24, "remote_notify_port", json!(life.notify)),
             (28, "remote_dp_rank", json!(self.rank)),
             (28, "remote_dp_rank_override", json!(true)),

@@ -99,8 +99,8 @@ async fn connections_that_an_engine_closed_cost_no_request() {
         fleet.decodes[0].inject(Fault::Reset);
         fleet.assert_completes(json!({})).await;
         // Closed while idle.
-        let (spec, discovery) = (fleet.prefills[0].spec().clone(), fleet.discovery);
-        fleet.prefills[0].restart(spec, discovery).await.unwrap();
+        let discovery = fleet.discovery;
+        fleet.decodes[0].restart_on_same_ports(discovery).await.unwrap();
     }
     fleet.assert_clean().await;
 }
