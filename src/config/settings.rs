@@ -85,6 +85,13 @@ pub struct Settings {
     #[arg(long, default_value = "4", value_name = "N", help_heading = "Routing")]
     pub max_attempts: NonZeroU32,
 
+    /// Continue a stream on another pair when its decode dies or stalls
+    #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Recovery")]
+    pub resume_streams: bool,
+    /// Check each pair before its first use, and then one pair this often [default: never]
+    #[arg(long, help_heading = "Recovery")]
+    pub verify_interval_secs: Option<Seconds>,
+
     /// Wait for a usable pair to appear, before answering 503
     #[arg(long, default_value = "10", help_heading = "Deadlines")]
     pub pair_wait_secs: Seconds,
@@ -218,6 +225,11 @@ impl Settings {
     /// A command with one argument for each setting, whose id is the setting's key in the file.
     pub(super) fn command() -> Command {
         Self::augment_args(Command::new("settings"))
+    }
+
+    /// 0 means never, as for keep-alives.
+    pub fn verify_interval(&self) -> Option<Duration> {
+        self.verify_interval_secs.map(|seconds| seconds.0).filter(|interval| !interval.is_zero())
     }
 
     /// 0 means never, so that a flag can turn off what the file turns on.
