@@ -15,6 +15,8 @@ pub struct RankReport {
     pub running: Option<u64>,
     /// Tokens processed so far.
     pub work_done: Option<u64>,
+    /// Billionths of its KV cache. Of a long prompt, nothing else shows each chunk.
+    pub kv_usage: Option<u64>,
     pub cache: Option<CacheCounts>,
 }
 
@@ -41,6 +43,8 @@ pub struct EngineReport {
     pub capacity: Option<KvCapacity>,
     /// It runs speculative decoding.
     pub speculates: bool,
+    /// When its API server started, in seconds. It is absent when there are several.
+    pub started: Option<u64>,
     pub ranks: BTreeMap<u32, RankReport>,
 }
 
@@ -49,10 +53,11 @@ fn label(labels: &str, name: &str) -> Option<u64> {
     pairs.find(|(key, _)| key.trim() == name)?.1.trim_matches('"').parse().ok()
 }
 
-fn sample(line: &str) -> Option<(&str, &str, u64)> {
-    let (series, value) = line.strip_prefix("vllm:")?.rsplit_once(' ')?;
+fn sample(line: &str) -> Option<(&str, &str, f64)> {
+    let line = line.strip_prefix("vllm:").or(line.starts_with("process_").then_some(line))?;
+    let (series, value) = line.rsplit_once(' ')?;
     let (name, labels) = series.trim_end_matches('}').split_once('{').unwrap_or((series, ""));
-    Some((name, labels, value.parse::<f64>().ok()? as u64))
+    Some((name, labels, value.parse().ok()?))
 }
 
 fn capacity(labels: &str) -> KvCapacity {
@@ -73,8 +78,11 @@ impl EngineReport {
 
     pub fn parse(text: &str) -> Self {
         let mut report = Self::default();
-        for (name, labels, value) in text.lines().filter_map(sample) {
+        for (name, labels, exact) in text.lines().filter_map(sample) {
+            let value = exact as u64;
             match name {
+                "process_start_time_seconds" => report.started = Some(value),
+                "kv_cache_usage_perc" => report.rank(labels).kv_usage = Some((exact * 1e9) as u64),
                 "cache_config_info" => report.capacity = Some(capacity(labels)),
                 "spec_decode_num_drafts_total" => report.speculates = true,
                 "num_requests_waiting" => report.rank(labels).waiting = Some(value),
@@ -122,6 +130,7 @@ mod tests {
              vllm:generation_tokens_total{engine=\"0\"} 1.5e+06\n",
         );
         let second = RankReport {
+            kv_usage: None,
             waiting: Some(3),
             deferred: 2,
             running: Some(5),

@@ -14,6 +14,10 @@ use crate::moriio::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct InstanceId(pub u64);
 
+/// Names an HTTP address, and so an engine through all its restarts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EngineKey(u64);
+
 /// What the operator says of an instance, in an `[[instance]]` table.
 #[derive(Debug, Clone, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -48,11 +52,14 @@ pub struct Profile {
     pub models: Option<Vec<Model>>,
     pub capacity: KvCapacity,
     pub speculates: bool,
+    /// Tells one run of its process from the next.
+    pub started: Option<u64>,
 }
 
 #[derive(Debug)]
 pub struct Instance {
     pub id: InstanceId,
+    pub key: EngineKey,
     pub registration: Registration,
     pub topology: Topology,
     /// How many DP ranks its HTTP server accepts.
@@ -77,9 +84,12 @@ impl Instance {
     ) -> Self {
         let known = Versions::of_engine(profile.version.as_deref(), assumed);
         let usable = settings.and_then(|settings| settings.usable_dp_ranks);
-        let authority = HeaderValue::try_from(registration.http.to_string());
+        let name = registration.http.to_string();
+        let key = EngineKey(xxhash_rust::xxh3::xxh3_64(name.as_bytes()));
+        let authority = HeaderValue::try_from(name);
         Self {
             id,
+            key,
             topology: Topology::new(&registration, settings.map_or(&[], |s| &s.hosts)),
             ranks: usable.map_or(u32::MAX, NonZeroU32::get).min(registration.dp_size),
             addresses,

@@ -133,6 +133,7 @@ impl Monitor {
             models: models.or(known.models),
             capacity: report.capacity.unwrap_or(known.capacity),
             speculates: report.speculates || known.speculates,
+            started: report.started.or(known.started),
         };
         self.update(addresses, profile);
         Ok(())
@@ -161,6 +162,20 @@ impl Monitor {
         });
         let work_done = report.work_done();
         let earlier = self.last_report.replace((now, work_done));
+        let started = self.instance.profile.started;
+        let has_new_start = started.zip(report.started).is_some_and(|(old, new)| old != new);
+        let counts_anew =
+            earlier.is_some_and(|(_, before)| work_done.is_some() && work_done < before);
+        // A node that reboots refuses no connection, so no probe has seen it die.
+        if has_new_start || counts_anew {
+            let profile = Profile { started: report.started, ..self.instance.profile.clone() };
+            self.update(addresses.clone(), profile);
+            self.discovery.fleet.change_member(&self.instance, |member| {
+                if member.died < earlier.map(|(asked, _)| asked) {
+                    member.died = Some(now);
+                }
+            });
+        }
         // An engine that counts no work is taken to be working.
         if earlier.is_some_and(|(_, before)| before.is_none() || before != work_done) {
             self.discovery.fleet.change_member(&self.instance, |member| member.last_progress = now);

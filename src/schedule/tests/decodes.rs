@@ -88,6 +88,7 @@ fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
     ] {
         let now = since + Duration::from_secs(second);
         let report = RankReport {
+            kv_usage: None,
             waiting: Some(waiting),
             deferred: 0,
             running: Some(running + 1),
