@@ -2,13 +2,15 @@
 
 mod address_rules;
 mod engine_report;
+mod gone;
 mod instance;
 mod pairing;
 mod registry;
 
 pub use address_rules::{AddressRules, ForbiddenAddress};
 pub use engine_report::{CacheCounts, EngineReport, KvCapacity, RankReport};
-pub use instance::{Addresses, Instance, InstanceId, InstanceSettings, Model, Profile};
+pub use gone::Gone;
+pub use instance::{Addresses, EngineKey, Instance, InstanceId, InstanceSettings, Model, Profile};
 pub use pairing::{collects_from_any_rank, mismatch, transfer_mismatch, usable_prefill_ranks};
 pub use registry::{Fleet, Health, Member, Outage};
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::gone::{Gone, GoneInstances};
 use super::{Instance, InstanceId, mismatch, usable_prefill_ranks};
 use crate::moriio::{HttpAddress, Registration, Role};
 
@@ -87,9 +88,17 @@ impl Member {
         self.health = Health::Down(outage);
     }
 
+    pub fn is_down(&self) -> bool {
+        matches!(self.health, Health::Down(_))
+    }
+
+    fn last_seen(&self) -> Instant {
+        self.last_ping.max(self.last_healthy)
+    }
+
     /// Either a ping or a healthy probe keeps an instance known.
     pub fn silent_for(&self, now: Instant) -> Duration {
-        now.saturating_duration_since(self.last_ping.max(self.last_healthy))
+        now.saturating_duration_since(self.last_seen())
     }
 }
 
@@ -98,6 +107,7 @@ pub struct Fleet {
     members: BTreeMap<HttpAddress, Member>,
     /// One entry for each member.
     addresses: BTreeMap<InstanceId, HttpAddress>,
+    pub gone: GoneInstances,
 }
 
 impl Fleet {
@@ -137,10 +147,11 @@ impl Fleet {
             self.addresses.remove(&earlier.instance.id);
         }
         self.addresses.insert(instance.id, address.clone());
+        let was_drained = self.gone.take(&address).is_some_and(|gone| gone.drained);
         let member = Member {
             instance,
             health: Health::Starting,
-            draining: earlier.is_some_and(|member| member.draining),
+            draining: was_drained || earlier.is_some_and(|member| member.draining),
             last_ping: now,
             last_progress: now,
             died: None,
@@ -153,9 +164,11 @@ impl Fleet {
     }
 
     pub fn forget(&mut self, id: InstanceId) {
-        if let Some(address) = self.addresses.remove(&id) {
-            self.members.remove(&address);
-        }
+        let Some(address) = self.addresses.remove(&id) else { return };
+        let Some(member) = self.members.remove(&address) else { return };
+        let role = member.instance.registration.role;
+        self.gone
+            .add(address, Gone { role, last_seen: member.last_seen(), drained: member.draining });
     }
 
     /// Whether another serving instance could do the work of this one.
@@ -205,8 +218,10 @@ impl Fleet {
         let names: Vec<&str> = roles.iter().map(|role| role.name()).collect();
         let idle = self.members().filter(|member| !member.is_serving());
         let mut idle = idle.filter(|member| roles.contains(&member.instance.registration.role));
+        let mut gone = self.gone.roles();
         let cause = match idle.next().map(Member::state) {
             Some((state, reason)) => format!("one is {state}: {}", reason.unwrap_or_default()),
+            None if gone.any(|role| roles.contains(&role)) => "one has died or stopped".into(),
             None => "none has registered; check proxy_ip and proxy_ping_port on the engines".into(),
         };
         (!roles.is_empty())
