@@ -113,6 +113,7 @@ impl Proxy {
         let zmq = zmq::Context::new();
         let server = assemble(config.clone(), telemetry, Notifier::start(zmq.clone())?);
         tokio::spawn(server.placer.clone().tick_while_requests_wait());
+        tokio::spawn(server.placer.clone().watch_for_stalls());
         let discovery = start_discovery(&server, &zmq).await?;
 
         let threads = Arc::new(Threads::start(settings.threads)?);

@@ -104,12 +104,14 @@ impl Config {
         let s = &self.settings;
         let policies = (s.prefill_policy.unwrap_or(s.policy), s.decode_policy.unwrap_or(s.policy));
         let max_sequences = s.max_decode_sequences.map(Into::into);
-        schedule::Options::new(
+        let mut options = schedule::Options::new(
             policies,
             s.append_on_decode,
             s.max_queued_requests.get(),
             max_sequences,
             s.defer_timeout_secs.0,
-        )
+        );
+        options.verify_interval = s.verify_interval();
+        options
     }
 }

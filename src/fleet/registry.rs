@@ -228,15 +228,16 @@ impl Fleet {
             .then(|| format!("no {} instance is serving ({cause})", names.join(" or ")))
     }
 
-    /// Why a request has no pair, without naming addresses.
-    pub fn why_no_pair(&self, model: Option<&str>) -> String {
+    /// Why a request has no pair, without naming addresses. `fault` is what keeps serving
+    /// instances from working together, if anything does.
+    pub fn why_no_pair(&self, model: Option<&str>, fault: Option<&str>) -> String {
         let mismatched = || {
             let mut prefills = self.serving(Role::Prefill);
             let reason =
                 prefills.find_map(|p| self.serving(Role::Decode).find_map(|d| mismatch(p, d)));
             reason.map(|reason| format!("the prefill and decode instances cannot pair: {reason}"))
         };
-        let reason = self.missing_role(model).or_else(mismatched);
+        let reason = self.missing_role(model).or(fault.map(Into::into)).or_else(mismatched);
         reason.unwrap_or_else(|| "the instances that were asked for are not serving".into())
     }
 

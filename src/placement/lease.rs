@@ -16,6 +16,7 @@ pub struct StreamLease {
     placer: Arc<Placer>,
     ticket: Ticket,
     role: Role,
+    is_complete: bool,
     /// Numbers the batches of events that have been given to the client.
     batch: u32,
     /// The batch that the client has yet to take, or `AWAITING_ENGINE`.
@@ -42,11 +43,15 @@ impl StreamLease {
         let batch = 1;
         let awaited = Arc::new(AtomicU32::new(batch));
         let watch = ReadWatch { awaited: awaited.clone(), last_seen: AWAITING_ENGINE };
-        (Self { placer, ticket, role, batch, awaited }, watch)
+        (Self { placer, ticket, role, is_complete: false, batch, awaited }, watch)
     }
 
     pub fn report_usage(&self, usage: PromptUsage) {
         self.placer.apply(Event::Request(self.ticket, Progress::Counted(usage)));
+    }
+
+    pub fn complete(&mut self) {
+        self.is_complete = true;
     }
 
     pub fn awaits_client(&mut self) {
@@ -61,6 +66,7 @@ impl StreamLease {
 
 impl Drop for StreamLease {
     fn drop(&mut self) {
-        self.placer.end_stream(self.ticket, self.role);
+        let ending = if self.is_complete { Progress::Completed } else { Progress::Ended };
+        self.placer.end_stream(self.ticket, ending(self.role));
     }
 }

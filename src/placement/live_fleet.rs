@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::Placer;
-use crate::fleet::{Fleet, Health, Instance, Member};
+use crate::fleet::{Fleet, Gone, Health, Instance, Member};
 use crate::moriio::{HttpAddress, Registration};
 use crate::schedule::Event;
 use crate::telemetry::log_state_change;
@@ -69,6 +69,20 @@ impl LiveFleet {
         self.placer.apply(Event::MemberRemoved(instance.id));
     }
 
+    /// Drains or resumes an instance that has been forgotten, for when it comes back.
+    pub fn set_gone_drained(&self, address: &HttpAddress, drained: bool) -> Option<Gone> {
+        let mut fleet = self.fleet.lock();
+        let gone = fleet.gone.at(address)?;
+        gone.drained = drained;
+        Some(*gone)
+    }
+
+    /// Why a request has no pair, without naming addresses.
+    pub fn why_no_pair(&self, model: Option<&str>) -> String {
+        let fault = self.placer.read(|scheduler| scheduler.worst_fault());
+        self.read(|fleet| fleet.why_no_pair(model, fault))
+    }
+
     /// Changes a member if it is still registered, and logs its new state.
     pub fn change_member(&self, instance: &Instance, change: impl FnOnce(&mut Member)) {
         self.change_member_if(instance, |_| true, change);
@@ -85,7 +99,7 @@ impl LiveFleet {
         let member = condition(&fleet).then(|| fleet.member(instance))??;
         let before = member.clone();
         change(member);
-        let routing = |x: &Member| (x.is_serving(), x.died, Arc::as_ptr(&x.instance));
+        let routing = |x: &Member| (x.is_serving(), x.health, x.died, Arc::as_ptr(&x.instance));
         if routing(&before) != routing(member) {
             self.placer.apply(Event::MemberChanged(member));
         }

@@ -11,12 +11,14 @@ use super::lease::{ReadWatch, StreamLease};
 use super::waiting::Waiting;
 use crate::error::ApiError;
 use crate::moriio::Role;
+use crate::schedule::Check;
 use crate::schedule::{Demand, Event, Options, Placement, Progress, Scheduler, Submitted, Ticket};
 
 /// A rank opens as its work advances, which no event announces.
 const TICK: Duration = Duration::from_millis(4);
 /// A client that takes nothing of a stream between two of these has stopped reading it.
 const LOOK_FOR_UNREAD_EVERY: Duration = Duration::from_secs(1);
+const LOOK_FOR_STALLS_EVERY: Duration = Duration::from_millis(250);
 
 struct Locked {
     scheduler: Scheduler,
@@ -53,6 +55,8 @@ pub enum Submission {
 pub struct Placer {
     locked: Mutex<Locked>,
     queued: Notify,
+    /// Wakes every attempt, a few times a second for as long as any may be waiting in vain.
+    pub losses: Notify,
 }
 
 impl Placer {
@@ -62,7 +66,7 @@ impl Placer {
             waiters: HashMap::new(),
             streams: HashMap::new(),
         };
-        Arc::new(Self { locked: Mutex::new(locked), queued: Notify::new() })
+        Arc::new(Self { locked: Mutex::new(locked), queued: Notify::new(), losses: Notify::new() })
     }
 
     pub fn read<R>(&self, query: impl FnOnce(&Scheduler) -> R) -> R {
@@ -120,11 +124,26 @@ impl Placer {
         lease
     }
 
-    pub(super) fn end_stream(&self, ticket: Ticket, role: Role) {
+    pub(super) fn end_stream(&self, ticket: Ticket, ending: Progress) {
         self.change(|locked, now| {
             locked.streams.remove(&ticket);
-            locked.scheduler.apply(Event::Request(ticket, Progress::Ended(role)), now);
+            locked.scheduler.apply(Event::Request(ticket, ending), now);
         });
+    }
+
+    /// The next check that is due. It must be answered by an `Event::Checked`.
+    pub fn take_check(&self) -> Option<Check> {
+        self.locked.lock().scheduler.take_check(Instant::now())
+    }
+
+    pub async fn watch_for_stalls(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(LOOK_FOR_STALLS_EVERY).await;
+            self.apply(Event::Tick);
+            if self.read(Scheduler::has_losses) {
+                self.losses.notify_waiters();
+            }
+        }
     }
 
     pub async fn tick_while_requests_wait(self: Arc<Self>) {

@@ -57,9 +57,9 @@ impl Waiting {
         patience: Patience,
     ) -> Result<Placement, Unplaced> {
         let mut placed = None;
-        if self.placer.read(|scheduler| scheduler.can_serve(demand)) {
+        if self.placer.read(|scheduler| scheduler.can_serve(demand, Instant::now())) {
             placed = self.wait_a_while().await;
-        } else if self.placer.read(|scheduler| scheduler.has_pair(None)) {
+        } else if self.placer.read(|scheduler| scheduler.has_working_pair(Instant::now())) {
             // An adapter may have been loaded since the lists of models were read.
             tokio::select! {
                 biased;
@@ -88,7 +88,7 @@ impl Waiting {
         patience: Patience,
     ) -> Result<(), Unplaced> {
         let unavailable = |message: String| Err(Unplaced::Refused(ApiError::unavailable(message)));
-        if self.placer.read(|scheduler| scheduler.can_serve(demand)) {
+        if self.placer.read(|scheduler| scheduler.can_serve(demand, Instant::now())) {
             self.servable_at = Instant::now();
             let moved = self.placer.read(|scheduler| scheduler.queue_moved(self.ticket));
             if moved.map_or(self.since, |moved| moved.max(self.since)).elapsed() > patience.for_room
@@ -110,10 +110,11 @@ impl Waiting {
                 let not_found = ApiError::new(StatusCode::NOT_FOUND, message).about("model");
                 return Err(Unplaced::UnknownModel(not_found));
             }
-            if self.servable_at.elapsed() >= patience.for_instances {
-                return unavailable(format!("No usable pair: {}.", fleet.why_no_pair(model)));
-            }
             Ok(())
-        })
+        })?;
+        if self.servable_at.elapsed() >= patience.for_instances {
+            return unavailable(format!("No usable pair: {}.", fleet.why_no_pair(model)));
+        }
+        Ok(())
     }
 }

@@ -111,6 +111,7 @@ impl Scheduler {
         FleetView {
             prefills: &self.prefills,
             decodes: &self.decodes,
+            pairs: &self.pairs,
             route: &id.route,
             reserved: self.queues.reserved_from(id),
             hot: &self.hot,

@@ -42,6 +42,20 @@ impl<'a> FleetView<'a> {
         tokens: u64,
         rng: &mut fastrand::Rng,
     ) -> Option<&'a Decode> {
+        let candidates = Candidates::new(self.decodes, group.decodes.as_slice());
+        let least = candidates.least_penalty(&demand.avoid, self.now);
+        let is_sound = |rank: &Decode| rank.penalty(&demand.avoid, self.now) == least;
+        self.choose_decode_among(group, demand, tokens, is_sound, rng)
+    }
+
+    pub fn choose_decode_among(
+        &self,
+        group: &'a Group,
+        demand: &Demand,
+        tokens: u64,
+        is_sound: impl Fn(&Decode) -> bool,
+        rng: &mut fastrand::Rng,
+    ) -> Option<&'a Decode> {
         let pool = self.decodes.pools().get(group.decodes?)?;
         // This only saves finding out rank by rank that all are reserved.
         if self.reserved_pools().any(|(key, other)| key == pool.whole || other.ranks == pool.ranks)
@@ -49,14 +63,11 @@ impl<'a> FleetView<'a> {
             return None;
         }
         let candidates = Candidates::new(self.decodes, group.decodes.as_slice());
-        let least = candidates.least_penalty(&demand.avoid, self.now);
-        let is_usable = |rank: &Decode| {
-            rank.penalty(&demand.avoid, self.now) == least && self.has_room(rank, tokens)
-        };
+        let is_usable = |rank: &Decode| is_sound(rank) && self.has_room(rank, tokens);
         self.options.decode_policy.choose(&candidates, is_usable, Some(tokens), demand.session, rng)
     }
 
-    fn has_room(&self, rank: &Decode, tokens: u64) -> bool {
+    pub fn has_room(&self, rank: &Decode, tokens: u64) -> bool {
         rank.load.has_room(tokens, rank.capacity(), self.options.decode, self.now)
             && !self.reserved_pools().any(|(_, other)| other.contains(rank.key))
     }

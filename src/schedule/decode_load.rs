@@ -40,6 +40,8 @@ pub struct Evidence {
     pub likely_started: bool,
     /// The rank has the leg, and has done no work for longer than a slow step would explain.
     pub rank_idle: bool,
+    /// Nothing has yet shown that it does not hold blocks for KV that has not come.
+    pub may_await_kv: bool,
 }
 
 /// What is tracked of one leg, beyond its tokens.
@@ -72,6 +74,10 @@ pub struct DecodeLoad {
     latest_started: u64,
     /// When the last report was asked for, and the work that it showed.
     last_report: Option<(Instant, Option<u64>)>,
+    /// In that report, more legs awaited KV than have a prefill still running.
+    awaits_pushes: bool,
+    /// In that report, a leg waited for its turn.
+    is_queueing: bool,
     /// At some time in this span, nothing waited on the rank.
     queue_empty: Option<Range<Instant>>,
     /// The span of the latest reports, while they all show the same work.
@@ -182,14 +188,28 @@ impl DecodeLoad {
     pub fn evidence(&self, stage: Stage, limits: DecodeLimits) -> Evidence {
         let Stage::HandedOff(handoff) = stage else { return Evidence::default() };
         let Some(leg) = self.pending.get(&handoff) else { return Evidence::default() };
+        let is_reported =
+            self.last_report.is_some_and(|(asked, _)| leg.since + ARRIVAL_TIME <= asked);
+        let started_by = self.started_by(leg, limits);
         Evidence {
-            started_by: self.started_by(leg, limits),
+            started_by,
+            may_await_kv: started_by.is_none() && (self.awaits_pushes || !is_reported),
             likely_started: handoff <= self.latest_started,
             rank_idle: self
                 .idle
                 .as_ref()
                 .is_some_and(|idle| idle.start.max(leg.since) + limits.arrival_time() <= idle.end),
         }
+    }
+
+    /// Whether a hand-off seems not to have started, and not for want of room or of its turn.
+    pub fn is_free_to_start(&self, stage: Stage, limits: DecodeLimits) -> bool {
+        let Stage::HandedOff(handoff) = stage else { return false };
+        let evidence = self.evidence(stage, limits);
+        let is_streamed = self.pending.get(&handoff).is_some_and(|leg| leg.streamed);
+        let is_overtaken = is_streamed && handoff < self.latest_started;
+        let only_kv_is_awaited = self.awaits_pushes && !self.is_queueing;
+        evidence.started_by.is_none() && (evidence.rank_idle || is_overtaken || only_kv_is_awaited)
     }
 
     fn started_by(&self, leg: &Pending, limits: DecodeLimits) -> Option<Instant> {
@@ -209,6 +229,8 @@ impl DecodeLoad {
     /// The engine wrote `report` at some time in `read`.
     pub fn observe(&mut self, report: RankReport, read: Range<Instant>) {
         report.cache.into_iter().for_each(|counts| self.appends.guesses.observe(counts));
+        self.awaits_pushes = report.deferred > self.early;
+        self.is_queueing = report.waiting > Some(report.deferred);
         let earlier = self.last_report.replace((read.start, report.work_done));
         let Some((asked_before, work_before)) = earlier else { return };
         // Gauges change only at a step. If work was done, they are newer than the earlier report.

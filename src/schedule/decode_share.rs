@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use super::affinity::Affinity;
 use super::append::Append;
-use super::breaker::Breaker;
 use super::decode_choice::Decode;
 use super::decode_load::{DecodeLoad, Pending, Stage};
 use super::fleet_view::{Chosen, decode_tokens};
@@ -13,7 +12,7 @@ use super::ranks::RankKey;
 use super::token_scales::scale_of;
 use super::{Demand, Progress};
 use crate::cache::{Conversations, History, Hold};
-use crate::moriio::Role;
+use crate::moriio::{Mode, Role};
 use crate::openai::{Prompt, PromptUsage};
 
 /// Bytes map to tokens too loosely to call a guess wrong for a smaller share of a prompt.
@@ -22,6 +21,10 @@ const LEAST_TELLING_MISS: f64 = 0.25;
 #[derive(Debug)]
 pub struct DecodeShare {
     pub rank: RankKey,
+    /// Where its KV comes from.
+    pub prefill: Option<RankKey>,
+    pub mode: Mode,
+    pub is_pinned: bool,
     pub model: Option<Arc<str>>,
     pub prompt: Prompt,
     pub stage: Stage,
@@ -37,7 +40,7 @@ pub struct DecodeShare {
     /// For an appended turn, until its guess has been found wrong.
     append: Option<Append>,
     /// When the rank was sent its leg.
-    sent: Instant,
+    pub sent: Instant,
     /// The time to its first token will show the rank's own costs, and no wait behind a prompt.
     is_timed: bool,
 }
@@ -65,6 +68,9 @@ impl DecodeShare {
         append.iter().for_each(|append| load.appends.start(append, now));
         let mut share = Self {
             rank: rank.key,
+            prefill: chosen.prefill,
+            mode: rank.at.instance.registration.mode,
+            is_pinned: demand.pin.is_some(),
             arriving_tokens: 0,
             model: demand.model.clone(),
             prompt: demand.prompt.clone(),
@@ -177,6 +183,10 @@ impl DecodeShare {
         let load = &mut rank.load;
         match (progress, self.stage) {
             (Progress::Ended(Role::Decode) | Progress::Cancelled, _) => self.end(load, now),
+            (Progress::Completed(Role::Decode), _) => {
+                self.end(load, now);
+                rank.breaker.succeed();
+            }
             (Progress::Counted(usage), _) => self.check_guess(usage, load),
             (Progress::NotHeld, _) if self.append.is_some() => {
                 self.append = None;
@@ -209,7 +219,7 @@ impl DecodeShare {
                 if self.is_timed {
                     self.record_first_token(load, now);
                 }
-                rank.breaker = Breaker::default();
+                rank.pulse.record_answer(now);
                 if let Some(conversations) = conversations {
                     self.index_prompt(rank, conversations);
                 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
+use super::pairs::{Check, Finding};
 use super::{RankRef, Ticket};
 use crate::fleet::{EngineReport, InstanceId, Member};
 use crate::moriio::Role;
@@ -19,7 +20,7 @@ pub enum Progress {
     DecodeSentEarly,
     /// The decode has its leg, and the prefill is done.
     HandedOff { streamed: bool },
-    /// The first output of the decode, or of the single rank. It counts as a success.
+    /// The first output of the decode, or of the single rank. It shows that a transfer worked.
     FirstOutput,
     /// What the reply to an appended turn says of its prompt. It follows `FirstOutput`.
     Counted(PromptUsage),
@@ -32,6 +33,8 @@ pub enum Progress {
     Unread,
     /// Frees that role's share, if it is still held. A single request has the role of its rank.
     Ended(Role),
+    /// The same, for an answer that ran to its end. It counts as a success.
+    Completed(Role),
     /// Takes it out of the queue, or frees all that it still holds.
     Cancelled,
 }
@@ -50,6 +53,14 @@ pub enum Event<'a> {
     },
     /// A leg failed through the fault of this rank.
     RankFailed(&'a RankRef),
+    /// A transfer failed in a way that either rank could have caused.
+    PairFailed {
+        prefill: &'a RankRef,
+        decode: &'a RankRef,
+    },
+    Checked(&'a Check, Finding),
+    /// Time to look for ranks that have hung. It should come a few times a second.
+    Tick,
     /// The engines were told to empty their prefix caches.
     PrefixesReset,
 }

@@ -6,6 +6,8 @@ use super::affinity::Affinity;
 use super::append::Append;
 use super::candidates::Candidates;
 use super::decode_load::DecodeLoad;
+use super::pair_choice::Penalties;
+use super::pairs::PairBook;
 use super::prefill_choice::{Match, PrefillChoice};
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, RankKey, Ranks};
@@ -40,6 +42,7 @@ pub struct Claim {
 pub struct FleetView<'a> {
     pub prefills: &'a Ranks<PrefillLoad>,
     pub decodes: &'a Ranks<DecodeLoad>,
+    pub pairs: &'a PairBook,
     pub route: &'a Route,
     /// Their decodes are kept for a request in another queue, which is waiting for room.
     pub reserved: &'a [Group],
@@ -59,12 +62,9 @@ pub fn decode_tokens(demand: &Demand, hot: usize) -> u64 {
 }
 
 impl<'a> FleetView<'a> {
-    /// A group whose soundest ranks have failed more is used only when there is no other.
-    fn penalty(&self, group: &Group, demand: &Demand) -> usize {
-        let prefills = Candidates::new(self.prefills, &group.prefills);
-        let decodes = Candidates::new(self.decodes, group.decodes.as_slice());
-        prefills.least_penalty(&demand.avoid, self.now)
-            + decodes.least_penalty(&demand.avoid, self.now)
+    fn penalties<'b>(&'b self, demand: &'b Demand) -> Penalties<'b> {
+        let Self { prefills, decodes, pairs, now, .. } = *self;
+        Penalties { prefills, decodes, pairs, avoid: &[], is_retry: false, now }.for_demand(demand)
     }
 
     /// `matches` and `affinity` are this view's for the demand, which arrived at `since`.
@@ -82,39 +82,63 @@ impl<'a> FleetView<'a> {
             Err(reason) => reason,
         };
         let groups = &self.route.groups;
-        let is_only_group = groups.len() == 1;
-        let penalty = |group| if is_only_group { 0 } else { self.penalty(group, demand) };
-        let least_penalty = groups.iter().map(penalty).min();
+        let penalties = self.penalties(demand);
+        // A group whose soundest ranks have failed more is used only when there is no other.
+        let is_plain = groups.len() == 1 && !self.pairs.has_trouble();
+        let penalty = |group| if is_plain { Some(0) } else { penalties.least(group) };
+        let Some(least_penalty) = groups.iter().filter_map(penalty).min() else {
+            return Choice::WaitForPrefill(None);
+        };
         let tokens = decode_tokens(demand, affinity.hot);
         let mut choice = Choice::WaitForDecode;
         let home = self.home_decode(demand, history, affinity, rng);
         // Among groups that can take it now, its home's wins, and then the least loaded decode's.
         let mut best_score = None;
-        for group in groups.iter().filter(|group| Some(penalty(group)) == least_penalty) {
-            let home = home.filter(|home| self.is_in(group, home));
-            let decode = home.or_else(|| self.choose_decode(group, demand, tokens, rng));
-            if decode.is_none() && group.decodes.is_some() {
-                continue;
-            }
+        for group in groups.iter().filter(|group| penalty(group) == Some(least_penalty)) {
+            let mut home = home.filter(|home| self.is_in(group, home));
             let prefills = Candidates::new(self.prefills, &group.prefills);
-            let least = prefills.least_penalty(&demand.avoid, self.now);
-            let is_sound =
-                |rank: &Rank<PrefillLoad>| rank.penalty(&demand.avoid, self.now) == least;
-            let prefill = if group.prefills.is_empty() {
-                None
-            } else if self.options.is_cache_aware() {
-                let has_all = group.prefills.len() == self.route.prefills.len();
-                let is_usable = |x: &Rank<_>| is_sound(x) && (has_all || prefills.contains(x.key));
-                Some(self.choose_by_cache(demand, matches, affinity, since, is_usable))
+            let choose_prefill = |is_sound: &dyn Fn(&Rank<PrefillLoad>) -> bool, rng: &mut _| {
+                if self.options.is_cache_aware() {
+                    let has_all = group.prefills.len() == self.route.prefills.len();
+                    let is_usable =
+                        |x: &Rank<_>| (has_all || prefills.contains(x.key)) && is_sound(x);
+                    return self.choose_by_cache(demand, matches, affinity, since, is_usable);
+                }
+                let policy = self.options.prefill_policy;
+                let rank = policy.choose(&prefills, is_sound, None, demand.session, rng);
+                rank.map_or(PrefillChoice::Wait(None), PrefillChoice::Open)
+            };
+            let (prefill, decode) = if penalties.go_by_pair(group) {
+                // Prefill goes first, so that each keeps its share of the work and its prefixes.
+                let suits = |prefill: &_, decode: &_| {
+                    penalties.of_pair(prefill, decode) == Some(least_penalty)
+                };
+                let decodes = Candidates::new(self.decodes, group.decodes.as_slice());
+                let open: Vec<_> = decodes.all().filter(|x| self.has_room(x, tokens)).collect();
+                let has_partner = |prefill: &_| open.iter().any(|decode| suits(prefill, decode));
+                if !prefills.all().any(has_partner) {
+                    continue;
+                }
+                let prefill = choose_prefill(&has_partner, rng);
+                let decode = prefill.open().and_then(|prefill| {
+                    let is_partner = |decode: &_| suits(prefill, decode);
+                    home = home.filter(|home| is_partner(home));
+                    home.or_else(|| {
+                        self.choose_decode_among(group, demand, tokens, is_partner, rng)
+                    })
+                });
+                if prefill.open().is_some() && decode.is_none() {
+                    continue;
+                }
+                (Some(prefill), decode)
             } else {
-                let rank = self.options.prefill_policy.choose(
-                    &prefills,
-                    is_sound,
-                    None,
-                    demand.session,
-                    rng,
-                );
-                Some(rank.map_or(PrefillChoice::Wait(None), PrefillChoice::Open))
+                let decode = home.or_else(|| self.choose_decode(group, demand, tokens, rng));
+                if decode.is_none() && group.decodes.is_some() {
+                    continue;
+                }
+                let least = prefills.least_penalty(&demand.avoid, self.now);
+                let is_sound = |x: &Rank<PrefillLoad>| x.penalty(&demand.avoid, self.now) == least;
+                ((!group.prefills.is_empty()).then(|| choose_prefill(&is_sound, rng)), decode)
             };
             let prefill = match prefill {
                 None => None,

@@ -10,6 +10,7 @@ use super::latency::PromptWork;
 use super::pools::LARGEST_SCANNED_POOL;
 use super::prefill_share::{PrefillShare, PrefillUse, SentPrompt};
 use super::ranks::Load;
+use super::ranks::RankKey;
 use super::{Assignment, Demand, Evidence, Placement, Progress, Scheduler, Ticket};
 use crate::cache::History;
 use crate::moriio::Role;
@@ -18,8 +19,8 @@ use crate::openai::Prompt;
 /// Every entry belongs to a request in flight, and goes when that ends.
 #[derive(Debug, Default)]
 pub struct Ledger {
-    prefills: BTreeMap<Ticket, PrefillShare>,
-    decodes: BTreeMap<Ticket, DecodeShare>,
+    pub prefills: BTreeMap<Ticket, PrefillShare>,
+    pub decodes: BTreeMap<Ticket, DecodeShare>,
     /// The `computed_by` of single requests, until it has passed.
     singles_due: BTreeSet<(Instant, Ticket)>,
 }
@@ -124,7 +125,17 @@ impl Scheduler {
                 PrefillUse::Single { computed_by: rank.load.start_single(number, uncached, now) }
             };
             rank.last_used = number;
-            (PrefillShare { rank: key, number, usage, sent, timed }, uncached)
+            let share = PrefillShare {
+                rank: key,
+                number,
+                placed: now,
+                tokens: prompt.tokens,
+                has_output: false,
+                usage,
+                sent,
+                timed,
+            };
+            (share, uncached)
         })?;
         if is_tracked && self.prefills.len() > LARGEST_SCANNED_POOL {
             self.holders.record(&prompt.blocks, key.slot);
@@ -139,7 +150,10 @@ impl Scheduler {
 
     /// A share whose rank has left the fleet has nothing to give back, but still ends.
     pub(super) fn record_progress(&mut self, ticket: Ticket, progress: Progress, now: Instant) {
-        let ends = |role| progress == Progress::Ended(role) || progress == Progress::Cancelled;
+        let ends = |role| {
+            [Progress::Completed(role), Progress::Ended(role), Progress::Cancelled]
+                .contains(&progress)
+        };
         if let Some(share) = self.ledger.prefills.get_mut(&ticket) {
             let held_back = self.queues.len() > 0;
             self.prefills.update(share.rank, |rank| {
@@ -161,10 +175,25 @@ impl Scheduler {
             let conversations =
                 self.options.follows_conversations().then_some(&mut self.conversations);
             self.decodes.update(share.rank, |rank| share.apply(progress, rank, conversations, now));
+            if let Some(prefill) = share.prefill.filter(|_| progress == Progress::FirstOutput) {
+                let decode = share.rank;
+                self.record_transfer(prefill, decode, now);
+            }
             if ends(Role::Decode) {
                 self.ledger.decodes.remove(&ticket);
             }
         }
+    }
+
+    fn record_transfer(&mut self, prefill: RankKey, decode: RankKey, now: Instant) -> Option<()> {
+        self.prefills.update(prefill, |rank| rank.breaker.transfer_succeeded());
+        self.decodes.update(decode, |rank| rank.breaker.transfer_succeeded());
+        self.pairs.record_success(
+            &self.prefills.get(prefill)?.at,
+            &self.decodes.get(decode)?.at,
+            now,
+        );
+        Some(())
     }
 
     pub(super) fn discount_overdue_singles(&mut self, now: Instant) {
@@ -182,6 +211,13 @@ impl Scheduler {
     pub fn evidence(&self, ticket: Ticket) -> Evidence {
         let Some(share) = self.ledger.decodes.get(&ticket) else { return Evidence::default() };
         let rank = self.decodes.get(share.rank);
-        rank.map(|rank| rank.load.evidence(share.stage, self.options.decode)).unwrap_or_default()
+        let evidence = rank.map(|rank| rank.load.evidence(share.stage, self.options.decode));
+        let mut evidence = evidence.unwrap_or_default();
+        // The gauges do not say which legs wait, but on such a pair all do.
+        let is_doubted =
+            |[prefill, decode]: [_; 2]| self.pairs.penalty(prefill, decode, false) != Some(0);
+        evidence.may_await_kv |=
+            evidence.started_by.is_none() && self.pair_of(share).is_some_and(is_doubted);
+        evidence
     }
 }

@@ -9,6 +9,7 @@
 //! | The ranks that it should have now, or what it should wait for | `fleet_view`, with `prefill_choice`, `decode_choice` and `policy` |
 //! | Placing it at once, or from the queue | `admission`, with `queue` |
 //! | Counting it as load until its events have freed it | `ledger` |
+//! | Keeping it from ranks that have hung and pairs that fail | `watchdog` and `pairs`, with `pair_choice` |
 
 mod admission;
 mod affinity;
@@ -27,12 +28,15 @@ mod latency;
 mod ledger;
 mod options;
 mod orders;
+mod pair_choice;
+mod pairs;
 mod pins;
 mod policy;
 mod pools;
 mod prefill_choice;
 mod prefill_load;
 mod prefill_share;
+mod pulse;
 mod queue;
 mod ranks;
 mod reason;
@@ -44,12 +48,15 @@ mod slab;
 mod tests;
 mod throughput;
 mod token_scales;
+mod watchdog;
 
 pub use decode_load::Evidence;
 pub use demand::{Assignment, Demand, PairRule, Pin, Placement, RankRef, Shape, Submitted, Ticket};
 pub use event::{Event, Progress};
 pub use options::{AppendOnDecode, Options};
+pub use pairs::{BrokenPair, Cause, Check, Finding, Why};
 pub use policy::Policy;
 pub use ranks::RankLoad;
 pub use reason::Reason;
 pub use scheduler::Scheduler;
+pub use watchdog::Loss;

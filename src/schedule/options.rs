@@ -19,6 +19,7 @@ pub struct Options {
     pub decode_policy: Policy,
     pub append_on_decode: AppendOnDecode,
     pub max_queued: usize,
+    pub verify_interval: Option<Duration>,
     pub(super) decode: DecodeLimits,
 }
 
@@ -35,7 +36,14 @@ impl Options {
             patience: defer_timeout / 12,
             longest_stop: defer_timeout / 2,
         };
-        Self { prefill_policy, decode_policy, append_on_decode, max_queued, decode }
+        Self {
+            prefill_policy,
+            decode_policy,
+            append_on_decode,
+            max_queued,
+            verify_interval: None,
+            decode,
+        }
     }
 
     /// Only `cache_aware` tracks prefixes, and only it holds requests back for a prefill.

@@ -30,7 +30,7 @@ fn alone(role: Role, rank: RankKey) -> Chosen {
 }
 
 impl Scheduler {
-    fn key_of(&self, rank: &RankRef) -> Option<RankKey> {
+    pub(super) fn key_of(&self, rank: &RankRef) -> Option<RankKey> {
         match rank.instance.registration.role {
             Role::Prefill => self.prefills.find(rank).map(|rank| rank.key),
             Role::Decode => self.decodes.find(rank).map(|rank| rank.key),

@@ -65,6 +65,12 @@ pub enum PrefillChoice<'a> {
     Wait(Option<RankKey>),
 }
 
+impl<'a> PrefillChoice<'a> {
+    pub fn open(&self) -> Option<&'a Prefill> {
+        if let Self::Open(rank) = self { Some(rank) } else { None }
+    }
+}
+
 impl<'a> FleetView<'a> {
     fn is_open(&self, load: &PrefillLoad, remaining: u64) -> bool {
         remaining <= load.window().max(self.least_window)
@@ -156,7 +162,7 @@ impl<'a> FleetView<'a> {
         let prefills = self.all_prefills();
         if !self.options.is_cache_aware() {
             Vec::new()
-        } else if prefills.is_large() {
+        } else if prefills.is_large() && !self.pairs.has_trouble() {
             self.shortlist(demand).into_iter().map(look_up).collect()
         } else {
             let mut matches = Vec::with_capacity(prefills.len());
@@ -221,7 +227,8 @@ impl<'a> FleetView<'a> {
         };
         let [best, others @ ..] = &affinity.holders;
         let Some((rank, remaining)) = closed(best) else { return false };
-        if !self.may_wait(demand, since, &rank.load, best.blocks > affinity.hot) {
+        let may_be_avoided = self.pairs.has_trouble() || rank.penalty(&demand.avoid, self.now) > 0;
+        if may_be_avoided || !self.may_wait(demand, since, &rank.load, best.blocks > affinity.hot) {
             return false;
         }
         let cost =

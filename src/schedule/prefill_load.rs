@@ -57,6 +57,10 @@ impl PrefillLoad {
         })
     }
 
+    pub fn ample_time_for(&self, tokens: u64) -> Duration {
+        self.throughput.ample_time_for(tokens)
+    }
+
     pub fn window(&self) -> u64 {
         self.throughput.window()
     }

@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::Progress;
-use super::breaker::Breaker;
 use super::latency::PromptWork;
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, RankKey};
@@ -36,6 +35,10 @@ pub struct PrefillShare {
     pub rank: RankKey,
     /// The number of its placement.
     pub number: u64,
+    pub placed: Instant,
+    /// Its whole prompt, cached or not.
+    pub tokens: u64,
+    pub has_output: bool,
     pub usage: PrefillUse,
     pub sent: Option<SentPrompt>,
     /// When it was sent and what it was expected to take, if nothing was ahead of it.
@@ -73,12 +76,14 @@ impl PrefillShare {
                 self.index_prompt(rank, homes);
                 rank.load.record_reply(self.number, held_back, now);
                 rank.load.finish(self.number);
-                rank.breaker = Breaker::default();
+                rank.breaker.succeed();
+                rank.pulse.record_answer(now);
             }
             Progress::FirstOutput if is_single => {
                 self.index_prompt(rank, homes);
                 rank.load.discount(self.number);
-                rank.breaker = Breaker::default();
+                rank.pulse.record_answer(now);
+                self.has_output = true;
             }
             Progress::Unread if is_single => rank.load.discount(self.number),
             // It may be the decode that refused, and the prefill may yet compute the prompt. So
@@ -88,7 +93,12 @@ impl PrefillShare {
                 self.sent.iter_mut().for_each(|sent| sent.was_rejected = true);
             }
             // An engine keeps what it has computed of a prompt that is cut short.
-            Progress::Ended(Role::Prefill) | Progress::Cancelled => {
+            Progress::Completed(Role::Prefill)
+            | Progress::Ended(Role::Prefill)
+            | Progress::Cancelled => {
+                if matches!(progress, Progress::Completed(_)) {
+                    rank.breaker.succeed();
+                }
                 self.sent.take_if(|sent| sent.was_rejected);
                 self.index_prompt(rank, homes);
                 rank.load.finish(self.number);

@@ -7,11 +7,15 @@ use std::time::Instant;
 use super::breaker::Breaker;
 use super::orders::{Orders, Standing, Weight};
 use super::pools::{LARGEST_SCANNED_POOL, PoolKey, Pools};
+use super::pulse::Pulse;
 use super::slab::{Key, Slab};
 use super::{Policy, RankRef};
 use crate::fleet::{InstanceId, Member};
 
 pub type RankKey = Key;
+
+/// More than all else together: a hung rank is the last resort.
+pub const HUNG_PENALTY: usize = 1 << 16;
 
 /// The work on one rank, as far as both roles count it alike.
 pub trait Load: Default {
@@ -32,6 +36,8 @@ pub struct RankLoad {
     pub requests: usize,
     pub tokens: u64,
     pub ejected: bool,
+    #[serde(default)]
+    pub hung: bool,
 }
 
 #[derive(Debug)]
@@ -42,6 +48,10 @@ pub struct Rank<L> {
     /// The number of the placement that it was last chosen for.
     pub last_used: u64,
     pub breaker: Breaker,
+    pub pulse: Pulse,
+    /// As its instance is. A rank that is beyond hope is in no pool even so.
+    pub is_serving: bool,
+    pub is_down: bool,
     /// The pool of its whole class, while it serves.
     class: Option<PoolKey>,
     /// Where it is filed in the orders of that class.
@@ -68,7 +78,10 @@ impl<L: Load> Rank<L> {
     /// Ranks with a higher penalty are used only when there are no others.
     pub fn penalty(&self, avoid: &[InstanceId], now: Instant) -> usize {
         let failed_here = avoid.iter().filter(|id| **id == self.at.instance.id).count();
-        2 * failed_here + usize::from(self.breaker.is_ejected(now))
+        let is_set_aside = self.breaker.is_ejected(now)
+            || (self.breaker.is_on_probation(now) && self.load.requests() > 0);
+        let hung = if self.pulse.hung_since.is_some() { HUNG_PENALTY } else { 0 };
+        2 * failed_here + usize::from(is_set_aside) + hung
     }
 
     pub fn turn(&self) -> Turn {
@@ -140,6 +153,33 @@ impl<L: Load> Ranks<L> {
         Some(result)
     }
 
+    pub fn update_at(&mut self, at: &RankRef, change: impl FnOnce(&mut Rank<L>)) {
+        if let Some(key) = self.find(at).map(|rank| rank.key) {
+            self.update(key, change);
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Rank<L>> {
+        self.ranks.values()
+    }
+
+    /// Takes the ranks that have hung for long out of their pools, and puts back those that work.
+    pub fn follow_pulses(&mut self, now: Instant) {
+        let is_wanted = |rank: &Rank<L>| rank.is_serving && !rank.pulse.is_beyond_hope(now);
+        let changed = self.all().filter(|rank| is_wanted(rank) != rank.class.is_some());
+        for (key, is_wanted) in changed.map(|x| (x.key, is_wanted(x))).collect::<Vec<_>>() {
+            if is_wanted {
+                self.start_serving(key)
+            } else {
+                self.stop_serving(key)
+            };
+        }
+    }
+
+    pub fn has_rank_beyond_hope(&self) -> bool {
+        self.all().any(|rank| rank.is_serving && rank.class.is_none())
+    }
+
     /// For a change that leaves every load as it is.
     pub fn for_each(&mut self, change: impl FnMut(&mut Rank<L>)) {
         self.ranks.values_mut().for_each(change);
@@ -190,7 +230,8 @@ impl<L: Load> Ranks<L> {
         let instance = &member.instance;
         let is_current = |rank: &Rank<L>| {
             Arc::ptr_eq(&rank.at.instance, instance)
-                && rank.class.is_some() == member.is_serving()
+                && rank.is_serving == member.is_serving()
+                && rank.is_down == member.is_down()
                 && rank.died == member.died
         };
         if self.of_instance(instance.id).next().is_some_and(is_current) {
@@ -210,6 +251,9 @@ impl<L: Load> Ranks<L> {
                 load: L::default(),
                 last_used: 0,
                 breaker: Breaker::default(),
+                pulse: Pulse::default(),
+                is_serving: false,
+                is_down: false,
                 class: None,
                 standing: None,
                 died: member.died,
@@ -218,9 +262,12 @@ impl<L: Load> Ranks<L> {
         for key in &keys {
             self.update(*key, |rank| {
                 rank.at.instance = instance.clone();
+                rank.is_serving = member.is_serving();
+                rank.is_down = member.is_down();
                 if rank.died != member.died {
                     rank.died = member.died;
                     rank.breaker = Breaker::default();
+                    rank.pulse = Pulse::default();
                     rank.load.restarted();
                 }
             });
@@ -239,16 +286,23 @@ impl<L: Load> Ranks<L> {
         }
     }
 
-    /// The last rank in service is never ejected, as nothing could take its place.
-    pub fn record_failure(&mut self, failed: &RankRef, now: Instant) {
+    /// With a `partner`, either could have caused it. The last rank in service is never ejected, as
+    /// nothing could take its place.
+    pub fn record_failure(&mut self, failed: &RankRef, partner: Option<RankKey>, now: Instant) {
         let Some(key) = self.find(failed).map(|rank| rank.key) else { return };
         let in_service = |rank: &Rank<L>| rank.class.is_some() && !rank.breaker.is_ejected(now);
         let may_eject = self.ranks.values().any(|rank| rank.key != key && in_service(rank));
-        self.update(key, |rank| rank.breaker.fail(may_eject, now));
-    }
-
-    pub fn is_ejected(&self, rank: &RankRef, now: Instant) -> bool {
-        self.find(rank).is_some_and(|rank| rank.breaker.is_ejected(now))
+        self.update(key, |Rank { at, breaker, .. }| {
+            let was_ejected = breaker.is_ejected(now);
+            match partner {
+                Some(partner) => breaker.fail_with(partner, may_eject, now),
+                None => breaker.fail(may_eject, now),
+            }
+            if !was_ejected && breaker.is_ejected(now) {
+                let name = at.instance.name();
+                tracing::warn!("ejected {name} rank {} for a while: it keeps failing", at.rank);
+            }
+        });
     }
 
     pub fn loads(&self, id: InstanceId, now: Instant) -> Vec<RankLoad> {
@@ -257,6 +311,7 @@ impl<L: Load> Ranks<L> {
             requests: rank.load.requests(),
             tokens: rank.load.tokens(),
             ejected: rank.breaker.is_ejected(now),
+            hung: rank.pulse.hung_since.is_some(),
         };
         self.of_instance(id).map(load).collect()
     }

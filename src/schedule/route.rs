@@ -1,5 +1,6 @@
 //! Chooses a demand's shape, and finds the pools that can serve it so. Load plays no part.
 
+use super::PairRule;
 use super::pools::{Pool, PoolKey, Pools};
 use super::{Demand, Shape};
 use crate::fleet::{collects_from_any_rank, transfer_mismatch};
@@ -83,7 +84,7 @@ impl Router<'_> {
     fn groups(self, shape: Shape, demand: &Demand) -> Vec<Group> {
         let model = demand.model.as_deref();
         match shape {
-            Shape::Pair => self.pairs(demand),
+            Shape::Pair => self.pairs(model, demand.pair_rule.as_deref()),
             Shape::Single(Role::Prefill) => {
                 let prefills: Vec<_> = serving_alone(self.prefills, model).collect();
                 if prefills.is_empty() {
@@ -98,9 +99,11 @@ impl Router<'_> {
         }
     }
 
-    fn pairs(self, demand: &Demand) -> Vec<Group> {
-        let model = demand.model.as_deref();
-        let rule = demand.pair_rule.as_deref();
+    pub fn every_pair(self) -> Route {
+        Route::new(self.pairs(None, None))
+    }
+
+    fn pairs(self, model: Option<&str>, rule: Option<&dyn PairRule>) -> Vec<Group> {
         let prefills = self.prefills.serving(model);
         let group = |(key, decode): (PoolKey, &Pool)| {
             let suits = |prefill: &Pool| {

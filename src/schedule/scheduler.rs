@@ -5,9 +5,13 @@ use std::time::Instant;
 
 use super::decode_load::DecodeLoad;
 use super::ledger::Ledger;
+use super::pair_choice::Penalties;
+use super::pairs::PairBook;
 use super::prefill_load::PrefillLoad;
 use super::queue::Queues;
+use super::ranks::HUNG_PENALTY;
 use super::ranks::Ranks;
+use super::route::Route;
 use super::route::Router;
 use super::sizes::Sizes;
 use super::token_scales::TokenScales;
@@ -24,6 +28,7 @@ pub struct Scheduler {
     pub(super) rng: fastrand::Rng,
     pub(super) prefills: Ranks<PrefillLoad>,
     pub(super) decodes: Ranks<DecodeLoad>,
+    pub(super) pairs: PairBook,
     pub(super) queues: Queues,
     pub(super) ledger: Ledger,
     pub(super) hot: HotPrefixes,
@@ -40,6 +45,9 @@ pub struct Scheduler {
     pub(super) fleet_version: u64,
     /// Tokens sent to the average prefill rank so far. Ageing runs on this, not on time.
     pub(super) work_clock: f64,
+    pub(super) last_tick: Option<Instant>,
+    /// When the proxy last woke from a pause. No silence before then is an engine's.
+    pub(super) watched_since: Option<Instant>,
 }
 
 impl Scheduler {
@@ -49,6 +57,7 @@ impl Scheduler {
             rng: fastrand::Rng::with_seed(seed),
             prefills: Ranks::new(options.prefill_policy, None),
             decodes: Ranks::new(options.decode_policy, options.decode.max_sequences),
+            pairs: PairBook::new(options.verify_interval),
             queues: Queues::default(),
             ledger: Ledger::default(),
             hot: HotPrefixes::default(),
@@ -61,6 +70,8 @@ impl Scheduler {
             placements: 0,
             fleet_version: 0,
             work_clock: 0.0,
+            last_tick: None,
+            watched_since: None,
         }
     }
 
@@ -79,18 +90,31 @@ impl Scheduler {
                     Role::Prefill => self.prefills.sync_member(member),
                     Role::Decode => self.decodes.sync_member(member),
                 };
+                self.pairs.sync_member(member, now);
                 self.fleet_version += u64::from(has_changed);
             }
             Event::MemberRemoved(id) => {
                 self.prefills.remove_member(id);
                 self.decodes.remove_member(id);
+                self.pairs.remove_member(id);
                 self.fleet_version += 1;
             }
             Event::Report { instance, report, read } => self.observe(instance, report, read),
             Event::RankFailed(rank) => match rank.instance.registration.role {
-                Role::Prefill => self.prefills.record_failure(rank, now),
-                Role::Decode => self.decodes.record_failure(rank, now),
+                Role::Prefill => self.prefills.record_failure(rank, None, now),
+                Role::Decode => self.decodes.record_failure(rank, None, now),
             },
+            Event::PairFailed { prefill, decode } => {
+                if let Some((prefill_key, decode_key)) =
+                    self.key_of(prefill).zip(self.key_of(decode))
+                {
+                    self.pairs.record_failure(prefill, decode, now);
+                    self.prefills.record_failure(prefill, Some(decode_key), now);
+                    self.decodes.record_failure(decode, Some(prefill_key), now);
+                }
+            }
+            Event::Checked(check, finding) => self.record_finding(check, finding, now),
+            Event::Tick => self.look_for_stalls(now),
             Event::PrefixesReset => {
                 self.homes = Homes::default();
                 self.holders = Holders::default();
@@ -111,12 +135,17 @@ impl Scheduler {
     }
 
     fn observe(&mut self, id: InstanceId, report: &EngineReport, read: Range<Instant>) {
+        let figures = |at: &RankRef| report.ranks.get(&at.rank).copied().unwrap_or_default();
         let keys: Vec<_> = self.decodes.of_instance(id).map(|rank| rank.key).collect();
         for key in keys {
             self.decodes.update(key, |rank| {
-                let figures = report.ranks.get(&rank.at.rank).copied().unwrap_or_default();
-                rank.load.observe(figures, read.clone());
+                rank.load.observe(figures(&rank.at), read.clone());
+                rank.pulse.observe(figures(&rank.at), read.end);
             });
+        }
+        let keys: Vec<_> = self.prefills.of_instance(id).map(|rank| rank.key).collect();
+        for key in keys {
+            self.prefills.update(key, |rank| rank.pulse.observe(figures(&rank.at), read.end));
         }
     }
 
@@ -124,16 +153,29 @@ impl Scheduler {
         Router { prefills: self.prefills.pools(), decodes: self.decodes.pools() }
     }
 
+    /// That of the soundest way to serve a route. `None` if there is none, or every pair is out.
+    fn least_penalty(&self, route: &Route, now: Instant) -> Option<usize> {
+        let Self { prefills, decodes, pairs, .. } = self;
+        let penalties = Penalties { prefills, decodes, pairs, avoid: &[], is_retry: false, now };
+        route.groups.iter().filter_map(|group| penalties.least(group)).min()
+    }
+
     /// Whether ranks exist that could take a demand, however busy they are.
-    pub fn can_serve(&self, demand: &Demand) -> bool {
+    pub fn can_serve(&self, demand: &Demand, now: Instant) -> bool {
         match &demand.pin {
             Some(pin) => self.has_pinned(pin),
-            None => self.router().route(demand).exists(),
+            None => self.least_penalty(&self.router().route(demand), now).is_some(),
         }
     }
 
-    pub fn has_pair(&self, model: Option<&str>) -> bool {
-        self.router().has_pair(model)
+    /// The same, with ranks that are not hung.
+    pub fn has_working_ranks(&self, demand: &Demand, now: Instant) -> bool {
+        self.least_penalty(&self.router().route(demand), now).is_some_and(|x| x < HUNG_PENALTY)
+    }
+
+    /// Whether any two ranks can pair, and are not known to fail at it.
+    pub fn has_working_pair(&self, now: Instant) -> bool {
+        self.least_penalty(&self.router().every_pair(), now).is_some()
     }
 
     pub fn waiting(&self) -> usize {
@@ -145,16 +187,12 @@ impl Scheduler {
         self.queues.holding(ticket)?.moved
     }
 
-    /// Whether an instance has legs that only its own `/metrics` can show to have started.
+    /// Whether an instance has legs that only its own `/metrics` can show to have started, or to
+    /// be advancing.
     pub fn wants_report(&self, id: InstanceId, now: Instant) -> bool {
-        self.decodes.of_instance(id).any(|rank| rank.load.wants_report(self.options.decode, now))
-    }
-
-    pub fn is_ejected(&self, rank: &RankRef, now: Instant) -> bool {
-        match rank.instance.registration.role {
-            Role::Prefill => self.prefills.is_ejected(rank, now),
-            Role::Decode => self.decodes.is_ejected(rank, now),
-        }
+        self.decodes.of_instance(id).any(|rank| {
+            rank.pulse.wants_report() || rank.load.wants_report(self.options.decode, now)
+        }) || self.prefills.of_instance(id).any(|rank| rank.pulse.wants_report())
     }
 
     pub fn loads(&self, instance: &Instance, now: Instant) -> Vec<RankLoad> {

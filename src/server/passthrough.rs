@@ -80,7 +80,7 @@ async fn candidates(server: &Server, model: Option<&str>) -> Result<Vec<Arc<Inst
             return Ok(found);
         }
         if Instant::now() >= deadline {
-            let reason = server.fleet.read(|fleet| fleet.why_no_pair(model));
+            let reason = server.fleet.read(|fleet| fleet.why_no_pair(model, None));
             return Err(ApiError::unavailable(format!("No instance can answer: {reason}.")));
         }
         sleep(Duration::from_millis(50)).await;

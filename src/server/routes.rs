@@ -121,7 +121,7 @@ async fn ready(State(server): State<Arc<Server>>) -> Result<Response, ApiError> 
         (false, Some(_)) => Err(ApiError::unavailable("The proxy is stopping.")),
         (false, None) => Err(ApiError::unavailable(format!(
             "No usable pair: {}.",
-            server.fleet.read(|fleet| fleet.why_no_pair(None))
+            server.fleet.why_no_pair(None)
         ))),
     }
 }

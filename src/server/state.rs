@@ -29,7 +29,8 @@ pub struct Server {
 
 impl Server {
     pub(super) fn is_ready(&self) -> bool {
-        self.stopping.get().is_none() && self.placer.read(|scheduler| scheduler.has_pair(None))
+        self.stopping.get().is_none()
+            && self.placer.read(|scheduler| scheduler.has_working_pair(Instant::now()))
     }
 
     /// Counts a request as in flight, until the observation is dropped.

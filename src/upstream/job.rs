@@ -135,7 +135,7 @@ impl Surroundings for Job {
     }
 
     fn can_serve(&self, demand: &Demand) -> bool {
-        self.upstream.placer.read(|scheduler| scheduler.can_serve(demand))
+        self.upstream.placer.read(|scheduler| scheduler.can_serve(demand, Instant::now()))
     }
 
     fn serving(&self, role: Role) -> Vec<Arc<Instance>> {

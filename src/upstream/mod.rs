@@ -84,12 +84,6 @@ impl Upstream {
                 .fleet
                 .change_member(&rank.instance, |x| x.record_outage(Outage::Refused, now));
         }
-        let is_ejected = || self.placer.read(|scheduler| scheduler.is_ejected(rank, now));
-        let was_ejected = is_ejected();
         self.placer.apply(Event::RankFailed(rank));
-        if !was_ejected && is_ejected() {
-            let name = rank.instance.name();
-            tracing::warn!("ejected {name} rank {} for a while: it keeps failing", rank.rank);
-        }
     }
 }

@@ -41,7 +41,10 @@ fn an_adapter_goes_only_where_it_is_loaded_and_nothing_outlives_its_members() {
     (1..=100).for_each(|number| rig.add(with_adapters(number)));
     let instances = |placement: Placement| ranks_of(&placement).map(|x| x.instance.id.0);
     assert_eq!(instances(rig.serve(&for_model("20-3"))), [41, 42]);
-    assert!(rig.scheduler.has_pair(Some("base")) && !rig.scheduler.has_pair(Some("50-3")));
+    assert!(
+        rig.scheduler.router().has_pair(Some("base"))
+            && !rig.scheduler.router().has_pair(Some("50-3"))
+    );
 
     rig.change(42, |member, _| member.draining = true);
     rig.enqueue(&for_model("20-3"));
@@ -50,7 +53,7 @@ fn an_adapter_goes_only_where_it_is_loaded_and_nothing_outlives_its_members() {
     reloaded.profile.models = with_adapters(42).profile.models;
     rig.add(reloaded);
     assert_eq!(instances(rig.poll().remove(0)), [41, 2]);
-    assert!(!rig.scheduler.has_pair(Some("0-3")));
+    assert!(!rig.scheduler.router().has_pair(Some("0-3")));
 
     (1..=100).for_each(|number| rig.apply(Event::MemberRemoved(InstanceId(number))));
     assert_eq!(rig.scheduler.prefills.len() + rig.scheduler.prefills.pools().entries(), 0);

@@ -28,7 +28,7 @@ fn a_single_needs_no_other_role_and_a_pair_waits_for_it() {
     let mut rig = Rig::empty(Policy::CacheAware);
     rig.add(instance(1, Role::Prefill, 1));
     let pair = shaped(PAIR_OR_PREFILL, 10);
-    assert!(!rig.scheduler.can_serve(&pair));
+    assert!(!rig.scheduler.can_serve(&pair, rig.now));
     rig.enqueue(&pair);
     assert!(is_single(&rig.place(&shaped(ON_PREFILL, 10))));
     assert!(rig.poll().is_empty());
@@ -97,7 +97,7 @@ fn a_pin_is_placed_whatever_the_load_until_its_instance_leaves() {
     assert_eq!(rig.load(2), (4, 3600));
     rig.apply(Event::MemberRemoved(InstanceId(2)));
     for demand in demands {
-        assert!(!rig.scheduler.can_serve(demand));
+        assert!(!rig.scheduler.can_serve(demand, rig.now));
         assert!(matches!(rig.submit(demand), Submitted::PinGone));
     }
 }

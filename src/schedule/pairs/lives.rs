@@ -1,0 +1,198 @@
+//! Follows each engine through its restarts, and distrusts the pairs that knew it before.
+//!
+//! The side that moves the KV, decode in READ and prefill in WRITE, shakes hands with its peer
+//! once. It files the result under the peer's host and handshake port for as long as it runs. So it
+//! cannot reach a peer that has restarted there.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU16;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::PairBook;
+use super::trouble::{Cause, PairId, Trouble};
+use crate::fleet::{EngineKey, Health, Instance, InstanceId, Member, mismatch};
+use crate::moriio::{Host, Mode, Role};
+
+const MOST_FORGOTTEN_ENGINES: usize = 1024;
+const MOST_HANDSHAKES: usize = 4096;
+
+/// One run of an engine's process.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Life {
+    pub number: u64,
+    /// What `/metrics` said of its start. Without it, a restart is only a guess.
+    started: Option<u64>,
+}
+
+#[derive(Debug)]
+pub(super) struct Engine {
+    pub instance: Arc<Instance>,
+    pub life: Life,
+    /// False once it has been forgotten. It may still come back.
+    pub is_member: bool,
+    pub is_up: bool,
+    pub is_drained: bool,
+    /// The first checks that it has been in. They take its ranks in turn.
+    pub first_checks: u32,
+    died: Option<Instant>,
+    handshakes: BTreeMap<(Host, NonZeroU16), Life>,
+}
+
+impl Engine {
+    fn handshake_address(&self) -> (Host, NonZeroU16) {
+        let kv = &self.instance.registration.kv;
+        (kv.host.clone(), kv.handshake)
+    }
+
+    fn has_restarted(&self, member: &Member) -> bool {
+        match self.life.started.zip(member.instance.profile.started) {
+            _ if self.instance.registration != member.instance.registration => true,
+            Some((before, now)) => before != now,
+            None => self.instance.id != member.instance.id || self.died != member.died,
+        }
+    }
+}
+
+impl PairBook {
+    pub fn sync_member(&mut self, member: &Member, now: Instant) {
+        let instance = &member.instance;
+        let is_up = member.health == Health::Healthy && instance.defect().is_none();
+        match self.engines.get_mut(&instance.key) {
+            Some(engine) if !is_up => {
+                engine.is_member = true;
+                engine.is_up = false;
+                return;
+            }
+            None if !is_up => return,
+            Some(engine) if !engine.has_restarted(member) => {
+                let is_back = !engine.is_up;
+                engine.instance = instance.clone();
+                engine.life.started = engine.life.started.or(instance.profile.started);
+                engine.is_member = true;
+                engine.is_up = true;
+                engine.is_drained = member.draining;
+                engine.died = member.died;
+                if !is_back {
+                    return;
+                }
+            }
+            _ => self.begin_life(member, now),
+        }
+        let kv = &instance.registration.kv;
+        let address = (kv.host.clone(), kv.handshake);
+        let has_handshakes =
+            self.engines.get(&instance.key).is_some_and(|x| !x.handshakes.is_empty());
+        let is_known = || self.engines.values().any(|x| x.handshakes.contains_key(&address));
+        // Finding its partners takes a pass over the fleet's models, which a newcomer seldom needs.
+        if self.interval.is_none() && !has_handshakes && !is_known() {
+            return;
+        }
+        for id in self.links_of(instance) {
+            self.judge_link(id, now);
+        }
+    }
+
+    fn begin_life(&mut self, member: &Member, now: Instant) {
+        let instance = &member.instance;
+        self.lives += 1;
+        let engine = Engine {
+            instance: instance.clone(),
+            life: Life { number: self.lives, started: instance.profile.started },
+            is_member: true,
+            is_up: true,
+            is_drained: member.draining,
+            first_checks: 0,
+            died: member.died,
+            handshakes: BTreeMap::new(),
+        };
+        if self.engines.insert(instance.key, engine).is_none() {
+            return;
+        }
+        self.links.retain(|id, _| !id.has(instance.key));
+        // Wrong text can come from hardware, which no restart mends, so it takes a check to clear.
+        self.troubles.retain(|id, trouble| {
+            if id.has(instance.key) {
+                trouble.due = Some(now);
+            }
+            !id.has(instance.key) || trouble.cause() == Some(Cause::WrongText)
+        });
+    }
+
+    /// With each member that it can pair with.
+    pub(super) fn links_of(&self, instance: &Instance) -> Vec<PairId> {
+        let role = instance.registration.role;
+        let others = self.engines.values().filter(|x| x.is_member).map(|x| &*x.instance);
+        let pairs =
+            others.filter(|other| other.registration.role != role).map(|other| match role {
+                Role::Prefill => (instance, other),
+                Role::Decode => (other, instance),
+            });
+        let pairs = pairs.filter(|(prefill, decode)| mismatch(prefill, decode).is_none());
+        pairs.map(|(prefill, decode)| PairId::between(prefill, decode)).collect()
+    }
+
+    fn mover_and_peer(&self, id: PairId) -> Option<(&Engine, &Engine)> {
+        let prefill = self.engines.get(&id.prefill)?;
+        let decode = self.engines.get(&id.decode)?;
+        Some(match prefill.instance.registration.mode {
+            Mode::Read => (decode, prefill),
+            Mode::Write => (prefill, decode),
+        })
+    }
+
+    fn judge_link(&mut self, id: PairId, now: Instant) -> Option<()> {
+        let (mover, peer) = self.mover_and_peer(id)?;
+        let cause = self.troubles.get(&id).and_then(Trouble::cause);
+        let known = mover.handshakes.get(&peer.handshake_address());
+        if let Some(known) = known.filter(|known| known.number != peer.life.number) {
+            // A failed READ kills the decode of a hybrid model, so a certain failure is not tried.
+            let is_certain = known.started.is_some() && peer.life.started.is_some();
+            if cause != Some(Cause::Restart) {
+                self.put_out(id, Cause::Restart, (!is_certain).then_some(now), now);
+            }
+        } else if self.interval.is_some() && cause.is_none() {
+            self.links.get(&id).is_none_or(|link| link.last_checked.is_none()).then_some(())?;
+            self.put_out(id, Cause::Unproven, Some(now), now);
+        }
+        Some(())
+    }
+
+    /// Only a check, with `is_proved`, overrules an earlier handshake.
+    pub(super) fn record_handshake(&mut self, id: PairId, is_proved: bool) -> Option<()> {
+        let (mover, peer) = self.mover_and_peer(id)?;
+        let address = peer.handshake_address();
+        let life = peer.life;
+        let mover = mover.instance.key;
+        let handshakes = &mut self.engines.get_mut(&mover)?.handshakes;
+        if is_proved || !handshakes.contains_key(&address) {
+            if handshakes.len() >= MOST_HANDSHAKES {
+                handshakes.pop_first();
+            }
+            handshakes.insert(address, life);
+        }
+        Some(())
+    }
+
+    pub fn remove_member(&mut self, id: InstanceId) {
+        let Some(engine) = self.engines.values_mut().find(|x| x.instance.id == id) else { return };
+        engine.is_member = false;
+        engine.is_up = false;
+        let key = engine.instance.key;
+        self.urgent.retain(|id| !id.has(key));
+        // The rest is worked out again if it comes back.
+        self.troubles.retain(|id, x| !id.has(key) || x.cause() == Some(Cause::WrongText));
+        let forgotten = || self.engines.values().filter(|engine| !engine.is_member);
+        if forgotten().count() > MOST_FORGOTTEN_ENGINES
+            && let Some(oldest) = forgotten().min_by_key(|engine| engine.life.number)
+        {
+            self.drop_engine(oldest.instance.key);
+        }
+    }
+
+    fn drop_engine(&mut self, key: EngineKey) {
+        self.engines.remove(&key);
+        self.links.retain(|id, _| !id.has(key));
+        self.troubles.retain(|id, _| !id.has(key));
+    }
+}

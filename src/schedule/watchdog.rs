@@ -1,0 +1,272 @@
+//! Looks for ranks that have hung and pushes that are lost, and says which requests wait on them.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::decode_load::Stage;
+use super::decode_share::DecodeShare;
+use super::pairs::{BrokenPair, Check, Finding};
+use super::prefill_share::PrefillUse;
+use super::pulse::{LEAST_SILENCE, Pulse};
+use super::ranks::{Load, Rank, RankKey, Ranks};
+use super::throughput::ThroughputEstimate;
+use super::{RankRef, Scheduler, Ticket};
+use crate::moriio::{Mode, Role};
+use crate::openai::serves_plain;
+
+/// After a longer gap between two looks, it is the proxy that stood still.
+const LONGEST_GAP: Duration = Duration::from_secs(2);
+/// A leg that is sent this soon after a silence began may be in the step that is under way.
+const JOINS_A_STEP: Duration = Duration::from_secs(1);
+/// Two of the largest batches in common use.
+const MOST_TOKENS_A_STEP: u64 = 131_072;
+/// Attention makes a prompt of this length about twice as slow for each token.
+const TOKENS_AT_HALF_SPEED: u64 = 65_536;
+/// Moving a token's KV is at least this many times as fast as computing it.
+const TRANSFER_SPEEDUP: u64 = 10;
+const CHECK_HUNG_EVERY: Duration = Duration::from_secs(1);
+/// A hung rank that cannot be checked is given a client's request again after this long.
+const RETRY_UNCHECKED_AFTER: Duration = Duration::from_secs(30);
+
+/// Why an attempt is waiting in vain.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Loss {
+    /// Its rank of this role has shown no progress since then.
+    Hung(Role, Instant),
+    Down(Role),
+    /// A check has put its pair out.
+    Pair,
+    /// Its WRITE decode is free to start it, and no KV has crossed the link since the hand-off.
+    Push,
+}
+
+/// A leg whose rank should be making progress.
+struct Owed {
+    sent: Instant,
+    /// All that it may have to compute, should the cache lack what the proxy believes.
+    tokens: u64,
+    /// Its reply comes only after tokens have been generated.
+    generates: bool,
+    has_output: bool,
+}
+
+/// When the oldest leg was sent, and the tokens of the step under way. `None` if nothing can be told.
+fn work_owed(legs: &[Owed], pulse: &Pulse) -> Option<(Instant, u64)> {
+    if legs.iter().any(|leg| leg.generates) && !pulse.counts_work() {
+        return None;
+    }
+    // An engine is done with a stream long before a slow client is.
+    let legs = legs.iter().filter(|leg| !leg.has_output || pulse.figures.running > Some(0));
+    let oldest = legs.clone().map(|leg| leg.sent).min()?;
+    let step_began = pulse.silent_since(oldest) + JOINS_A_STEP;
+    let tokens = legs.filter(|leg| leg.sent <= step_began).map(|leg| leg.tokens);
+    let longest = tokens.clone().max()?;
+    let tokens =
+        tokens.fold(0, u64::saturating_add).min(longest.saturating_add(MOST_TOKENS_A_STEP));
+    // Where each chunk shows in the figures, none need be given the time of a whole prompt.
+    let slowness =
+        if pulse.figures.kv_usage.is_some() { 0 } else { longest / TOKENS_AT_HALF_SPEED };
+    Some((oldest, tokens.saturating_mul(1 + slowness)))
+}
+
+fn serves_alone(rank: &RankRef) -> bool {
+    let ping = &rank.instance.registration;
+    serves_plain(ping.role, ping.mode, &rank.instance.capabilities)
+}
+
+fn judge<L: Load>(
+    ranks: &mut Ranks<L>,
+    owed: &BTreeMap<RankKey, Vec<Owed>>,
+    time_for: impl Fn(&L, u64) -> Duration,
+    now: Instant,
+) {
+    ranks.for_each(|Rank { key, at, load, pulse, is_down, .. }| {
+        let was_hung = pulse.hung_since.is_some();
+        let legs = owed.get(key).filter(|_| !*is_down);
+        let work = legs.and_then(|legs| work_owed(legs, pulse));
+        if legs.is_none() && !serves_alone(at) {
+            pulse.hung_since.take_if(|since| now > *since + RETRY_UNCHECKED_AFTER);
+        }
+        pulse.judge(work.map(|(oldest, tokens)| (oldest, time_for(load, tokens))), now);
+        let role = at.instance.registration.role.name();
+        match (was_hung, pulse.hung_since) {
+            (false, Some(since)) => tracing::warn!(
+                "{role} {} rank {} has had work and shown no progress for {:.0?}, so it gets no \
+                 more. See its log, and restart it if it has hung",
+                at.instance.name(),
+                at.rank,
+                now.saturating_duration_since(since)
+            ),
+            (true, None) => {
+                tracing::info!("{role} {} rank {} is used again", at.instance.name(), at.rank)
+            }
+            _ => {}
+        }
+    });
+    ranks.follow_pulses(now);
+}
+
+fn loss_of<L>(rank: &Rank<L>) -> Option<Loss> {
+    let role = rank.at.instance.registration.role;
+    let hung = rank.pulse.hung_since.map(|since| Loss::Hung(role, since));
+    rank.is_down.then_some(Loss::Down(role)).or(hung)
+}
+
+fn take_rank_check<L: Load>(ranks: &mut Ranks<L>, now: Instant) -> Option<Check> {
+    let is_due = |rank: &&Rank<L>| {
+        let Pulse { hung_since, is_being_checked, next_check, .. } = rank.pulse;
+        let is_wanted = hung_since.is_some() && !is_being_checked && next_check <= Some(now);
+        is_wanted && rank.is_serving && serves_alone(&rank.at)
+    };
+    let key = ranks.all().find(is_due)?.key;
+    ranks.update(key, |rank| {
+        rank.pulse.is_being_checked = true;
+        Check::Rank(rank.at.clone())
+    })
+}
+
+impl Scheduler {
+    /// For `Event::Tick`.
+    pub(super) fn look_for_stalls(&mut self, now: Instant) {
+        if self.last_tick.replace(now).is_some_and(|last| now > last + LONGEST_GAP) {
+            self.watched_since = Some(now);
+        }
+        let watched = |sent: Instant| self.watched_since.map_or(sent, |since| since.max(sent));
+        let mut prefills = BTreeMap::<_, Vec<_>>::new();
+        for share in self.ledger.prefills.values() {
+            prefills.entry(share.rank).or_default().push(Owed {
+                sent: watched(share.placed),
+                tokens: if share.has_output { 0 } else { share.tokens },
+                generates: !matches!(share.usage, PrefillUse::Leg),
+                has_output: share.has_output,
+            });
+        }
+        let mut decodes = BTreeMap::<_, Vec<_>>::new();
+        let mut lost_pushes = Vec::new();
+        for share in self.ledger.decodes.values() {
+            let tokens = match share.stage {
+                Stage::Counted | Stage::Early | Stage::Unread => continue,
+                // The prefill may be the one that keeps it waiting.
+                Stage::HandedOff(_) if share.mode == Mode::Write => {
+                    lost_pushes.extend(self.pair_of(share).filter(|_| self.lacks_push(share, now)));
+                    continue;
+                }
+                Stage::HandedOff(_) => share.prompt.tokens / TRANSFER_SPEEDUP,
+                Stage::Alone => share.prompt.tokens,
+                Stage::Running => 0,
+            };
+            let has_output = matches!(share.stage, Stage::Running);
+            let owed = Owed { sent: watched(share.sent), tokens, generates: true, has_output };
+            decodes.entry(share.rank).or_default().push(owed);
+        }
+        let lost_pushes: Vec<_> =
+            lost_pushes.into_iter().map(|pair| pair.map(RankRef::clone)).collect();
+        for [prefill, decode] in &lost_pushes {
+            self.pairs.suspect(prefill, decode, now);
+        }
+        self.pairs.forget_old_failures(now);
+        judge(&mut self.prefills, &prefills, |load, tokens| load.ample_time_for(tokens), now);
+        let assumed = ThroughputEstimate::default();
+        judge(&mut self.decodes, &decodes, |_, tokens| assumed.ample_time_for(tokens), now);
+    }
+
+    pub(super) fn pair_of(&self, share: &DecodeShare) -> Option<[&RankRef; 2]> {
+        Some([&self.prefills.get(share.prefill?)?.at, &self.decodes.get(share.rank)?.at])
+    }
+
+    fn lacks_push(&self, share: &DecodeShare, now: Instant) -> bool {
+        let Some((decode, pair)) = self.decodes.get(share.rank).zip(self.pair_of(share)) else {
+            return false;
+        };
+        // Pushes wait behind one another.
+        let ahead = decode.load.arriving_tokens / TRANSFER_SPEEDUP;
+        let patience = LEAST_SILENCE + ThroughputEstimate::default().ample_time_for(ahead);
+        share.mode == Mode::Write
+            && now > share.sent.max(self.watched_since.unwrap_or(share.sent)) + patience
+            && decode.load.is_free_to_start(share.stage, self.options.decode)
+            && !self.pairs.has_succeeded_since(pair[0], pair[1], share.sent)
+    }
+
+    /// What an attempt that has no output yet is waiting for in vain.
+    pub fn loss(&self, ticket: Ticket, now: Instant) -> Option<Loss> {
+        let prefill = self.ledger.prefills.get(&ticket).and_then(|x| self.prefills.get(x.rank));
+        let at_decode = || {
+            let share = self.ledger.decodes.get(&ticket)?;
+            let decode = self.decodes.get(share.rank)?;
+            let is_broken = |[prefill, decode]: [_; 2]| self.pairs.is_broken(prefill, decode);
+            // A decode that has never answered may have its KV, and be compiling.
+            let lacks_push = decode.pulse.has_worked && self.lacks_push(share, now);
+            loss_of(decode)
+                .or(lacks_push.then_some(Loss::Push))
+                .filter(|loss| *loss != Loss::Push || share.is_pinned)
+                .or(self
+                    .pair_of(share)
+                    .filter(|x| !share.is_pinned && is_broken(*x))
+                    .and(Some(Loss::Pair)))
+        };
+        prefill.and_then(loss_of).or_else(at_decode)
+    }
+
+    /// Whether any attempt may have a `loss`.
+    pub fn has_losses(&self) -> bool {
+        self.pairs.has_trouble()
+            || self.prefills.all().any(|x| x.load.requests() > 0 && loss_of(x).is_some())
+            || self.decodes.all().any(|x| x.load.requests() > 0 && loss_of(x).is_some())
+    }
+
+    /// `None` unless the rank is hung or down.
+    pub fn rank_loss(&self, rank: &RankRef) -> Option<Loss> {
+        match rank.instance.registration.role {
+            Role::Prefill => loss_of(self.prefills.find(rank)?),
+            Role::Decode => loss_of(self.decodes.find(rank)?),
+        }
+    }
+
+    /// The next check that is due. It must be answered by an `Event::Checked`.
+    pub fn take_check(&mut self, now: Instant) -> Option<Check> {
+        let Self { prefills, decodes, pairs, .. } = self;
+        take_rank_check(prefills, now).or_else(|| take_rank_check(decodes, now)).or_else(|| {
+            let is_hung = |rank: &RankRef| {
+                let prefill = prefills.find(rank).and_then(loss_of);
+                prefill.or(decodes.find(rank).and_then(loss_of)).is_some()
+            };
+            pairs.take_check(is_hung, now)
+        })
+    }
+
+    pub(super) fn record_finding(&mut self, check: &Check, finding: Finding, now: Instant) {
+        match check {
+            Check::Rank(rank) => {
+                let end = |pulse: &mut Pulse| {
+                    pulse.is_being_checked = false;
+                    pulse.next_check = Some(now + CHECK_HUNG_EVERY);
+                    // An engine that refuses the proxy's key can be tried only by clients.
+                    pulse.hung_since.take_if(|since| {
+                        finding == Finding::Inconclusive && now > *since + RETRY_UNCHECKED_AFTER
+                    });
+                };
+                self.prefills.update_at(rank, |rank| end(&mut rank.pulse));
+                self.decodes.update_at(rank, |rank| end(&mut rank.pulse));
+            }
+            Check::Pair { prefill, decode, why } => {
+                let is_void = self.rank_loss(prefill).or(self.rank_loss(decode)).is_some();
+                self.pairs.record_finding([prefill, decode], *why, finding, is_void, now);
+                if finding == Finding::WrongText {
+                    // So that no turn is appended to KV that came by this pair.
+                    self.decodes.update_at(decode, |rank| rank.load.cache.clear());
+                }
+            }
+        }
+    }
+
+    pub fn broken_pairs(&self) -> impl Iterator<Item = BrokenPair> {
+        self.pairs.broken()
+    }
+
+    /// What to tell a client when every instance serves and no pair works.
+    pub fn worst_fault(&self) -> Option<&'static str> {
+        let is_out = self.prefills.has_rank_beyond_hope() || self.decodes.has_rank_beyond_hope();
+        let hung = is_out.then_some("an engine has hung; see /workers");
+        hung.or(self.broken_pairs().map(|pair| pair.cause).max().map(|cause| cause.summary()))
+    }
+}
