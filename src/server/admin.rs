@@ -33,6 +33,11 @@ fn set_draining(
     draining: bool,
     force: bool,
 ) -> Result<Json<WorkerStatus>, ApiError> {
+    if let Ok(address) = address.parse()
+        && let Some(gone) = server.fleet.set_gone_drained(&address, draining)
+    {
+        return Ok(Json(WorkerStatus::of_gone(&address, &gone)));
+    }
     let before = find(&server.fleet, address)?;
     let harmless = !draining || force || !before.is_serving();
     let allowed = |fleet: &Fleet| harmless || fleet.has_stand_in(&before.instance);

@@ -1,13 +1,20 @@
 //! The document at `/workers`, which `status`, `verify`, `/ui` and the fleet's gauges all read.
 
+use std::cmp::Reverse;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
 use super::Server;
+use crate::fleet::Gone;
 use crate::fleet::{Fleet, Member};
+use crate::moriio::HttpAddress;
 use crate::schedule::RankLoad;
+use crate::schedule::{BrokenPair, Cause};
+
+const MOST_LISTED_PAIRS: usize = 4096;
+const MOST_DESCRIBED_PAIRS: usize = 32;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -15,14 +22,19 @@ pub struct Status {
     pub in_flight: usize,
     pub queued: usize,
     pub workers: Vec<WorkerStatus>,
-    /// What keeps pairs from forming.
+    /// What keeps pairs from forming or from working.
     pub problems: Vec<String>,
+    #[serde(default)]
+    pub broken_pairs: Vec<BrokenPairStatus>,
+    /// The instances that have been forgotten.
+    #[serde(default)]
+    pub gone: Vec<GoneStatus>,
     pub rejected_pings: Vec<RejectedPing>,
     pub recent_failures: Vec<FailureStatus>,
     pub totals: Totals,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct WorkerStatus {
     pub role: String,
     pub address: String,
@@ -35,8 +47,29 @@ pub struct WorkerStatus {
     pub dp_size: u32,
     pub state: String,
     pub reason: Option<String>,
+    /// It stays so through restarts, whatever its state.
+    #[serde(default)]
+    pub drained: bool,
     pub last_ping_secs: f64,
     pub ranks: Vec<RankLoad>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BrokenPairStatus {
+    pub prefill: String,
+    pub decode: String,
+    /// With no ranks, it is every pair of the two instances' ranks.
+    pub prefill_rank: Option<u32>,
+    pub decode_rank: Option<u32>,
+    pub cause: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct GoneStatus {
+    pub role: String,
+    pub address: String,
+    pub drained: bool,
+    pub last_seen_secs: f64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -66,7 +99,61 @@ fn age(then: Instant) -> f64 {
     then.elapsed().as_millis() as f64 / 1000.0
 }
 
+impl GoneStatus {
+    pub fn of(address: &HttpAddress, gone: &Gone) -> Self {
+        Self {
+            role: gone.role.name().into(),
+            address: address.to_string(),
+            drained: gone.drained,
+            last_seen_secs: age(gone.last_seen),
+        }
+    }
+}
+
+impl BrokenPairStatus {
+    fn of(pair: &BrokenPair) -> Self {
+        Self {
+            prefill: pair.prefill.name().into(),
+            decode: pair.decode.name().into(),
+            prefill_rank: pair.ranks.map(|(rank, _)| rank),
+            decode_rank: pair.ranks.map(|(_, rank)| rank),
+            cause: pair.cause.name().into(),
+        }
+    }
+}
+
+/// The worst causes first. Pairs that only wait for their first check share one line.
+fn describe(broken: &[BrokenPair]) -> Vec<String> {
+    let faulty = broken.iter().filter(|pair| pair.cause != Cause::Unproven);
+    let mut lines: Vec<_> =
+        faulty.clone().take(MOST_DESCRIBED_PAIRS).map(ToString::to_string).collect();
+    let faulty = faulty.count();
+    if faulty > lines.len() {
+        lines.push(format!("{} more pairs are out; see broken_pairs", faulty - lines.len()));
+    }
+    if broken.len() > faulty {
+        lines.push(format!("pairs that wait for their first check: {}", broken.len() - faulty));
+    }
+    lines
+}
+
+fn describe_hung(worker: &WorkerStatus) -> impl Iterator<Item = String> {
+    worker.ranks.iter().filter(|rank| rank.hung && worker.state != "down").map(|rank| {
+        format!(
+            "{} {} rank {} makes no progress, though /health answers. See its log, and restart it if it has hung",
+            worker.role, worker.address, rank.rank
+        )
+    })
+}
+
 impl WorkerStatus {
+    /// All that is still known of an instance that has been forgotten.
+    pub fn of_gone(address: &HttpAddress, gone: &Gone) -> Self {
+        let GoneStatus { role, address, drained, last_seen_secs } = GoneStatus::of(address, gone);
+        let state = "gone".into();
+        Self { role, address, state, drained, last_ping_secs: last_seen_secs, ..Self::default() }
+    }
+
     pub fn of(server: &Server, member: &Member) -> Self {
         let instance = &member.instance;
         let (state, reason) = member.state();
@@ -75,6 +162,8 @@ impl WorkerStatus {
         let ejected = ranks.iter().filter(|rank| rank.ejected).count();
         let ejected = (ejected > 0)
             .then(|| format!("{ejected} of {} ranks ejected for failing", ranks.len()));
+        let hung = ranks.iter().filter(|rank| rank.hung).count();
+        let hung = (hung > 0).then(|| format!("{hung} of {} ranks make no progress", ranks.len()));
         Self {
             role: ping.role.name().into(),
             address: instance.name().into(),
@@ -86,7 +175,8 @@ impl WorkerStatus {
             tp_size: ping.tp_size,
             dp_size: ping.dp_size,
             state: state.into(),
-            reason: ejected.filter(|_| member.is_serving()).or(reason),
+            reason: hung.or(ejected).filter(|_| member.is_serving()).or(reason),
+            drained: member.draining,
             last_ping_secs: age(member.last_ping),
             ranks,
         }
@@ -113,12 +203,21 @@ impl Status {
             .collect();
         let failures = server.telemetry.failures.recent().into_iter();
         let metrics = &server.telemetry.metrics;
+        let mut broken: Vec<_> =
+            server.placer.read(|x| x.broken_pairs().take(MOST_LISTED_PAIRS).collect());
+        broken.sort_by_key(|pair| Reverse(pair.cause));
+        let workers: Vec<_> = members.into_iter().map(|x| WorkerStatus::of(server, x)).collect();
+        let hung = workers.iter().flat_map(describe_hung).take(MOST_DESCRIBED_PAIRS);
+        let problems = fleet.problems().into_iter().chain(hung).chain(describe(&broken)).collect();
+        let gone = fleet.gone.listed(Instant::now());
         Self {
             ready: server.is_ready(),
             in_flight: server.requests.len(),
             queued: server.placer.read(|scheduler| scheduler.waiting()),
-            workers: members.into_iter().map(|member| WorkerStatus::of(server, member)).collect(),
-            problems: fleet.problems(),
+            workers,
+            problems,
+            broken_pairs: broken.iter().map(BrokenPairStatus::of).collect(),
+            gone: gone.map(|(address, gone)| GoneStatus::of(address, gone)).collect(),
             rejected_pings,
             recent_failures: failures
                 .map(|x| FailureStatus {
