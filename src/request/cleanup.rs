@@ -96,6 +96,10 @@ impl Cleanup {
 
     fn on_prefill_ended(&mut self, result: Result<Output, LegError>, context: &mut Context) {
         let ended = self.transfer.end_prefill(result, context);
+        if ended.is_ok() && self.transfer.decode == DecodeLeg::Running {
+            let streamed = context.shows_first_token();
+            context.report(self.transfer.ticket, Progress::HandedOff { streamed });
+        }
         if self.cause == Cause::Streaming {
             context.act(Action::Confirm(match ended {
                 Err(LegError::Handoff(error)) => Err(error),
@@ -195,6 +199,15 @@ impl Cleanup {
     fn await_decode(&mut self, context: &mut Context) {
         let transfer = &self.transfer;
         if !self.tried_failing_decode && transfer.writer_has_died(context) {
+            return self.prepare_to_fail_decode(context);
+        }
+        // Closed while it waits for a push that is lost, a WRITE decode keeps its blocks for good.
+        // Told to fail too soon, it frees blocks that a slow push may still write to.
+        if !self.tried_failing_decode && transfer.may_await_push(context) {
+            if context.now < transfer.write_expiry(context) {
+                return self.wait(CleanupStage::AwaitingDecode, context.now + GRACE);
+            }
+            self.release_if_harmless(context);
             return self.prepare_to_fail_decode(context);
         }
         let closes_cleanly = |rank: &RankRef| match transfer.mode() {

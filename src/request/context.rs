@@ -4,10 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::losses::SentLeg;
 use super::{Action, Note, Target};
+use crate::error::ApiError;
 use crate::fleet::Instance;
+use crate::fleet::InstanceId;
 use crate::moriio::{Host, Nonce, Role};
 use crate::openai::{Request, Sequence};
+use crate::schedule::Loss;
 use crate::schedule::{Demand, Evidence, Progress, Ticket};
 
 /// The settings that a sequence lives by. They are copied, so they cannot change midway.
@@ -27,6 +31,8 @@ pub struct Work {
     pub session: Option<u64>,
     pub conversation: Option<u64>,
     pub target: Target,
+    /// The instances that have already failed the stream which this continues.
+    pub avoid: Vec<InstanceId>,
     pub rules: Rules,
 }
 
@@ -37,6 +43,13 @@ pub trait Surroundings {
     /// Takes one retry from the budget that all requests share. False if none is left.
     fn spend_retry(&self) -> bool;
     fn can_serve(&self, demand: &Demand) -> bool;
+    /// The same, without the ranks that are hung.
+    fn has_working_ranks(&self, demand: &Demand) -> bool;
+    fn loss(&self, ticket: Ticket) -> Option<Loss>;
+    /// The engines that have died or hung under a leg of this request, these and its failed ones.
+    fn deaths(&self, running: &[SentLeg]) -> usize;
+    /// The error for a request that has coincided with too many deaths.
+    fn check_poison(&self) -> Result<(), ApiError>;
     fn serving(&self, role: Role) -> Vec<Arc<Instance>>;
     /// What its rank's `/metrics` have shown of a decode leg that has given no output.
     fn evidence(&self, ticket: Ticket) -> Evidence;

@@ -10,7 +10,7 @@ use super::context::Context;
 use super::failure::{Lateness, LegFailure};
 use super::pair::PairAttempt;
 use super::timer::Timer;
-use super::transfer::{USABLE_DEFER_TIME, WATCH_WRITE_EVERY};
+use super::transfer::WATCH_WRITE_EVERY;
 use super::{Break, LegError};
 use crate::moriio::Mode;
 
@@ -87,14 +87,10 @@ impl PairAttempt {
         }))
     }
 
-    /// After this, prefill no longer waits for a WRITE decode to announce its blocks.
-    fn write_expiry(&self, context: &Context) -> Instant {
-        self.transfer.prefill_ended + context.work.rules.defer_timeout.mul_f64(USABLE_DEFER_TIME)
-    }
-
     fn watch_write(&mut self, context: &Context) {
         let next = context.now + WATCH_WRITE_EVERY;
-        let expiry = Some(self.write_expiry(context)).filter(|expiry| *expiry > context.now);
+        let expiry =
+            Some(self.transfer.write_expiry(context)).filter(|expiry| *expiry > context.now);
         self.transfer.timers.set(Timer::WatchWrite, expiry.map_or(next, |expiry| expiry.min(next)));
     }
 
@@ -117,7 +113,7 @@ impl PairAttempt {
             return Err(self.at_prefill(LegError::Broken(Break::WriterDied)));
         }
         let prefill = &self.transfer.prefill_rank.instance.capabilities;
-        if prefill.frees_after_defer_timeout && context.now >= self.write_expiry(context) {
+        if prefill.frees_after_defer_timeout && context.now >= self.transfer.write_expiry(context) {
             if streamed || evidence.rank_idle || context.now >= self.longest_generation(context) {
                 return Err(self.late(Lateness::Unstarted));
             }

@@ -70,6 +70,14 @@ pub enum LegError {
     UnfitPrompt,
     #[error("was too slow with a turn that it was thought to have cached")]
     NotHeld,
+    #[error("has stopped making progress")]
+    Hung,
+    #[error("has gone down")]
+    WentDown,
+    #[error("is in a pair that has failed its check")]
+    PairBroken,
+    #[error("did not get the KV that prefill had to push")]
+    PushLost,
 }
 
 /// How a hand-off came too near the time at which prefill frees its blocks.
@@ -104,10 +112,12 @@ pub enum Blame {
     Down,
     /// It counts towards ejecting the rank.
     Fault,
+    /// Its prefill could have caused it just as well, so it counts against the pair.
+    Shared,
 }
 
 /// Every value of [`LegError::cause`].
-pub const RETRY_CAUSES: [&str; 10] = [
+pub const RETRY_CAUSES: [&str; 12] = [
     "unreachable",
     "stale_connection",
     "broken_connection",
@@ -118,6 +128,8 @@ pub const RETRY_CAUSES: [&str; 10] = [
     "late_handoff",
     "too_long",
     "slow_append",
+    "rank_lost",
+    "pair_broken",
 ];
 
 impl LegError {
@@ -144,7 +156,7 @@ impl LegError {
             | Self::EndedAfterPreamble
             | Self::Aborted
             | Self::Late(Lateness::Unstarted) => Retry::Counted,
-            Self::Late(_) => Retry::Free,
+            Self::Late(_) | Self::Hung | Self::WentDown | Self::PairBroken => Retry::Free,
             _ => Retry::Budgeted,
         }
     }
@@ -162,9 +174,28 @@ impl LegError {
             | Self::UnfitPrompt
             | Self::NotHeld
             | Self::Oversized => false,
+            // The scheduler has told of these itself.
+            Self::Hung | Self::WentDown | Self::PairBroken | Self::PushLost => false,
             _ => true,
         };
         at_fault.then_some(Blame::Fault)
+    }
+
+    /// Whether a decode would fail so if its KV did not get across.
+    pub(super) fn may_be_transfer(&self) -> bool {
+        matches!(self, Self::Status(_) | Self::Late(_) | Self::TimedOut(_))
+    }
+
+    /// Whether a leg would end so if it had killed its engine, or made it hang.
+    pub(super) fn may_be_death(&self) -> bool {
+        match self {
+            Self::Status(reply) => reply.status.is_server_error(),
+            Self::Stale | Self::Broken(_) | Self::EndedAfterPreamble => true,
+            Self::Hung | Self::WentDown | Self::TimedOut(_) | Self::Late(Lateness::Unstarted) => {
+                true
+            }
+            _ => false,
+        }
     }
 
     /// A metric label.
@@ -180,6 +211,8 @@ impl LegError {
             Self::Late(_) => "late_handoff",
             Self::UnfitPrompt => "too_long",
             Self::NotHeld => "slow_append",
+            Self::Hung | Self::WentDown => "rank_lost",
+            Self::PairBroken | Self::PushLost => "pair_broken",
         }
     }
 
@@ -187,7 +220,9 @@ impl LegError {
     pub fn into_failure(self, role: Role) -> Failure {
         let status = match self {
             Self::Status(reply) => return Failure::Engine(reply),
-            Self::TimedOut(_) | Self::Late(_) => StatusCode::GATEWAY_TIMEOUT,
+            Self::TimedOut(_) | Self::Late(_) | Self::Hung | Self::PushLost => {
+                StatusCode::GATEWAY_TIMEOUT
+            }
             _ => StatusCode::BAD_GATEWAY,
         };
         let message =

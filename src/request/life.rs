@@ -45,7 +45,7 @@ impl Life {
             model_is_unlisted: false,
             cleanups: Vec::new(),
         };
-        match shapes::first_demand(context) {
+        match context.surroundings.check_poison().and_then(|()| shapes::first_demand(context)) {
             Ok(demand) => life.submit(demand, context),
             Err(error) => life.fail(error, context),
         }
@@ -96,6 +96,11 @@ impl Life {
                     advance_cleanup(cleanup, Input::Timeout, context);
                 }
                 self.advance_attempt(Input::Timeout, context);
+            }
+            Input::MayBeLost => {
+                if let Some(loss) = self.demand.as_ref().and_then(|x| self.state.loss(x, context)) {
+                    self.on_leg_failed(loss, context);
+                }
             }
             Input::ClientLeft => self.abandon(Cause::Ended, context),
         }
@@ -238,7 +243,7 @@ impl Life {
             {
                 context.report(leg.ticket, Progress::Counted(usage));
             }
-            context.report(leg.ticket, Progress::Ended(leg.role));
+            context.report(leg.ticket, Progress::Completed(leg.role));
         }
         context.act(Action::Answer(Box::new(answered)));
         let State::Pair(PairAttempt { transfer, .. }) = self.state.take() else { return };
@@ -265,16 +270,18 @@ impl Life {
         {
             transfer.check_for_misread(&failure.error, context);
         }
+        let accusation = self.state.accusation(&failure);
         self.abandon(if decode_overdue { Cause::DecodeOverdue } else { Cause::Ended }, context);
         // An adapter that cannot be loaded gives a 500 on every engine, and that is no fault of theirs.
         if self.model_is_unlisted && matches!(failure.error, LegError::Status(_)) {
             return self.fail(failure, context);
         }
-        let failed = FailedAttempt { failure, prefill_serves_alone };
-        let Some(blame) = failed.failure.error.blame() else {
+        let partner = accusation.partner.clone();
+        let failed = FailedAttempt { failure, partner, prefill_serves_alone };
+        if accusation.blame.is_none() && accusation.suspects.is_empty() {
             return self.retry_or_fail(failed, context);
-        };
-        context.act(Action::Blame(failed.failure.at.clone(), blame));
+        }
+        context.act(Action::Blame(Box::new(accusation)));
         self.state = State::Blaming(failed);
     }
 

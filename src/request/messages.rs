@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use super::losses::SentLeg;
 use super::{Blame, Failure, LegError, Reply};
 use crate::error::ApiError;
 use crate::moriio::{HandoffError, RequestId, Role};
@@ -44,6 +45,8 @@ pub enum Input {
     LegEnded(LegId, Result<Output, LegError>),
     /// The time that `poll_timeout` gave has come. One that is early does no harm.
     Timeout,
+    /// Some attempt may be waiting on a rank that is lost. One that is not for this does no harm.
+    MayBeLost,
     ClientLeft,
 }
 
@@ -94,6 +97,17 @@ pub struct Answered {
     pub prefill_usage: Option<PrefillUsage>,
     /// Its usage tells the scheduler whether the decode held the turn.
     pub is_appended: bool,
+}
+
+/// What a failed attempt says of its ranks.
+#[derive(Debug)]
+pub struct Accusation {
+    pub at: RankRef,
+    pub blame: Option<Blame>,
+    /// The prefill, where the blame is shared.
+    pub partner: Option<RankRef>,
+    /// These may have killed their engines, which are asked whether they live.
+    pub suspects: Vec<SentLeg>,
 }
 
 /// For logs and metrics only.
@@ -155,7 +169,7 @@ pub enum Action {
     /// Tells the scheduler.
     Report(Ticket, Progress),
     /// Leads to `Blamed`.
-    Blame(RankRef, Blame),
+    Blame(Box<Accusation>),
     /// Shown in the instance's status.
     Warn(RankRef, String),
     /// A client that stays gets exactly one `Answer` or `Fail`.

@@ -9,6 +9,7 @@ mod context;
 mod deadlines;
 mod failure;
 mod life;
+mod losses;
 mod machine;
 mod messages;
 mod pair;
@@ -25,7 +26,10 @@ mod transfer;
 
 pub use context::{Rules, Surroundings, Work};
 pub use failure::{Blame, Break, Failure, LegError, RETRY_CAUSES, Reply, is_refusal};
+pub use losses::{MOST_DEATHS, SentLeg, poison_error};
 pub use machine::Machine;
-pub use messages::{Action, Answered, Input, LegId, Note, Output, Question, Release, Unplaced};
+pub use messages::{
+    Accusation, Action, Answered, Input, LegId, Note, Output, Question, Release, Unplaced,
+};
 pub use retry_budget::RetryBudget;
 pub use shapes::Target;

@@ -1,5 +1,7 @@
 //! An attempt on a pair, for as long as a client waits for it.
 
+use std::time::Instant;
+
 use super::context::Context;
 use super::failure::{Lateness, LegFailure};
 use super::shapes::engines;
@@ -29,6 +31,7 @@ pub(super) struct PairAttempt {
     pub transfer: Transfer,
     pub stage: PairStage,
     plan: Plan,
+    pub decode_sent: Option<Instant>,
     /// It can differ from the prefill leg's.
     decode_id: Option<RequestId>,
     /// A whole answer that came before prefill's reply.
@@ -51,6 +54,7 @@ impl PairAttempt {
             transfer,
             stage: PairStage::ConnectingPrefill,
             plan,
+            decode_sent: None,
             decode_id: None,
             early_answer: None,
             read_in_time: false,
@@ -102,6 +106,7 @@ impl PairAttempt {
         });
         transfer.decode = DecodeLeg::Running;
         self.decode_id = Some(id);
+        self.decode_sent = Some(context.now);
     }
 
     fn on_connected(&mut self, context: &mut Context) -> Step {

@@ -23,6 +23,8 @@ pub(super) struct Retries {
 /// An attempt that has failed and been abandoned.
 pub(super) struct FailedAttempt {
     pub failure: LegFailure,
+    /// The prefill, if it could have caused the failure too.
+    pub partner: Option<RankRef>,
     /// It ran on a pair whose prefill could serve the sequence by itself.
     pub prefill_serves_alone: bool,
 }
@@ -53,7 +55,7 @@ impl Retries {
     /// Changes `demand` for the next attempt, or gives what the client is to be told.
     pub fn prepare_next(
         &mut self,
-        FailedAttempt { failure, prefill_serves_alone }: FailedAttempt,
+        FailedAttempt { failure, partner, prefill_serves_alone }: FailedAttempt,
         demand: &mut Demand,
         context: &mut Context,
     ) -> Result<(), Failure> {
@@ -61,10 +63,18 @@ impl Retries {
         let is_routine =
             matches!(error, LegError::UnfitPrompt | LegError::Stale | LegError::NotHeld);
         if !is_routine && !error.is_rejection() {
-            context.note(Note::LegFailed { at: at.clone(), reason: error.to_string() });
+            let reason = match &partner {
+                Some(prefill) => {
+                    format!("{error}, with KV from prefill {}", prefill.instance.name())
+                }
+                None => error.to_string(),
+            };
+            context.note(Note::LegFailed { at: at.clone(), reason });
             let blameless = matches!(error, LegError::Late(_)) && error.blame().is_none();
             demand.avoid.extend((!blameless).then_some(at.instance.id));
+            demand.avoid.extend(partner.map(|prefill| prefill.instance.id));
         }
+        context.surroundings.check_poison()?;
         let stand_in = match error {
             // Prefill gives the very error, or the very answer, that one vLLM would.
             LegError::UnfitPrompt if prefill_serves_alone => Some(PREFILL_ALONE),

@@ -117,7 +117,7 @@ fn expected_output(max_tokens: u64) -> u64 {
 }
 
 pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
-    let Work { request, sequence, session, conversation, target, .. } = context.work;
+    let Work { request, sequence, session, conversation, target, avoid, .. } = context.work;
     let prompt = request.prompt(sequence);
     let wants_pair = request.wants_decode() && !no_prefill_transfers(request.route, context);
     Ok(Demand {
@@ -131,7 +131,8 @@ pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
         shapes: if wants_pair { PAIR_IF_ABLE } else { PREFILL_IF_ABLE },
         pair_rule: wants_pair.then(|| request.clone() as Arc<dyn PairRule>),
         pin: pin(target)?,
-        avoid: Vec::new(),
-        retry: false,
+        avoid: avoid.clone(),
+        // A stream that is continued has had its turn in the queue.
+        retry: !avoid.is_empty(),
     })
 }

@@ -12,10 +12,10 @@ use crate::schedule::{Assignment, Placement, Progress, RankRef, Reason};
 
 #[derive(Debug)]
 pub(super) struct SingleAttempt {
-    leg: LegId,
-    rank: RankRef,
+    pub leg: LegId,
+    pub rank: RankRef,
     id: RequestId,
-    sent: Instant,
+    pub sent: Option<Instant>,
     is_appended: bool,
     patience: Option<Duration>,
     pub timers: Timers,
@@ -35,7 +35,7 @@ impl SingleAttempt {
             leg,
             rank,
             id,
-            sent: context.now,
+            sent: None,
             is_appended: placement.reason == Reason::ReturningTurn,
             patience: placement.patience,
             timers: Timers::default(),
@@ -75,10 +75,10 @@ impl SingleAttempt {
             sequence: context.work.sequence.clone(),
             body: Leg::Plain { previous_response },
         });
-        self.sent = context.now;
-        self.timers.set(Timer::FirstOutput, self.sent + context.work.rules.first_token_timeout);
+        self.sent = Some(context.now);
+        self.timers.set(Timer::FirstOutput, context.now + context.work.rules.first_token_timeout);
         if let Some(patience) = self.patience {
-            self.timers.set(Timer::AppendPatience, self.sent + patience);
+            self.timers.set(Timer::AppendPatience, context.now + patience);
         }
     }
 
@@ -92,7 +92,8 @@ impl SingleAttempt {
             }
             Some(_) => {}
         }
-        let deadline = context.output_deadline(&self.rank.instance, self.sent);
+        let deadline =
+            context.output_deadline(&self.rank.instance, self.sent.unwrap_or(context.now));
         if deadline <= context.now {
             return Err(LegError::TimedOut("first_token_timeout_secs"));
         }

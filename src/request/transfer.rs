@@ -21,7 +21,7 @@ use crate::schedule::{Assignment, Progress, RankRef, Ticket};
 
 /// The share of `defer_timeout` in which a hand-off may be used. Prefill's timer starts before its
 /// reply arrives, and closing a leg takes time to reach the engine.
-pub(super) const USABLE_DEFER_TIME: f64 = 0.9;
+const USABLE_DEFER_TIME: f64 = 0.9;
 /// How often, as a share of `defer_timeout`, a running prefill is noted to have no reply yet.
 const WATCH_PREFILL_EVERY: f64 = 0.02;
 pub(super) const WATCH_WRITE_EVERY: Duration = Duration::from_secs(2);
@@ -64,7 +64,7 @@ pub(super) struct Transfer {
     pub timers: Timers,
     passes_ids: bool,
     began: Instant,
-    prefill_sent: Instant,
+    pub prefill_sent: Instant,
     /// When the proxy read prefill's reply or failure. Before that, it has no meaning.
     pub prefill_ended: Instant,
     /// Prefill had not replied by this time, so the hand-off is no older.
@@ -163,6 +163,18 @@ impl Transfer {
         self.expiry(context).is_some_and(|expiry| expiry <= context.now)
     }
 
+    /// After this, prefill no longer waits for a WRITE decode to announce its blocks.
+    pub fn write_expiry(&self, context: &Context) -> Instant {
+        self.prefill_ended + context.work.rules.defer_timeout.mul_f64(USABLE_DEFER_TIME)
+    }
+
+    /// Whether decode may be waiting for its KV, and could be told to stop.
+    pub fn may_await_push(&self, context: &Context) -> bool {
+        self.mode() == Mode::Write
+            && self.decode_rank.instance.capabilities.write_failed_message
+            && context.surroundings.evidence(self.ticket).may_await_kv
+    }
+
     /// A WRITE prefill replies before it pushes, and decode would wait for a dead one for good.
     pub fn writer_has_died(&self, context: &Context) -> bool {
         self.mode() == Mode::Write
@@ -174,6 +186,8 @@ impl Transfer {
     pub fn check_for_misread(&self, decodes_error: &LegError, context: &mut Context) {
         let may_have_misread = match decodes_error {
             LegError::Late(lateness) => *lateness == Lateness::Unwatched,
+            // It may wake after prefill has freed the blocks, and read before it sees the abort.
+            LegError::Hung | LegError::WentDown => self.decode == DecodeLeg::Running,
             LegError::Status(_) => decodes_error.blame().is_some(),
             _ => false,
         };

@@ -20,7 +20,7 @@ use crate::error::ApiError;
 use crate::openai::{IdRewrite, Limits, Request, Route, generated_tokens};
 use crate::request::{Failure, Target};
 use crate::telemetry::RequestTrace;
-use crate::upstream::{self, Answer, EventBatch, Job};
+use crate::upstream::{self, Answer, EventBatch, Job, Losses};
 
 /// A larger body is parsed off the serving thread, whose streams would stall.
 const LARGEST_INLINE_BODY: usize = 4 << 20;
@@ -90,6 +90,8 @@ async fn prepare(
     let config = server.config.clone();
     let (body, _buffer) = body::read(&config.settings, &server.buffers, body).await?;
     let mut target = admin::target(&server, &head)?;
+    server.upstream.check_quarantine(&body)?;
+    let losses = Arc::new(Losses::new(body.clone()));
     let request = parse(&config.settings, route, body).await?;
     let mut earlier_ids = IdRewrite::default();
     if let Some(public_id) = request.previous_response() {
@@ -108,6 +110,8 @@ async fn prepare(
         request: Arc::new(request),
         config,
         target,
+        avoid: Vec::new(),
+        losses,
         earlier_ids,
         trace,
         _buffer,

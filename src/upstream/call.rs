@@ -28,7 +28,11 @@ pub struct Call {
 }
 
 impl Call {
-    async fn once(&self, instance: &Instance, settings: &Settings) -> Result<Received, LegError> {
+    pub(super) async fn once(
+        &self,
+        instance: &Instance,
+        settings: &Settings,
+    ) -> Result<Received, LegError> {
         let connection =
             Connection::open(instance.addresses.http, settings.connect_timeout_secs.0).await?;
         let mut body = Rope::default();

@@ -23,7 +23,7 @@ use crate::moriio::{HandoffError, Role};
 use crate::openai::{PrefillUsage, Sequence};
 use crate::placement::{Patience, Submission};
 use crate::request::{
-    Action, Answered, Failure, Input, LegError, LegId, Machine, Output, Unplaced,
+    Accusation, Action, Answered, Failure, Input, LegError, LegId, Machine, Output, Unplaced,
 };
 use crate::schedule::{Demand, Event, RankRef};
 
@@ -76,6 +76,8 @@ impl Driver {
         let work = self.job.work(self.sequence.clone());
         let mut machine = Machine::new(work, Instant::now(), &*self.job);
         let mut timer = pin!(None::<Sleep>);
+        let placer = self.job.upstream.placer.clone();
+        let mut losses = pin!(placer.losses.notified());
         loop {
             while let Some(action) = machine.poll_action() {
                 self.perform(action);
@@ -90,7 +92,14 @@ impl Driver {
             {
                 timer.set(Some(tokio::time::sleep_until(timeout)));
             }
-            let input = std::future::poll_fn(|cx| self.poll_input(timer.as_mut(), cx)).await;
+            let next = |cx: &mut Context| match self.poll_input(timer.as_mut(), cx) {
+                Poll::Pending if !self.links.is_empty() && losses.as_mut().poll(cx).is_ready() => {
+                    losses.set(placer.losses.notified());
+                    Poll::Ready(Input::MayBeLost)
+                }
+                input => input,
+            };
+            let input = std::future::poll_fn(next).await;
             machine.handle(input, Instant::now(), &*self.job);
         }
         if self.sent_frame {
@@ -190,9 +199,15 @@ impl Driver {
             Action::Report(ticket, progress) => {
                 upstream.placer.apply(Event::Request(ticket, progress))
             }
-            Action::Blame(rank, blame) => {
-                upstream.blame(&rank, blame);
-                self.ready.push_back(Input::Blamed);
+            Action::Blame(accusation) => {
+                let Accusation { at, blame, partner, suspects } = *accusation;
+                blame.into_iter().for_each(|blame| upstream.blame(&at, blame, partner.as_ref()));
+                let job = self.job.clone();
+                let blamed = async move {
+                    job.investigate(&suspects).await;
+                    Input::Blamed
+                };
+                self.awaited = Some(blamed.boxed());
             }
             Action::Warn(rank, warning) => {
                 upstream.fleet.change_member(&rank.instance, |x| x.warning = Some(warning));

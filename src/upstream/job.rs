@@ -8,15 +8,20 @@ use http::header::HeaderName;
 use http::{HeaderMap, HeaderValue, Method, Uri};
 use tokio::sync::Notify;
 
+use super::Losses;
 use super::connection::Connection;
 use super::exchange::{Reading, Received, engine_request, exchange};
 use super::stored::Stored;
 use super::{Reservation, Upstream};
 use crate::config::Config;
+use crate::error::ApiError;
 use crate::fleet::Instance;
+use crate::fleet::InstanceId;
 use crate::moriio::{Host, Nonce, RequestId, Role};
 use crate::openai::{IdRewrite, Leg, RESPONSE_PREFIX, Request, Route, Sequence};
+use crate::request::SentLeg;
 use crate::request::{LegError, Rules, Surroundings, Target, Work};
+use crate::schedule::Loss;
 use crate::schedule::{Demand, Evidence, RankRef, Ticket};
 use crate::telemetry::RequestTrace;
 
@@ -33,6 +38,9 @@ pub struct Job {
     pub session: Option<u64>,
     pub conversation: Option<u64>,
     pub target: Target,
+    /// The instances that have already failed the stream which this continues.
+    pub avoid: Vec<InstanceId>,
+    pub losses: Arc<Losses>,
     /// Hides the engine's id for the stored response that this request continues.
     pub earlier_ids: IdRewrite,
     pub trace: Arc<RequestTrace>,
@@ -51,6 +59,7 @@ impl Job {
             session: self.session,
             conversation: self.conversation,
             target: self.target.clone(),
+            avoid: self.avoid.clone(),
             rules: Rules {
                 prefill_timeout: settings.prefill_timeout_secs.0,
                 first_token_timeout: settings.first_token_timeout_secs.0,
@@ -136,6 +145,22 @@ impl Surroundings for Job {
 
     fn can_serve(&self, demand: &Demand) -> bool {
         self.upstream.placer.read(|scheduler| scheduler.can_serve(demand, Instant::now()))
+    }
+
+    fn has_working_ranks(&self, demand: &Demand) -> bool {
+        self.upstream.placer.read(|scheduler| scheduler.has_working_ranks(demand, Instant::now()))
+    }
+
+    fn loss(&self, ticket: Ticket) -> Option<Loss> {
+        self.upstream.placer.read(|scheduler| scheduler.loss(ticket, Instant::now()))
+    }
+
+    fn deaths(&self, running: &[SentLeg]) -> usize {
+        self.count_deaths(running)
+    }
+
+    fn check_poison(&self) -> Result<(), ApiError> {
+        self.refuse_if_poison()
     }
 
     fn serving(&self, role: Role) -> Vec<Arc<Instance>> {

@@ -13,6 +13,7 @@ mod exchange;
 mod fan_out;
 mod job;
 mod notifier;
+mod poison;
 mod questions;
 mod relay;
 mod stored;
@@ -30,6 +31,7 @@ pub use connection::close_idle_connections;
 pub use fan_out::serve;
 pub use job::Job;
 pub use notifier::Notifier;
+pub use poison::Losses;
 use stored::StoredResponses;
 
 use crate::fleet::{AddressRules, Outage};
@@ -47,6 +49,7 @@ pub struct Upstream {
     notifier: Notifier,
     retry_budget: Mutex<RetryBudget>,
     stored: StoredResponses,
+    quarantine: poison::Quarantine,
     /// One for each sequence. They outlive their clients, to free blocks.
     drivers: TaskTracker,
 }
@@ -67,6 +70,7 @@ impl Upstream {
             notifier,
             retry_budget: Mutex::new(RetryBudget::new(Instant::now())),
             stored: StoredResponses::default(),
+            quarantine: Default::default(),
             drivers: TaskTracker::new(),
         })
     }
@@ -77,13 +81,15 @@ impl Upstream {
         self.drivers.wait().await;
     }
 
-    fn blame(&self, rank: &RankRef, blame: Blame) {
-        let now = Instant::now();
-        if blame == Blame::Down {
-            return self
-                .fleet
-                .change_member(&rank.instance, |x| x.record_outage(Outage::Refused, now));
+    fn blame(&self, rank: &RankRef, blame: Blame, partner: Option<&RankRef>) {
+        match (blame, partner) {
+            (Blame::Down, _) => self.fleet.change_member(&rank.instance, |x| {
+                x.record_outage(Outage::Refused, Instant::now())
+            }),
+            (Blame::Shared, Some(prefill)) => {
+                self.placer.apply(Event::PairFailed { prefill, decode: rank })
+            }
+            _ => self.placer.apply(Event::RankFailed(rank)),
         }
-        self.placer.apply(Event::RankFailed(rank));
     }
 }

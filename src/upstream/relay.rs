@@ -17,7 +17,7 @@ use crate::moriio::{HandoffError, Role};
 use crate::openai::sse::{self, Event, Kind};
 use crate::openai::{IdRewrite, PrefillUsage, PromptUsage, Route};
 use crate::placement::StreamLease;
-use crate::request::{Break, LegError};
+use crate::request::{Blame, Break, LegError};
 use crate::schedule::RankRef;
 
 /// What prefill's reply says. In WRITE, decode's first token can come before it.
@@ -122,7 +122,7 @@ impl Relay {
     fn break_off(&mut self, role: Role, error: LegError) -> EventBatch {
         let Source { upstream, route, rank, .. } = &self.source;
         if let Some(blame) = error.blame().filter(|_| role == rank.instance.registration.role) {
-            upstream.blame(rank, blame);
+            upstream.blame(rank, blame, None);
         }
         self.stream.span.fail(&error);
         EventBatch::broken(*route, &error.into_failure(role))
@@ -145,6 +145,7 @@ impl Relay {
                     return EventBatch { bytes, outputs, state };
                 }
                 Kind::Error => {
+                    self.source.upstream.blame(&self.source.rank, Blame::Fault, None);
                     let state = StreamState::Broken("The engine sent an error event.".into());
                     return EventBatch {
                         bytes: run.slice(..length + event.0.len()),
@@ -213,7 +214,10 @@ impl Stream for Relay {
         this.source.lease.iter_mut().for_each(StreamLease::awaits_client);
         match batch.state {
             StreamState::Continues => {}
-            StreamState::Complete => this.phase = Phase::Complete,
+            StreamState::Complete => {
+                this.phase = Phase::Complete;
+                this.source.lease.iter_mut().for_each(StreamLease::complete);
+            }
             StreamState::Broken(_) => this.phase = Phase::Broken,
         }
         next

@@ -12,7 +12,7 @@ use crate::error::ApiError;
 use crate::moriio::{Mode, Role};
 use crate::openai::Leg;
 use crate::request::{Break, Input, LegError, Output, Unplaced};
-use crate::schedule::{Evidence, Ticket};
+use crate::schedule::{Evidence, Loss, Ticket};
 
 const VERSION_CLASSES: [u32; 10] = [19, 21, 23, 24, 27, 28, 31, 32, 33, 35];
 const SEEDS: u64 = 250;
@@ -123,6 +123,7 @@ impl Chaos {
         self.run.world.evidence = Evidence {
             started_by: started.map(|(time, _)| time).filter(|_| self.rng.bool()),
             likely_started: self.rng.bool(),
+            may_await_kv: started.is_none() && self.rng.bool(),
             rank_idle: started.is_none() && self.rng.bool(),
         };
     }
@@ -142,6 +143,12 @@ impl Chaos {
             }
             10 if self.run.submitted.take().is_some() => {
                 self.run.handle(Input::Unplaced(Unplaced::Refused(ApiError::unavailable("None."))));
+            }
+            11 => {
+                let role = if self.rng.bool() { Role::Prefill } else { Role::Decode };
+                let losses = [Loss::Hung(role, self.run.world.now), Loss::Down(role), Loss::Pair];
+                self.run.world.loss = self.rng.choice(losses);
+                self.run.handle(Input::MayBeLost);
             }
             _ if self.run.submitted.is_some() => self.run.place(),
             _ if self.run.asked => self.run.tell(self.rng.u8(..8) > 0),

@@ -14,7 +14,7 @@ use crate::moriio::{Host, Mode, Nonce, Role};
 use crate::openai::{Leg, Limits, Request, Route, Sequence};
 use crate::request::*;
 use crate::schedule::{
-    Assignment, Demand, Evidence, Placement, Progress, RankRef, Reason, Shape, Ticket,
+    Assignment, Demand, Evidence, Loss, Placement, Progress, RankRef, Reason, Shape, Ticket,
 };
 
 pub const TIMEOUT: Duration = Duration::from_secs(300);
@@ -22,6 +22,7 @@ pub const TIMEOUT: Duration = Duration::from_secs(300);
 pub struct World {
     pub now: Instant,
     pub evidence: Evidence,
+    pub loss: Option<Loss>,
     pub engines_work: bool,
     pub prefill_died: bool,
     pub retries_left: Cell<u32>,
@@ -36,6 +37,18 @@ impl Surroundings for World {
     }
     fn can_serve(&self, _: &Demand) -> bool {
         true
+    }
+    fn has_working_ranks(&self, _: &Demand) -> bool {
+        true
+    }
+    fn loss(&self, _: Ticket) -> Option<Loss> {
+        self.loss
+    }
+    fn deaths(&self, _: &[SentLeg]) -> usize {
+        0
+    }
+    fn check_poison(&self) -> Result<(), crate::error::ApiError> {
+        Ok(())
     }
     fn serving(&self, _: Role) -> Vec<Arc<Instance>> {
         Vec::new()
@@ -98,6 +111,7 @@ impl Run {
             session: None,
             conversation: None,
             target: Target::Fleet,
+            avoid: Vec::new(),
             rules: Rules {
                 prefill_timeout: TIMEOUT,
                 first_token_timeout: TIMEOUT,
@@ -110,6 +124,7 @@ impl Run {
         let world = World {
             now: Instant::now(),
             evidence: Evidence::default(),
+            loss: None,
             engines_work: false,
             prefill_died: false,
             retries_left: Cell::new(100),
@@ -175,7 +190,7 @@ impl Run {
                 *held != ticket
                     || !match progress {
                         Progress::Prefilled(_) => *role == Role::Prefill,
-                        Progress::Ended(ended) => *role == ended,
+                        Progress::Ended(ended) | Progress::Completed(ended) => *role == ended,
                         _ => progress == Progress::Cancelled,
                     }
             }),

@@ -1,0 +1,192 @@
+//! Counts the engines that die under a request, and refuses one that seems to kill them.
+
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::{HeaderMap, Method, StatusCode, Uri};
+use lru::LruCache;
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::{Call, Job, Upstream};
+use crate::error::ApiError;
+use crate::fleet::Outage;
+use crate::openai::IdRewrite;
+use crate::request::{LegError, MOST_DEATHS, SentLeg, poison_error};
+use crate::schedule::{Loss, RankRef};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
+/// An engine that is found dead later than this after a leg failed did not die of that leg.
+const FOUND_DEAD_WITHIN: Duration = Duration::from_secs(5);
+/// The scheduler counts a leg from its placement, which is a little before it is sent.
+const PLACED_TO_SENT: Duration = Duration::from_millis(250);
+const MOST_FAILED_LEGS: usize = 64;
+const MOST_QUARANTINED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+/// Longer than any client library goes on retrying.
+const QUARANTINE: Duration = Duration::from_secs(600);
+
+struct FailedLeg {
+    leg: SentLeg,
+    failed: Instant,
+}
+
+/// The failed legs of all of one request's sequences.
+pub struct Losses {
+    body: Bytes,
+    legs: Mutex<Vec<FailedLeg>>,
+    is_convicted: Mutex<bool>,
+}
+
+impl Losses {
+    pub fn new(body: Bytes) -> Self {
+        Self { body, legs: Mutex::default(), is_convicted: Mutex::default() }
+    }
+}
+
+/// Clients send a failed request again by themselves, and each time it would kill two more.
+pub struct Quarantine(Mutex<LruCache<u128, Strikes>>);
+
+/// The attempts of one body that have coincided with a death.
+struct Strikes {
+    count: usize,
+    until: Instant,
+}
+
+impl Default for Quarantine {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(MOST_QUARANTINED)))
+    }
+}
+
+impl Quarantine {
+    fn add(&self, body: &[u8], strikes: usize, now: Instant) {
+        let hash = xxh3_128(body);
+        let mut bodies = self.0.lock();
+        let earlier = bodies.peek(&hash).filter(|x| now < x.until).map_or(0, |x| x.count);
+        bodies.put(hash, Strikes { count: earlier + strikes, until: now + QUARANTINE });
+    }
+
+    /// One attempt can meet two deaths, as when a node with both its engines fails. That is no proof.
+    fn holds(&self, body: &[u8], now: Instant) -> bool {
+        let mut bodies = self.0.lock();
+        while bodies.peek_lru().is_some_and(|(_, strikes)| strikes.until <= now) {
+            bodies.pop_lru();
+        }
+        if bodies.is_empty() {
+            return false;
+        }
+        drop(bodies);
+        let hash = xxh3_128(body);
+        self.0.lock().peek(&hash).is_some_and(|strikes| strikes.count >= MOST_DEATHS)
+    }
+}
+
+impl Upstream {
+    pub fn check_quarantine(&self, body: &[u8]) -> Result<(), ApiError> {
+        if self.quarantine.holds(body, Instant::now()) { Err(poison_error()) } else { Ok(()) }
+    }
+
+    /// Whether a rank is hung, or its instance down.
+    pub fn is_lost(&self, rank: &RankRef) -> bool {
+        self.placer.read(|scheduler| scheduler.rank_loss(rank)).is_some()
+    }
+
+    fn may_have_killed(&self, SentLeg { rank, sent }: &SentLeg, failed: Instant) -> bool {
+        let died = self.fleet.read_member(&rank.instance, |member| member.died);
+        let is_replaced = died.is_none();
+        match (died.flatten(), self.placer.read(|scheduler| scheduler.rank_loss(rank))) {
+            (Some(died), _) if died >= *sent => died <= failed + FOUND_DEAD_WITHIN,
+            // A leg that came to a rank which was already silent did not silence it.
+            (_, Some(Loss::Hung(_, since))) => *sent <= since + PLACED_TO_SENT && since <= failed,
+            (_, loss) => loss.is_some() || is_replaced,
+        }
+    }
+}
+
+impl Job {
+    /// When each leg was sent that an engine may have died of, with one leg for each engine.
+    fn fatal_legs(&self, running: &[SentLeg]) -> Vec<Instant> {
+        let failed = self.losses.legs.lock();
+        let failed = failed.iter().map(|x| (&x.leg, x.failed));
+        let legs = failed.chain(running.iter().map(|leg| (leg, Instant::now())));
+        let fatal = legs.filter(|(leg, failed)| self.upstream.may_have_killed(leg, *failed));
+        let mut fatal: Vec<_> = fatal.map(|(leg, _)| (leg.rank.instance.id, leg.sent)).collect();
+        fatal.sort_unstable();
+        fatal.dedup_by_key(|(instance, _)| *instance);
+        fatal.into_iter().map(|(_, sent)| sent).collect()
+    }
+
+    pub(super) fn count_deaths(&self, running: &[SentLeg]) -> usize {
+        self.fatal_legs(running).len()
+    }
+
+    pub(super) fn refuse_if_poison(&self) -> Result<(), ApiError> {
+        let mut is_convicted = self.losses.is_convicted.lock();
+        if !*is_convicted {
+            let mut attempts = self.fatal_legs(&[]);
+            if attempts.len() < MOST_DEATHS {
+                return Ok(());
+            }
+            *is_convicted = true;
+            // WRITE's two legs are sent at the same instant.
+            attempts.sort_unstable();
+            attempts.dedup();
+            self.upstream.quarantine.add(&self.losses.body, attempts.len(), Instant::now());
+        }
+        Err(poison_error())
+    }
+
+    /// Asks `/health` now, since a retry would reach the next engine before the next probe.
+    async fn probe(&self, rank: &RankRef) {
+        let instance = &rank.instance;
+        if self.upstream.fleet.read_member(instance, |member| member.is_down()) != Some(false) {
+            return;
+        }
+        let call = Call {
+            method: Method::GET,
+            uri: Uri::from_static("/health"),
+            headers: HeaderMap::new(),
+            body: Bytes::new(),
+            ids: IdRewrite::default(),
+            timeout: PROBE_TIMEOUT,
+        };
+        let mut result = call.once(instance, &self.config.settings).await;
+        // A process that is exiting resets the connections that it has not yet accepted.
+        if matches!(result, Err(LegError::Broken(_) | LegError::Stale)) {
+            result = call.once(instance, &self.config.settings).await;
+        }
+        let outage = match result {
+            Err(error) if error.is_refusal() => Outage::Refused,
+            Err(LegError::Status(x)) if x.status == StatusCode::SERVICE_UNAVAILABLE => {
+                Outage::Unhealthy(x.status.as_u16())
+            }
+            _ => return,
+        };
+        self.upstream.fleet.change_member(instance, |x| x.record_outage(outage, Instant::now()));
+    }
+
+    /// Notes legs that have failed, and finds out whether their engines live.
+    pub(super) async fn investigate(&self, suspects: &[SentLeg]) {
+        let failed = Instant::now();
+        {
+            let mut legs = self.losses.legs.lock();
+            if legs.len() + suspects.len() > MOST_FAILED_LEGS {
+                // Keeps one leg for each engine that has died, and drops the rest.
+                legs.retain(|x| self.upstream.may_have_killed(&x.leg, x.failed));
+                legs.sort_by_key(|x| x.leg.rank.instance.id);
+                legs.dedup_by_key(|x| x.leg.rank.instance.id);
+            }
+            legs.extend(suspects.iter().map(|leg| FailedLeg { leg: leg.clone(), failed }));
+        }
+        let probes = suspects.iter().filter(|leg| !self.upstream.is_lost(&leg.rank));
+        let probes = futures_util::future::join_all(probes.map(|leg| self.probe(&leg.rank)));
+        let _ = tokio::time::timeout(PROBE_TIMEOUT, probes).await;
+    }
+
+    /// For a stream from `rank` that began at `sent`. An error says not to continue it.
+    pub async fn after_broken_stream(&self, rank: &RankRef, sent: Instant) -> Result<(), ApiError> {
+        self.investigate(&[SentLeg { rank: rank.clone(), sent }]).await;
+        self.refuse_if_poison()
+    }
+}
