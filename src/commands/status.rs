@@ -37,11 +37,14 @@ fn row(worker: &WorkerStatus) -> Vec<String> {
         format!("{:.0}s ago", worker.last_ping_secs),
         worker.requests().to_string(),
         worker.ranks.iter().map(|rank| rank.tokens).sum::<u64>().to_string(),
-        worker
-            .reason
-            .as_ref()
-            .map_or(worker.state.clone(), |reason| format!("{}: {reason}", worker.state)),
+        state(worker),
     ]
+}
+
+fn state(worker: &WorkerStatus) -> String {
+    let drained = if worker.drained && worker.state != "draining" { ", and drained" } else { "" };
+    let reason = worker.reason.as_ref().map(|reason| format!(": {reason}"));
+    format!("{}{drained}{}", worker.state, reason.unwrap_or_default())
 }
 
 fn describe(status: &Status) -> String {
@@ -62,9 +65,18 @@ fn describe(status: &Status) -> String {
             ping.count, ping.sender, ping.last_seen_secs, ping.reason
         )
     });
-    for (title, lines) in
-        [("Problems", status.problems.clone()), ("Rejected pings", pings.collect())]
-    {
+    let gone = status.gone.iter().map(|gone| {
+        let drained = if gone.drained { ", and drained until it is resumed" } else { "" };
+        format!(
+            "{} {}, last seen {:.0}s ago{drained}",
+            gone.role, gone.address, gone.last_seen_secs
+        )
+    });
+    for (title, lines) in [
+        ("Problems", status.problems.clone()),
+        ("Gone", gone.collect()),
+        ("Rejected pings", pings.collect()),
+    ] {
         if !lines.is_empty() {
             text += &format!("\n{title}:\n");
             text.extend(lines.iter().map(|line| format!("  {}\n", printable(line))));

@@ -7,6 +7,7 @@ use prometheus_client::registry::Registry;
 
 use super::Server;
 use super::Status;
+use crate::schedule::Cause;
 use crate::telemetry::PREFIX;
 
 type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
@@ -26,7 +27,7 @@ pub fn render_metrics(server: &Server) -> Result<String, std::fmt::Error> {
         gauge.set(value as i64);
         registry.register(name, help, gauge);
     }
-    let [states, ping_age, requests, tokens, ejected] = [
+    let [states, ping_age, requests, tokens, ejected, hung, broken_pairs] = [
         ("instance_state", "1 for the state that an instance is in"),
         ("instance_last_ping_seconds", "Time since an instance's last ping"),
         ("rank_requests", "Legs in flight on a DP rank"),
@@ -35,12 +36,18 @@ pub fn render_metrics(server: &Server) -> Result<String, std::fmt::Error> {
             "Uncached tokens outstanding on a prefill, or tokens in flight on a decode",
         ),
         ("rank_ejected", "1 while a DP rank is set aside for failing"),
+        ("rank_hung", "1 while a DP rank has work and shows no progress"),
+        ("broken_pairs", "Pairs that get no requests, by cause"),
     ]
     .map(|(name, help)| {
         let family = Gauges::default();
         registry.register(name, help, family.clone());
         family
     });
+    for cause in Cause::ALL.map(Cause::name) {
+        let pairs = status.broken_pairs.iter().filter(|pair| pair.cause == cause).count();
+        broken_pairs.get_or_create(&vec![("cause", cause.into())]).set(pairs as i64);
+    }
     for worker in &status.workers {
         // Not `instance`, which Prometheus uses for the proxy itself.
         let labels = vec![("role", worker.role.clone()), ("address", worker.address.clone())];
@@ -54,6 +61,7 @@ pub fn render_metrics(server: &Server) -> Result<String, std::fmt::Error> {
             requests.get_or_create(&labels).set(rank.requests as i64);
             tokens.get_or_create(&labels).set(rank.tokens as i64);
             ejected.get_or_create(&labels).set(rank.ejected.into());
+            hung.get_or_create(&labels).set(rank.hung.into());
         }
     }
     let mut text = String::new();

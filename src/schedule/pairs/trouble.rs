@@ -46,6 +46,8 @@ pub enum Cause {
 }
 
 impl Cause {
+    pub const ALL: [Self; 4] = [Self::Unproven, Self::Failing, Self::WrongText, Self::Restart];
+
     /// As `/workers` and metrics name it.
     pub fn name(self) -> &'static str {
         match self {
