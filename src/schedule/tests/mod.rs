@@ -5,6 +5,8 @@ mod batches;
 mod cost;
 mod decodes;
 mod fleet_changes;
+mod hangs;
+mod pairs;
 mod policies;
 mod prefixes;
 mod shapes;
