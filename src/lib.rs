@@ -14,6 +14,7 @@ mod json;
 mod moriio;
 mod openai;
 mod placement;
+mod proof;
 mod request;
 mod schedule;
 mod server;

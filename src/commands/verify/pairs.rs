@@ -30,6 +30,11 @@ pub struct Pair<'a> {
 }
 
 impl Pair<'_> {
+    /// As the pin header names it.
+    pub fn pin(&self) -> String {
+        format!("{} {}", self.prefill, self.decode)
+    }
+
     pub fn model(&self) -> Option<&String> {
         self.prefill.worker.models.iter().find(|model| self.decode.worker.models.contains(model))
     }

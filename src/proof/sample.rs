@@ -1,21 +1,10 @@
-//! A prompt whose answer lies only in its KV, and how two answers to it are compared.
+//! An answer with its logprobs, and how two answers to one prompt are compared.
 
 use std::collections::HashMap;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::openai::sse;
-
-const WORDS: [&str; 32] = [
-    "apple", "river", "tiger", "cloud", "stone", "piano", "lemon", "horse", "glass", "storm",
-    "bread", "eagle", "chair", "ocean", "paper", "snake", "candle", "forest", "mirror", "garden",
-    "silver", "button", "rocket", "window", "pepper", "castle", "rabbit", "violin", "desert",
-    "engine", "island", "monkey",
-];
-/// Decode computes the end of a prompt itself. This puts the answer several blocks earlier, where
-/// only transferred KV can supply it.
-const FILLER: &str = "The keeper wrote it in the log, locked the door, checked the lamp and went down to the harbour. ";
-const FILLER_REPEATS: usize = 8;
 
 /// How an answer shows that the KV did not arrive intact.
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -30,46 +19,6 @@ pub enum Mismatch {
     Logprob { token: String, gap: f64, answer: String, reference: String },
 }
 
-pub struct Riddle {
-    prompt: String,
-    answer: [&'static str; 4],
-}
-
-impl Riddle {
-    /// Both the start and the answer are new, so that no cache or stale block can supply it.
-    pub fn fresh() -> Self {
-        let mut words = WORDS;
-        fastrand::shuffle(&mut words);
-        let answer = [words[0], words[1], words[2], words[3]];
-        let number = fastrand::u64(..1_000_000_000_000);
-        let filler = FILLER.repeat(FILLER_REPEATS);
-        let prompt = format!(
-            "{number} is this page of the log. The password is: {}. {filler}\nQuestion: What is the password?\nAnswer: The password is:",
-            answer.join(" ")
-        );
-        Self { prompt, answer }
-    }
-
-    pub fn request(&self, model: Option<&String>) -> Value {
-        let mut request = json!({"prompt": self.prompt, "max_tokens": 8, "temperature": 0, "logprobs": 5, "ignore_eos": true, "stream": true});
-        if let Some(model) = model {
-            request["model"] = model.as_str().into();
-        }
-        request
-    }
-
-    pub fn check(&self, sample: &Sample) -> Result<(), Mismatch> {
-        let text = sample.text.to_lowercase();
-        match self.answer.iter().all(|word| text.contains(word)) {
-            true => Ok(()),
-            false => Err(Mismatch::KnownAnswer {
-                answer: sample.text.clone(),
-                expected: self.answer.join(" "),
-            }),
-        }
-    }
-}
-
 #[derive(Debug)]
 struct Token {
     text: String,
@@ -79,7 +28,7 @@ struct Token {
 
 #[derive(Debug, Default)]
 pub struct Sample {
-    text: String,
+    pub(super) text: String,
     tokens: Vec<Token>,
 }
 
