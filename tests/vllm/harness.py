@@ -24,6 +24,8 @@ RELEASES = sorted(set(os.environ["RIG_RELEASES"].split()))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 1024
 TIMEOUT = 300
+# Far longer than any test, so that only a real release frees a block.
+DEFER_TIMEOUT = 3600
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 BOTH_WAYS = pytest.mark.parametrize("how", [{}, USAGE], ids=["whole", "stream"])
 ENGINE_FLAGS = [
@@ -83,10 +85,26 @@ class Server:
 
 
 class Engine(Server):
-    def __init__(self, facts, model, state):
+    def __init__(self, facts, model, state, rig):
         super().__init__(facts["port"], model)
-        self.pid, self.log = facts["pid"], state / f"{facts['name']}.log"
+        self.name, self.rig = facts["name"], rig
+        self.address, self.log = f"127.0.0.1:{self.port}", state / f"{self.name}.log"
+        self.note_process(facts)
+
+    def note_process(self, facts):
+        self.pid = facts["pid"]
         self.kv_ports = facts.get("handshake_port"), facts.get("notify_port")
+
+    def restart(self, *, new_handshake_port):
+        """Kills it if it still runs, and returns when its next life answers."""
+        option = "new-handshake-port" if new_handshake_port else ""
+        print("restart", self.name, option, file=self.rig.stdin, flush=True)
+        self.note_process(json.loads(self.rig.stdout.readline()))
+        eventually(f"{self.name} has started", self.is_alive)
+
+    def core_pid(self):
+        """The process that schedules and runs the model, apart from the API server."""
+        return int(re.findall(r"\(EngineCore\w* pid=(\d+)\)", self.log.read_text())[-1])
 
     def is_alive(self):
         try:
@@ -161,16 +179,16 @@ def engines(state, release, base_port, *flags):
     argv = [sys.executable, RIG / "up.py", "--venv", VENV, "--state", state]
     if release != NEWEST:
         argv += ["--overlay", VENV.with_name(f"vllm-{release}")]
-    argv += ["--base-port", base_port, "--timeout", 1200, *flags, "--", *ENGINE_FLAGS]
+    argv += ["--base-port", base_port, "--timeout", 1200, "--commands", *flags, "--", *ENGINE_FLAGS]
     if minor(release) >= 30:
         argv.append("--enable-scale-out")
     environment = os.environ | {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_SERVER_DEV_MODE": "1"}
-    with running(argv, stdout=subprocess.PIPE, env=environment) as rig:
+    with running(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as rig:
         line = rig.stdout.readline()
         assert line, f"the engines did not start; see {state}"
         facts = json.loads(line)
         started = {
-            role: [Engine(engine, facts["model"], state) for engine in facts[role]]
+            role: [Engine(engine, facts["model"], state, rig) for engine in facts[role]]
             for role in ("prefill", "decode", "reference")
         }
         for engine in itertools.chain(*started.values()):
@@ -194,6 +212,16 @@ class Fleet(Server):
     def moved(self):
         """The KV bytes that have been copied between engines."""
         return sum(int(file.read_text() or 0) for file in self.state.glob("*.moved"))
+
+    @contextlib.contextmanager
+    def corrupting(self, prefill, decode):
+        """The pair's transfers succeed and copy nothing."""
+        control = self.state / f"drop.{prefill.name}.{decode.name}"
+        control.touch()
+        try:
+            yield
+        finally:
+            control.unlink()
 
     def cli(self, *args):
         argv = [PROXY, *args, "--url", self.url]
@@ -239,19 +267,29 @@ class Fleet(Server):
         assert all(engine.is_alive() for engine in self.prefills + self.decodes)
 
 
+def connected_engines(state, release, mode, port, *flags):
+    """Engines that ping the proxy on `port`."""
+    flags += ("--extra-config", json.dumps({"defer_timeout": DEFER_TIMEOUT}))
+    flags += ("--mode", mode, "--discovery-port", port + 1)
+    return engines(state, release, port + 100, *flags)
+
+
+@contextlib.contextmanager
+def proxy(log, port, *flags):
+    argv = [PROXY, "--host=127.0.0.1", f"--port={port}", f"--service-discovery-port={port + 1}"]
+    argv += ["--access-log", f"--defer-timeout-secs={DEFER_TIMEOUT}", *flags]
+    with log.open("w") as output, running(argv, stdout=output):
+        yield
+
+
+def wait_until_registered(log, started):
+    count = len(started["prefill"] + started["decode"])
+    eventually("all register", lambda: log.read_text().count("Registered ") == count)
+
+
 @contextlib.contextmanager
 def fleet(state, release, mode, *flags, port=21000):
     log = state / "proxy.log"
-    argv = [PROXY, "--host=127.0.0.1", f"--port={port}", f"--service-discovery-port={port + 1}"]
-    # Far longer than any test, so that only a real release frees a block.
-    argv += ["--access-log", "--defer-timeout-secs=3600"]
-    flags += ("--extra-config", '{"defer_timeout": 3600}')
-    flags += ("--mode", mode, "--discovery-port", port + 1)
-    with (
-        log.open("w") as output,
-        running(argv, stdout=output),
-        engines(state, release, port + 100, *flags) as started,
-    ):
-        count = len(started["prefill"] + started["decode"])
-        eventually("all register", lambda: log.read_text().count("Registered ") == count)
+    with proxy(log, port), connected_engines(state, release, mode, port, *flags) as started:
+        wait_until_registered(log, started)
         yield Fleet(port, release, mode, state, started)
