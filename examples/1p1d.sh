@@ -16,9 +16,11 @@ engine() {
                 "http_port": '"$3"', "handshake_port": '"$4"', "notify_port": '"$5"'}}' &
 }
 
+# Each engine's four TP ranks count up from its handshake port.
+handshake_port=$("$(dirname "$0")/new-handshake-port.sh")
 moriio-proxy --allow-instance "$HOST_IP" &
-engine kv_producer 0,1,2,3 8100 6301 61005
-engine kv_consumer 4,5,6,7 8200 7301 62005
+engine kv_producer 0,1,2,3 8100 "$handshake_port" 61005
+engine kv_consumer 4,5,6,7 8200 $((handshake_port + 4)) 62005
 
 for _ in $(seq 360); do
     moriio-proxy status > /dev/null 2>&1 && break
