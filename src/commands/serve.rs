@@ -3,8 +3,10 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use tokio::net::TcpListener;
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -12,12 +14,16 @@ use crate::config::{Config, Settings};
 use crate::fleet::AddressRules;
 use crate::moriio::Host;
 use crate::placement::{LiveFleet, Placer};
+use crate::proof::{CheckCounter, Prover, Sender};
 use crate::server::listener::{self, Acceptor};
 use crate::server::shutdown::{self, Signals};
 use crate::server::{Server, Threads, routes, tls};
 use crate::sources::{self, Discovery};
 use crate::telemetry::{ANNOUNCE, Telemetry};
 use crate::upstream::{BufferBudget, Notifier, Upstream};
+
+/// At shutdown, for abandoned checks to free their blocks. One of a hung rank would never end.
+const CHECK_CLEANUP: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -39,7 +45,8 @@ pub struct Proxy {
     pub discovery: SocketAddr,
     signals: Signals,
     stop_accepting: CancellationToken,
-    acceptor: tokio::task::JoinHandle<()>,
+    acceptor: JoinHandle<()>,
+    prover: JoinHandle<()>,
 }
 
 async fn socket_address(host: &Host, port: u16) -> Result<SocketAddr, StartError> {
@@ -96,8 +103,21 @@ async fn start_discovery(server: &Server, zmq: &zmq::Context) -> Result<SocketAd
     Ok(bound)
 }
 
+/// The task ends after the first signal, once the blocks of its checks are freed.
+fn start_prover(
+    server: Arc<Server>,
+    counter: CheckCounter,
+    notifier: Notifier,
+) -> io::Result<JoinHandle<()>> {
+    let placer = server.placer.clone();
+    let sender =
+        Sender::start(server.config.clone(), server.fleet.clone(), placer.clone(), notifier)?;
+    let prover = Arc::new(Prover { placer, sender, counter });
+    Ok(tokio::spawn(prover.run(move || server.stopping.get().is_some())))
+}
+
 impl Proxy {
-    pub async fn start(config: Arc<Config>, telemetry: Telemetry) -> Result<Self, StartError> {
+    pub async fn start(config: Arc<Config>, mut telemetry: Telemetry) -> Result<Self, StartError> {
         // A stream holds up to three sockets, and the usual soft limit is 1,024.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!("cannot raise the descriptor limit: {error}");
@@ -111,9 +131,11 @@ impl Proxy {
         let tls = settings.tls_cert.as_ref().zip(settings.tls_key.as_ref());
         let tls = tls.map(|(cert, key)| tls::acceptor(cert, key)).transpose()?;
         let zmq = zmq::Context::new();
+        let checks = CheckCounter::register(&mut telemetry.metrics.registry);
         let server = assemble(config.clone(), telemetry, Notifier::start(zmq.clone())?);
         tokio::spawn(server.placer.clone().tick_while_requests_wait());
         tokio::spawn(server.placer.clone().watch_for_stalls());
+        let prover = start_prover(server.clone(), checks, Notifier::start(zmq.clone())?)?;
         let discovery = start_discovery(&server, &zmq).await?;
 
         let threads = Arc::new(Threads::start(settings.threads)?);
@@ -134,15 +156,16 @@ impl Proxy {
         let (socket, http) = listen(&settings.host, config.port(), settings).await?;
         let acceptor = tokio::spawn(accept(routes::all(&server), tls).run(socket));
         tracing::info!(target: ANNOUNCE, %http, %discovery, version = env!("CARGO_PKG_VERSION"), "listening");
-        Ok(Self { server, http, discovery, signals, stop_accepting, acceptor })
+        Ok(Self { server, http, discovery, signals, stop_accepting, acceptor, prover })
     }
 
     /// Returns after a signal, once running requests have finished, or at a second signal.
     pub async fn serve(mut self) {
         self.signals.next().await;
         let drained = shutdown::drain(&self.server, self.stop_accepting, self.acceptor);
+        let checks_ended = tokio::time::timeout(CHECK_CLEANUP, self.prover);
         tokio::select! {
-            () = drained => self.server.telemetry.flush(),
+            _ = async { tokio::join!(drained, checks_ended) } => self.server.telemetry.flush(),
             () = self.signals.next() => tracing::warn!("second signal: exiting at once"),
         }
     }

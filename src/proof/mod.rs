@@ -1,11 +1,20 @@
 //! Proves that KV gets from a prefill rank to a decode rank intact.
 //!
 //! `trial` asks a pair a `riddle`, and compares the `sample` with the prefill's own answer.
+//! `verify` runs it through a proxy's port, and the `prover` runs it `in_process`.
 
+mod finding;
+mod in_process;
+mod prover;
 mod riddle;
 mod sample;
+#[cfg(test)]
+mod tests;
 mod trial;
 
+pub use finding::{CheckCounter, FINDINGS, finding_name};
+pub use in_process::Sender;
+pub use prover::Prover;
 pub use riddle::Length;
 pub use trial::{
     AskError, Depth, Failed, Fault, LONG_PROMPT_TOKENS, Passed, Reply, Subject, TOLERANCE, Trial,

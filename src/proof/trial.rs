@@ -45,7 +45,7 @@ impl AskError {
         if let Self::Status { status, .. } = self { Some(*status) } else { None }
     }
 
-    fn is_rejection(&self) -> bool {
+    pub(super) fn is_rejection(&self) -> bool {
         self.status().is_some_and(|status| status.is_client_error())
     }
 
@@ -94,6 +94,10 @@ pub struct Passed {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Depth {
+    /// One short request, whose text is not judged.
+    Completes,
+    /// The short prompt, for a pair that is already suspected: one error settles it.
+    Short,
     /// The short prompt, and then one of about this many tokens.
     Whole { long_tokens: u64 },
 }
@@ -110,7 +114,7 @@ pub struct Trial<'a, S> {
 impl<S: Subject> Trial<'_, S> {
     pub async fn run(&self) -> Result<Passed, Failed> {
         let short = self.ask_until_sure(Length::Short).await?;
-        let Depth::Whole { long_tokens } = self.depth;
+        let Depth::Whole { long_tokens } = self.depth else { return Ok(short) };
         // The prefills that give no reference include those that hang on a prompt of two chunks.
         if !short.by_reference {
             return Ok(short);
@@ -134,7 +138,8 @@ impl<S: Subject> Trial<'_, S> {
         match fault {
             Fault::Answer(_) => true,
             Fault::Request(error) | Fault::Reference(error) => {
-                !error.is_rejection() && !error.is_too_long()
+                let is_whole = matches!(self.depth, Depth::Whole { .. });
+                is_whole && !error.is_rejection() && !error.is_too_long()
             }
         }
     }
@@ -158,6 +163,13 @@ impl<S: Subject> Trial<'_, S> {
         let riddle = Riddle::fresh(length);
         let request = riddle.request(self.model);
         let reply = self.subject.ask(Way::Pair, &request).await.map_err(Fault::Request)?;
+        if self.depth == Depth::Completes {
+            return Ok(Passed {
+                handoff_ms: reply.handoff_ms,
+                by_reference: false,
+                longest: length,
+            });
+        }
         let answer = Sample::from_stream(&reply.events);
         let reference = match self.subject.ask(Way::PrefillAlone, &request).await {
             Ok(reference) => Some(Sample::from_stream(&reference.events)),

@@ -4,6 +4,7 @@ mod adapters;
 mod admin;
 mod auth;
 mod body;
+mod findings;
 mod generate;
 mod headers;
 mod keep_alive;

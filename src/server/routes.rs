@@ -13,7 +13,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::Server;
 use super::metrics::render_metrics;
-use super::{Status, adapters, admin, auth, body, generate, passthrough};
+use super::{Status, adapters, admin, auth, body, findings, generate, passthrough};
 use crate::error::ApiError;
 use crate::openai::Route;
 
@@ -38,6 +38,7 @@ pub fn all(server: &Arc<Server>) -> Router {
         .route("/v1/models", get(passthrough::models))
         .route("/v1/responses/{id}", get(passthrough::stored_response))
         .route("/v1/responses/{id}/cancel", post(passthrough::stored_response))
+        .route("/findings/{finding}", post(findings::report))
         .route("/workers", get(workers))
         .route("/workers/{address}/drain", post(admin::drain))
         .route("/workers/{address}/resume", post(admin::resume));

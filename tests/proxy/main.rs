@@ -22,6 +22,7 @@ mod legs;
 mod limits;
 mod memory;
 mod operator;
+mod proofs;
 mod registration;
 mod rejections;
 mod replicas;

@@ -17,6 +17,7 @@ use self::report::Outcome;
 use super::remote::{Client, RemoteError};
 use super::{CommandResult, Remote};
 use crate::proof::{AskError, Depth, Failed, Fault, LONG_PROMPT_TOKENS, TOLERANCE, Trial};
+use crate::schedule::Finding;
 use crate::server::Status;
 
 /// Bounds the memory that a prompt takes.
@@ -33,6 +34,9 @@ pub struct VerifyOptions {
     /// Length of the long prompt, which shrinks to fit the model; 0 skips it
     #[arg(long, default_value_t = LONG_PROMPT_TOKENS, value_name = "N", value_parser = clap::value_parser!(u64).range(..=MOST_LONG_TOKENS))]
     long_prompt_tokens: u64,
+    /// Also try the pairs that a restart has broken; that can kill their other side
+    #[arg(long)]
+    try_restarted: bool,
     /// Pairs to check at once
     #[arg(long, default_value = "4", value_name = "N")]
     concurrency: std::num::NonZeroUsize,
@@ -58,44 +62,62 @@ impl Verifier {
     }
 
     /// An error means that nothing can be checked, for example without the admin key.
-    async fn check(&self, pair: Pair<'_>) -> Result<Outcome, RemoteError> {
+    async fn check(&self, pair: Pair<'_>, status: &Status) -> Result<Outcome, RemoteError> {
+        if !self.options.try_restarted && pair.is_broken_by_restart(status) {
+            return Ok(Outcome::Restarted);
+        }
         let timeout = Duration::from_secs(self.options.timeout_secs.into());
         let model = pair.model().map(String::as_str);
+        let pinned = Pinned { client: &self.client, pair, timeout };
         let trial = Trial {
-            subject: &Pinned { client: &self.client, pair, timeout },
+            subject: &pinned,
             model,
             context: model.and_then(|model| self.context_length(model)),
             tolerance: self.options.tolerance,
             depth: Depth::Whole { long_tokens: self.options.long_prompt_tokens },
         };
         let failed = match trial.run().await {
-            Ok(passed) => return Ok(Outcome::Sound(passed)),
+            Ok(passed) => {
+                tell_proxy(&pinned, Finding::Sound).await;
+                return Ok(Outcome::Sound(passed));
+            }
             Err(failed) => failed,
         };
-        let Failed { fault: Fault::Request(AskError::Status { status, message }), .. } = &failed
-        else {
-            return Ok(Outcome::Broken(failed));
-        };
-        match *status {
-            StatusCode::CONFLICT => Ok(Outcome::NotAPair),
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-                Err(RemoteError::Refused { status: *status, message: message.clone() })
+        if let Failed { fault: Fault::Request(AskError::Status { status, message }), .. } = &failed
+        {
+            match *status {
+                StatusCode::CONFLICT => return Ok(Outcome::NotAPair),
+                StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+                    return Err(RemoteError::Refused { status: *status, message: message.clone() });
+                }
+                _ => {}
             }
-            _ => Ok(Outcome::Broken(failed)),
         }
+        let finding = failed.finding();
+        let is_taken_out = finding != Finding::Inconclusive && tell_proxy(&pinned, finding).await;
+        Ok(Outcome::Broken { failed, is_taken_out })
     }
+}
+
+/// What was found is worth printing even if the proxy cannot be told.
+async fn tell_proxy(pinned: &Pinned<'_>, finding: Finding) -> bool {
+    pinned.report(finding).await.unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "cannot tell the proxy of {}: {error}", pinned.pair);
+        false
+    })
 }
 
 pub async fn run(options: VerifyOptions) -> CommandResult {
     let client = options.remote.connect()?;
-    let status: Status = client.json(Method::GET, "/workers").await?;
+    let status: &Status = &client.json(Method::GET, "/workers").await?;
     let models = client.json(Method::GET, "/v1/models").await.unwrap_or_default();
     let verifier = &Verifier { client, options, models };
-    let prefills = pairs::ranks(&status, "prefill");
-    let decodes = pairs::ranks(&status, "decode");
+    let prefills = pairs::ranks(status, "prefill");
+    let decodes = pairs::ranks(status, "decode");
     let chosen = pairs::choose(&prefills, &decodes, verifier.options.max_pairs);
     let total = chosen.len();
-    let checks = stream::iter(chosen).map(|pair| async move { (pair, verifier.check(pair).await) });
+    let checks =
+        stream::iter(chosen).map(|pair| async move { (pair, verifier.check(pair, status).await) });
     let mut checks = checks.buffer_unordered(verifier.options.concurrency.get());
     let mut outcomes = Vec::new();
     while let Some((pair, outcome)) = checks.next().await {
@@ -104,5 +126,5 @@ pub async fn run(options: VerifyOptions) -> CommandResult {
         let _ = writeln!(std::io::stderr(), "[{number}/{total}] {pair}: {}", outcome.cell());
         outcomes.push((pair, outcome));
     }
-    report::conclude(&status, &outcomes)
+    report::conclude(status, &outcomes)
 }

@@ -35,6 +35,17 @@ impl Pair<'_> {
         format!("{} {}", self.prefill, self.decode)
     }
 
+    pub fn is_broken_by_restart(&self, status: &Status) -> bool {
+        let is = |end: &Rank, address: &str, rank: Option<u32>| {
+            end.worker.address == address && rank.is_none_or(|rank| rank == end.rank)
+        };
+        status.broken_pairs.iter().any(|broken| {
+            broken.cause == "restart"
+                && is(&self.prefill, &broken.prefill, broken.prefill_rank)
+                && is(&self.decode, &broken.decode, broken.decode_rank)
+        })
+    }
+
     pub fn model(&self) -> Option<&String> {
         self.prefill.worker.models.iter().find(|model| self.decode.worker.models.contains(model))
     }

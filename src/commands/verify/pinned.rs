@@ -2,19 +2,34 @@
 
 use std::time::Duration;
 
-use http::Method;
+use http::{Method, StatusCode};
 use serde_json::Value;
 
 use super::pairs::Pair;
 use crate::commands::remote::{Client, RemoteError, root_cause, successful};
 use crate::commands::table::printable;
-use crate::proof::{AskError, Reply, Subject, Way};
+use crate::proof::{AskError, Reply, Subject, Way, finding_name};
+use crate::schedule::Finding;
 use crate::server::{HANDOFF_HEADER, PIN_HEADER};
 
 pub struct Pinned<'a> {
     pub client: &'a Client,
     pub pair: Pair<'a>,
     pub timeout: Duration,
+}
+
+impl Pinned<'_> {
+    /// Tells the proxy, which takes the pair out or brings it back. Returns whether it listened.
+    pub async fn report(&self, finding: Finding) -> Result<bool, RemoteError> {
+        let path = format!("/findings/{}", finding_name(finding));
+        let post = self.client.request(Method::POST, &path).header(PIN_HEADER, self.pair.pin());
+        let reply = self.client.send(post).await?;
+        // An older proxy has no such route.
+        if reply.status() == StatusCode::NOT_FOUND {
+            return Ok(false);
+        }
+        successful(reply).await.map(|_| true)
+    }
 }
 
 impl From<RemoteError> for AskError {

@@ -6,9 +6,17 @@ use crate::commands::{CommandError, CommandResult, exit_code, print};
 use crate::proof::{Failed, Length, Passed};
 use crate::server::Status;
 
+const RESTARTED: &str = "one side has restarted on its old handshake_port. Start it on a new one, or \
+                         restart the other side. It was not tried; see --try-restarted";
+
 pub enum Outcome {
     Sound(Passed),
-    Broken(Failed),
+    Broken {
+        failed: Failed,
+        is_taken_out: bool,
+    },
+    /// It was not tried, as the proxy knows that a restart has broken it.
+    Restarted,
     /// The proxy would never use this pair.
     NotAPair,
 }
@@ -18,7 +26,7 @@ impl Outcome {
         match self {
             Self::Sound(Passed { handoff_ms: Some(ms), .. }) => format!("ok {ms} ms"),
             Self::Sound(_) => "ok".into(),
-            Self::Broken(_) => "BROKEN".into(),
+            Self::Broken { .. } | Self::Restarted => "BROKEN".into(),
             Self::NotAPair => "-".into(),
         }
     }
@@ -64,10 +72,15 @@ fn print_how_they_passed(passes: &[&Passed]) {
 pub fn conclude(status: &Status, outcomes: &[(Pair, Outcome)]) -> CommandResult {
     let mut passes = Vec::new();
     let mut faults = Vec::new();
+    let mut taken_out = 0;
     for (pair, outcome) in outcomes {
         match outcome {
             Outcome::Sound(passed) => passes.push(passed),
-            Outcome::Broken(failed) => faults.push(format!("BROKEN {pair}: {failed}")),
+            Outcome::Broken { failed, is_taken_out } => {
+                faults.push(format!("BROKEN {pair}: {failed}"));
+                taken_out += usize::from(*is_taken_out);
+            }
+            Outcome::Restarted => faults.push(format!("BROKEN {pair}: {RESTARTED}")),
             Outcome::NotAPair => {}
         }
     }
@@ -85,6 +98,9 @@ pub fn conclude(status: &Status, outcomes: &[(Pair, Outcome)]) -> CommandResult 
     }
     print_how_they_passed(&passes);
     faults.iter().for_each(|fault| print(fault));
+    if taken_out > 0 {
+        print(&format!("The proxy has taken {taken_out} out of service, until they pass."));
+    }
     print(&format!("Pairs: {} sound, {} broken.", passes.len(), faults.len()));
     Ok(exit_code(faults.is_empty()))
 }

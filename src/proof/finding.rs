@@ -1,0 +1,65 @@
+//! What a check that did not pass says of its pair, and the count of findings.
+
+use http::StatusCode;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::registry::Registry;
+
+use super::sample::Mismatch;
+use super::trial::{AskError, Failed, Fault};
+use crate::schedule::Finding;
+
+pub const FINDINGS: [Finding; 4] =
+    [Finding::Sound, Finding::WrongText, Finding::Failed, Finding::Inconclusive];
+
+/// As a metric label, and in the route that takes a finding.
+pub fn finding_name(finding: Finding) -> &'static str {
+    match finding {
+        Finding::Sound => "sound",
+        Finding::WrongText => "wrong_text",
+        Finding::Failed => "failed",
+        Finding::Inconclusive => "inconclusive",
+    }
+}
+
+impl AskError {
+    pub(super) fn finding(&self) -> Finding {
+        match self {
+            _ if self.is_rejection() => Finding::Inconclusive,
+            // An engine is busy, a pinned instance has left, or the proxy is stopping.
+            Self::Status { status: StatusCode::SERVICE_UNAVAILABLE, .. } => Finding::Inconclusive,
+            Self::Unanswered(_) => Finding::Inconclusive,
+            Self::Status { .. } | Self::Broken(_) => Finding::Failed,
+        }
+    }
+}
+
+impl Failed {
+    pub fn finding(&self) -> Finding {
+        match &self.fault {
+            Fault::Request(error) => error.finding(),
+            Fault::Reference(_) => Finding::Inconclusive,
+            // A small model misses it through a sound pair too.
+            Fault::Answer(Mismatch::KnownAnswer { .. }) => Finding::Inconclusive,
+            Fault::Answer(_) => Finding::WrongText,
+        }
+    }
+}
+
+pub struct CheckCounter(Family<[(&'static str, &'static str); 1], Counter>);
+
+impl CheckCounter {
+    pub fn register(registry: &mut Registry) -> Self {
+        let family = Family::default();
+        // A series that appears only with its first failure hides that failure from `rate`.
+        for finding in FINDINGS {
+            drop(family.get_or_create(&[("finding", finding_name(finding))]));
+        }
+        registry.register("checks", "The proxy's own checks of pairs and ranks", family.clone());
+        Self(family)
+    }
+
+    pub(super) fn count(&self, finding: Finding) {
+        self.0.get_or_create(&[("finding", finding_name(finding))]).inc();
+    }
+}

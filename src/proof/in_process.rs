@@ -1,0 +1,139 @@
+//! Sends the proxy's own requests down the path that a client's take.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, StatusCode};
+use serde_json::Value;
+use tokio_util::task::TaskTracker;
+
+use super::trial::{AskError, Reply, Subject, Way};
+use crate::config::{Config, Settings};
+use crate::error::ApiError;
+use crate::fleet::AddressRules;
+use crate::openai::{Limits, Request, Route};
+use crate::placement::{LiveFleet, Placer};
+use crate::request::{Failure, Target};
+use crate::schedule::RankRef;
+use crate::telemetry::{Observation, Telemetry};
+use crate::upstream::{self, Answer, BufferBudget, Job, Losses, Notifier, StreamState, Upstream};
+
+/// An engine's first request can take minutes, and the request's own deadlines end a hung one.
+const TIMEOUT: Duration = Duration::from_secs(900);
+/// Far more than eight tokens with their logprobs take.
+const MOST_ANSWER_BYTES: usize = 1 << 20;
+const ROUTE: Route = Route::Completions;
+const LIMITS: Limits = Limits { max_depth: 8, max_sequences: 1, split_remote_media: false };
+
+pub struct Sender {
+    pub(super) config: Arc<Config>,
+    upstream: Arc<Upstream>,
+    /// Nothing reads it, which keeps checks out of the clients' metrics, spans and failures.
+    telemetry: Arc<Telemetry>,
+}
+
+impl From<ApiError> for AskError {
+    fn from(ApiError { status, message, .. }: ApiError) -> Self {
+        Self::Status { status, message }
+    }
+}
+
+impl From<Failure> for AskError {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Proxy(error) => error.into(),
+            Failure::Engine(reply) => {
+                Self::Status { status: reply.status, message: "see the engine's log".into() }
+            }
+        }
+    }
+}
+
+impl Sender {
+    pub fn start(
+        config: Arc<Config>,
+        fleet: Arc<LiveFleet>,
+        placer: Arc<Placer>,
+        notifier: Notifier,
+    ) -> io::Result<Self> {
+        let unexported = Settings { otlp_endpoint: None, ..config.settings.clone() };
+        let telemetry = Arc::new(Telemetry::new(&unexported).map_err(io::Error::other)?);
+        let rules = AddressRules::new(&config.settings.allow_instance);
+        let upstream = Upstream::new(fleet, placer, telemetry.clone(), rules, notifier);
+        Ok(Self { config, upstream, telemetry })
+    }
+
+    /// Returns when no abandoned check has blocks left to free.
+    pub(super) async fn finish(&self) {
+        self.upstream.finish().await;
+    }
+
+    fn job(&self, target: Target, body: &Value) -> Result<Job, ApiError> {
+        let body = Bytes::from(body.to_string());
+        let request = Request::parse(ROUTE, body.clone(), LIMITS)?;
+        let key = self.config.engine_authorization.clone();
+        let uncounted = TaskTracker::new().token();
+        let observation =
+            Observation::begin(&self.telemetry, ROUTE.path(), &HeaderMap::new(), false, uncounted);
+        Ok(Job {
+            upstream: self.upstream.clone(),
+            config: self.config.clone(),
+            request: Arc::new(request),
+            headers: key.map(|key| (AUTHORIZATION, key)).into_iter().collect(),
+            session: None,
+            conversation: None,
+            target,
+            avoid: Vec::new(),
+            losses: Arc::new(Losses::new(body)),
+            earlier_ids: Default::default(),
+            trace: observation.trace.clone(),
+            keep_alives: None,
+            _buffer: BufferBudget::new(0).reserve(),
+        })
+    }
+
+    /// `body` must ask for a stream.
+    pub(super) async fn send(&self, target: Target, body: &Value) -> Result<Reply, AskError> {
+        let job = Arc::new(self.job(target, body)?);
+        let answered = tokio::time::timeout(TIMEOUT, collect(job)).await;
+        answered.map_err(|_| AskError::Unanswered("no answer in time".into()))?
+    }
+}
+
+async fn collect(job: Arc<Job>) -> Result<Reply, AskError> {
+    let Answer::Stream(_, mut batches) = upstream::serve(job).await? else {
+        return Err(ApiError::new(StatusCode::BAD_GATEWAY, "The answer is not a stream.").into());
+    };
+    let mut events = Vec::new();
+    while let Some(batch) = batches.next().await {
+        if let StreamState::Broken(reason) = batch.state {
+            return Err(AskError::Broken(reason));
+        }
+        events.extend_from_slice(&batch.bytes);
+        if events.len() > MOST_ANSWER_BYTES {
+            return Err(AskError::Broken("it ran far past its limit".into()));
+        }
+    }
+    Ok(Reply { events: events.into(), handoff_ms: None })
+}
+
+pub struct InProcess<'a> {
+    pub sender: &'a Sender,
+    pub prefill: &'a RankRef,
+    pub decode: &'a RankRef,
+}
+
+impl Subject for InProcess<'_> {
+    async fn ask(&self, way: Way, request: &Value) -> Result<Reply, AskError> {
+        let prefill = self.prefill.clone();
+        let target = match way {
+            Way::Pair => Target::Pair { prefill, decode: self.decode.clone() },
+            Way::PrefillAlone => Target::Prefill(prefill),
+        };
+        self.sender.send(target, request).await
+    }
+}
