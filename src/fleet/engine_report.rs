@@ -45,6 +45,8 @@ pub struct EngineReport {
     pub speculates: bool,
     /// When its API server started, in seconds. It is absent when there are several.
     pub started: Option<u64>,
+    /// The requests that all its API servers have answered, counted even with no statistics.
+    pub http_requests: Option<u64>,
     pub ranks: BTreeMap<u32, RankReport>,
 }
 
@@ -54,7 +56,8 @@ fn label(labels: &str, name: &str) -> Option<u64> {
 }
 
 fn sample(line: &str) -> Option<(&str, &str, f64)> {
-    let line = line.strip_prefix("vllm:").or(line.starts_with("process_").then_some(line))?;
+    let is_of_server = line.starts_with("process_") || line.starts_with("http_requests_total");
+    let line = line.strip_prefix("vllm:").or(is_of_server.then_some(line))?;
     let (series, value) = line.rsplit_once(' ')?;
     let (name, labels) = series.trim_end_matches('}').split_once('{').unwrap_or((series, ""));
     Some((name, labels, value.parse().ok()?))
@@ -82,6 +85,10 @@ impl EngineReport {
             let value = exact as u64;
             match name {
                 "process_start_time_seconds" => report.started = Some(value),
+                "http_requests_total" => {
+                    report.http_requests =
+                        Some(report.http_requests.unwrap_or(0).saturating_add(value))
+                }
                 "kv_cache_usage_perc" => report.rank(labels).kv_usage = Some((exact * 1e9) as u64),
                 "cache_config_info" => report.capacity = Some(capacity(labels)),
                 "spec_decode_num_drafts_total" => report.speculates = true,

@@ -135,6 +135,11 @@ impl Scheduler {
     }
 
     fn observe(&mut self, id: InstanceId, report: &EngineReport, read: Range<Instant>) {
+        let prefill = self.prefills.of_instance(id).map(|rank| &rank.at);
+        if let Some(rank) = prefill.chain(self.decodes.of_instance(id).map(|rank| &rank.at)).next()
+        {
+            self.pairs.observe(rank.instance.key, report.http_requests);
+        }
         let figures = |at: &RankRef| report.ranks.get(&at.rank).copied().unwrap_or_default();
         let keys: Vec<_> = self.decodes.of_instance(id).map(|rank| rank.key).collect();
         for key in keys {

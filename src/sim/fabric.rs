@@ -34,6 +34,8 @@ pub enum Link {
     Dead,
     /// They succeed, with the wrong bytes.
     Corrupt,
+    /// The peer has restarted since the handshake.
+    Stale,
     /// The same, but only for a prompt of more than this many tokens.
     CorruptPast(u64),
 }
@@ -139,7 +141,7 @@ impl Nodes {
         let address = self.get(peer).map(|node| (node.spec.head(), node.handshake))?;
         let known = *self.get(mover)?.handshakes.entry(address).or_insert(peer);
         let link = self.get(prefill)?.links.get(&decode).copied().unwrap_or_default();
-        Some(if known == peer { link } else { Link::Dead })
+        Some(if known == peer { link } else { Link::Stale })
     }
 
     /// What a READ decode gets from `prefill`, whose blocks it then acknowledges.
@@ -151,7 +153,7 @@ impl Nodes {
         rank: u32,
     ) -> Option<u64> {
         let link = self.link(prefill, decode)?;
-        if link == Link::Dead {
+        if matches!(link, Link::Dead | Link::Stale) {
             // Before 0.31 the scheduler is not told of a failed read.
             return (self.get(decode)?.spec.minor <= 30).then_some(GARBAGE);
         }
@@ -177,6 +179,10 @@ impl Nodes {
         node.announced.remove(transfer);
         let held = node.held.remove(transfer).filter(|_| !node.drops_kv);
         let link = self.link(prefill, decode).filter(|link| *link != Link::Dead)?;
+        if link == Link::Stale {
+            self.crash(prefill, "TransferError: a push to a decode that has restarted".into());
+            return None;
+        }
         self.end_write(decode, transfer, Some(held.map_or(GARBAGE, |held| held.through(link))));
         Some(())
     }

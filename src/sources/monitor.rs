@@ -26,11 +26,19 @@ pub struct Monitor {
     learnt: Instant,
     /// When `/metrics` last answered, and the work that it showed.
     last_report: Option<(Instant, Option<u64>)>,
+    http_requests: Option<u64>,
 }
 
 impl Monitor {
     pub fn new(discovery: Arc<Discovery>, prober: Prober, instance: Arc<Instance>) -> Self {
-        Self { discovery, prober, instance, learnt: Instant::now(), last_report: None }
+        Self {
+            discovery,
+            prober,
+            instance,
+            learnt: Instant::now(),
+            last_report: None,
+            http_requests: None,
+        }
     }
 
     pub async fn run(mut self) {
@@ -164,8 +172,10 @@ impl Monitor {
         let earlier = self.last_report.replace((now, work_done));
         let started = self.instance.profile.started;
         let has_new_start = started.zip(report.started).is_some_and(|(old, new)| old != new);
-        let counts_anew =
-            earlier.is_some_and(|(_, before)| work_done.is_some() && work_done < before);
+        let http_requests = std::mem::replace(&mut self.http_requests, report.http_requests);
+        let has_fallen = |before, now: Option<u64>| now.is_some() && now < before;
+        let counts_anew = has_fallen(earlier.and_then(|(_, work)| work), work_done)
+            || has_fallen(http_requests, report.http_requests);
         // A node that reboots refuses no connection, so no probe has seen it die.
         if has_new_start || counts_anew {
             let profile = Profile { started: report.started, ..self.instance.profile.clone() };

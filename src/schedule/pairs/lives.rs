@@ -21,8 +21,8 @@ const MOST_HANDSHAKES: usize = 4096;
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Life {
     pub number: u64,
-    /// What `/metrics` said of its start. Without it, a restart is only a guess.
-    started: Option<u64>,
+    /// The number of the latest life that is known, and not just guessed, to have been a new one.
+    last_certain: u64,
 }
 
 #[derive(Debug)]
@@ -36,6 +36,10 @@ pub(super) struct Engine {
     /// The first checks that it has been in. They take its ranks in turn.
     pub first_checks: u32,
     died: Option<Instant>,
+    /// What `/metrics` last said of its start and of its HTTP requests.
+    started: Option<u64>,
+    http_requests: Option<u64>,
+    counts_anew: bool,
     handshakes: BTreeMap<(Host, NonZeroU16), Life>,
 }
 
@@ -45,12 +49,16 @@ impl Engine {
         (kv.host.clone(), kv.handshake)
     }
 
+    fn has_certainly_restarted(&self, instance: &Instance) -> bool {
+        self.counts_anew
+            || self.instance.registration != instance.registration
+            || self.started.zip(instance.profile.started).is_some_and(|(old, new)| old != new)
+    }
+
     fn has_restarted(&self, member: &Member) -> bool {
-        match self.life.started.zip(member.instance.profile.started) {
-            _ if self.instance.registration != member.instance.registration => true,
-            Some((before, now)) => before != now,
-            None => self.instance.id != member.instance.id || self.died != member.died,
-        }
+        let was_away = self.instance.id != member.instance.id || self.died != member.died;
+        let has_no_start_time = self.started.and(member.instance.profile.started).is_none();
+        self.has_certainly_restarted(&member.instance) || (was_away && has_no_start_time)
     }
 }
 
@@ -68,7 +76,7 @@ impl PairBook {
             Some(engine) if !engine.has_restarted(member) => {
                 let is_back = !engine.is_up;
                 engine.instance = instance.clone();
-                engine.life.started = engine.life.started.or(instance.profile.started);
+                engine.started = engine.started.or(instance.profile.started);
                 engine.is_member = true;
                 engine.is_up = true;
                 engine.is_drained = member.draining;
@@ -93,12 +101,26 @@ impl PairBook {
         }
     }
 
+    /// A count that has fallen shows a restart where there is no start time, as with DP.
+    pub fn observe(&mut self, engine: EngineKey, http_requests: Option<u64>) {
+        if let Some(engine) = self.engines.get_mut(&engine).filter(|_| http_requests.is_some()) {
+            engine.counts_anew |= http_requests < engine.http_requests;
+            engine.http_requests = http_requests;
+        }
+    }
+
     fn begin_life(&mut self, member: &Member, now: Instant) {
         let instance = &member.instance;
         self.lives += 1;
+        let earlier = self.engines.get(&instance.key);
+        let guessed_after = earlier.filter(|engine| !engine.has_certainly_restarted(instance));
+        let last_certain = guessed_after.map_or(self.lives, |engine| engine.life.last_certain);
         let engine = Engine {
             instance: instance.clone(),
-            life: Life { number: self.lives, started: instance.profile.started },
+            life: Life { number: self.lives, last_certain },
+            started: instance.profile.started,
+            http_requests: earlier.and_then(|engine| engine.http_requests),
+            counts_anew: false,
             is_member: true,
             is_up: true,
             is_drained: member.draining,
@@ -146,8 +168,9 @@ impl PairBook {
         let cause = self.troubles.get(&id).and_then(Trouble::cause);
         let known = mover.handshakes.get(&peer.handshake_address());
         if let Some(known) = known.filter(|known| known.number != peer.life.number) {
-            // A failed READ kills the decode of a hybrid model, so a certain failure is not tried.
-            let is_certain = known.started.is_some() && peer.life.started.is_some();
+            // A failed push kills the prefill, and a failed read the decode of a hybrid model. So
+            // only a restart that is a mere guess is put to a check.
+            let is_certain = known.last_certain != peer.life.last_certain;
             if cause != Some(Cause::Restart) {
                 self.put_out(id, Cause::Restart, (!is_certain).then_some(now), now);
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::hangs::figures;
 use super::*;
-use crate::fleet::{Outage, RankReport};
+use crate::fleet::{EngineReport, Outage, RankReport};
 use crate::moriio::Mode;
 
 type Ranks = [(u64, u32); 2];
@@ -195,6 +195,25 @@ fn a_restart_that_is_only_guessed_is_checked_once() {
         assert!(rig.check(|_| finding).is_empty());
         assert_eq!(rig.causes(), causes);
     }
+}
+
+#[test]
+fn a_count_of_requests_that_has_fallen_proves_a_restart() {
+    let mut rig = Rig::of(Policy::CacheAware, Mode::Write, 2, 1, None);
+    rig.transfer(&demand(10));
+    for text in
+        ["http_requests_total{a=\"b\"} 2.0\nhttp_requests_total 3.0", "http_requests_total 4.0"]
+    {
+        let read = rig.now..rig.now;
+        rig.apply(Event::Report {
+            instance: InstanceId(2),
+            report: &EngineReport::parse(text),
+            read,
+        });
+    }
+    rig.restart(engine(2, Mode::Write, 1, None));
+    assert!(rig.check(|_| Finding::Sound).is_empty());
+    assert_eq!(rig.causes(), [Cause::Restart]);
 }
 
 #[test]
