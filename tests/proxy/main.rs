@@ -23,6 +23,7 @@ mod limits;
 mod memory;
 mod operator;
 mod proofs;
+mod recovery;
 mod registration;
 mod rejections;
 mod replicas;
