@@ -118,8 +118,9 @@ pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<R
             "Success".into_response()
         }
         "/detokenize" => {
-            let known = leg.body["tokens"][0].as_u64() < Some(validation::VOCABULARY);
-            json(json!({"prompt": if known { "word" } else { "" }}))
+            let mut ids = text::ids_of(&leg.body["tokens"]);
+            ids.retain(|id| *id < validation::VOCABULARY);
+            json(json!({"prompt": text::detokenize(&ids)}))
         }
         path if path.ends_with("render") => {
             let api = path.strip_suffix("/render").and_then(Api::at);

@@ -9,10 +9,12 @@ use axum::Json;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::detokenizer::Detokenizer;
 use super::engine::{Life, remember};
-use super::replies::{Api, Envelope, error, error_body};
+use super::replies::{Api, Envelope, Extras, error, error_body};
+use super::text::Sampler;
 use super::transfer::Transfer;
 use super::{Fault, ReceivedRequest, text, validation};
 
@@ -23,6 +25,11 @@ pub struct Generation {
     fault: Option<Fault>,
     transfer: Option<Transfer>,
     kv: Option<u64>,
+    /// Taken by the first chunk.
+    prompt_ids: Option<Vec<u64>>,
+    sampler: Option<Sampler>,
+    detokenizer: Detokenizer,
+    text_offset: usize,
     sent: u64,
 }
 
@@ -56,18 +63,35 @@ impl Generation {
             _ => None,
         };
         let prefixes_id = api == Api::Responses && life.spec.rust_front_end;
+        let ids = api.prompt_ids(&leg.body, life.spec.minor);
+        let later_prompts: u64 =
+            api.prompts(&leg.body).iter().skip(1).map(text::count_tokens).sum();
         let envelope = Envelope {
             api,
             id: format!("{}{}", if prefixes_id { "resp_" } else { "" }, api.reply_id(&leg)),
             model: leg.body["model"].as_str().unwrap_or(&life.spec.models[0]).into(),
-            prompt_tokens: api.prompts(&leg.body).iter().map(text::count_tokens).sum(),
+            prompt_tokens: ids.len() as u64 + later_prompts,
             cached_tokens: 0,
             tokens: aborted_after.unwrap_or(api.limit(&leg.body)),
             aborted: aborted_after.is_some(),
             minor: life.spec.minor,
+            created: 1_700_000_000 + life.number as u64,
+            stop: None,
         };
         life.running.fetch_add(1, Relaxed);
-        Self { life, leg, envelope, fault, transfer: None, kv: None, sent: 0 }
+        Self {
+            detokenizer: Detokenizer::new(&ids, api.sampling(&leg.body)),
+            prompt_ids: Some(ids),
+            sampler: None,
+            text_offset: 0,
+            life,
+            leg,
+            envelope,
+            fault,
+            transfer: None,
+            kv: None,
+            sent: 0,
+        }
     }
 
     fn sampling(&self) -> &Value {
@@ -106,14 +130,14 @@ impl Generation {
         if self.leg.body["stream"] == true {
             return Ok(self.stream());
         }
-        let mut answer = String::new();
         let mut echo = Value::Null;
         if let Err(reason) = self.obtain_kv().await {
             return Ok(error(500, reason));
         }
         while self.sent < self.envelope.tokens {
-            answer += &self.next_token().await;
+            self.next_token().await;
         }
+        let answer = self.detokenizer.take(true);
         let by_length = self.ends_by_length() && !self.envelope.aborted;
         if let (Some(transfer), Some(kv)) = (&mut self.transfer, self.kv) {
             echo = transfer.finish(kv, by_length, self.envelope.cached_tokens, self.fault);
@@ -123,7 +147,7 @@ impl Generation {
         }
         let mut reply = self.envelope.whole(&answer, echo);
         if self.envelope.api == Api::Chat && self.leg.body["return_token_ids"] == true {
-            reply["prompt_token_ids"] = text::tokenize(&self.leg.body["messages"]);
+            reply["prompt_token_ids"] = self.prompt_ids.take().into();
         }
         if self.life.spec.reply_padding > 0 {
             reply["padding"] = "x".repeat(self.life.spec.reply_padding).into();
@@ -163,11 +187,12 @@ impl Generation {
             return Err("An injected engine error.");
         }
         let prompts = self.envelope.api.prompts(&self.leg.body);
-        let own = prompts.first().map_or(text::GARBAGE, text::kv_of);
+        let ids = self.prompt_ids.as_deref().unwrap_or_default();
+        let own = text::kv_of(ids);
         // A decode caches transferred blocks as it does those that it computes.
         let cached = prompts.first().filter(|_| spec.caches_prefixes);
         self.envelope.cached_tokens = cached.map_or(0, |x| life.prefix_cache.lock().admit(x));
-        self.kv = Some(match (&mut self.transfer, spec.prefill, spec.read) {
+        let kv = match (&mut self.transfer, spec.prefill, spec.read) {
             (Some(transfer), false, _) => {
                 let told =
                     self.leg.body["kv_transfer_params"]["remote_prefill_cached_tokens"].as_u64();
@@ -181,10 +206,9 @@ impl Generation {
                     // With its one token to compute again, it asks for a second transfer.
                     std::future::pending::<()>().await;
                 }
-                let ids = &self.leg.body["kv_transfer_params"]["prompt_token_ids"];
-                let has_other_ids =
-                    !ids.is_null() && prompts.iter().any(|x| text::tokenize(x) != *ids);
-                if has_other_ids { text::GARBAGE } else { kv }
+                let has_own_ids =
+                    !self.leg.body["kv_transfer_params"]["prompt_token_ids"].is_null();
+                if has_own_ids && kv != own { text::GARBAGE } else { kv }
             }
             (None, false, true) if spec.minor <= 32 => text::GARBAGE,
             (None, false, false) if spec.minor <= 31 => std::future::pending().await,
@@ -193,22 +217,62 @@ impl Generation {
                 return Err("EngineDeadError");
             }
             _ => own,
-        });
+        };
+        let seed = self.sampling()["seed"].as_i64().unwrap_or(0);
+        self.sampler = Some(Sampler::new(kv, ids, seed, spec.splits_characters));
+        self.kv = Some(kv);
         Ok(())
     }
 
-    async fn next_token(&mut self) -> String {
+    async fn next_token(&mut self) -> u64 {
         if !self.life.spec.step.is_zero() {
             tokio::time::sleep(self.life.spec.step).await;
         }
         let _ = self.life.hung.subscribe().wait_for(|hung| !hung).await;
         self.life.generated.fetch_add(1, Relaxed);
         self.sent += 1;
-        text::token(
-            self.kv.unwrap_or_default(),
-            self.sampling()["seed"].as_i64().unwrap_or(0),
-            self.sent - 1,
-        )
+        let id = self.sampler.as_mut().map_or(0, Sampler::next_id);
+        self.detokenizer.push(id);
+        if let Some(stop) = self.detokenizer.stop.take() {
+            self.envelope.stop = Some(stop);
+            self.envelope.tokens = self.sent;
+            self.envelope.aborted = false;
+        }
+        id
+    }
+
+    /// `ids` is `None` for a chat's opening.
+    fn extras(&mut self, ids: Option<Vec<u64>>) -> Extras {
+        let body = &self.leg.body;
+        let wants_ids = body["return_token_ids"] == true;
+        let mut logprobs = Value::Null;
+        if self.envelope.api == Api::Completions && body["logprobs"].is_u64() {
+            let tokens: Vec<_> = ids.iter().flatten().map(|id| text::detokenize(&[*id])).collect();
+            let mut offsets = Vec::new();
+            for token in &tokens {
+                offsets.push(self.text_offset);
+                self.text_offset += token.chars().count();
+            }
+            logprobs = json!({"tokens": tokens, "text_offset": offsets});
+        }
+        Extras {
+            prompt_ids: self.prompt_ids.take().filter(|_| wants_ids),
+            ids: ids.filter(|_| wants_ids),
+            logprobs,
+            tokens: (body["stream_options"]["continuous_usage_stats"] == true).then_some(self.sent),
+        }
+    }
+
+    async fn next_chunk(&mut self) -> String {
+        let mut ids = vec![self.next_token().await];
+        let interval = self.leg.body["stream_interval"].as_u64().unwrap_or(1);
+        while (ids.len() as u64) < interval && self.sent < self.envelope.tokens {
+            ids.push(self.next_token().await);
+        }
+        let last = self.sent == self.envelope.tokens && !self.envelope.aborted;
+        let text = self.detokenizer.take(last);
+        let extras = self.extras(Some(ids));
+        self.envelope.token(&text, last, extras)
     }
 
     /// The next bytes of the stream, and whether more follow.
@@ -218,7 +282,9 @@ impl Generation {
                 let events = format!("data: {}\n\ndata: [DONE]\n\n", error_body(500, reason));
                 return (Ok(events), false);
             }
-            if let Some(opening) = self.envelope.opening() {
+            let is_chat = self.envelope.api == Api::Chat;
+            let extras = if is_chat { self.extras(None) } else { Extras::default() };
+            if let Some(opening) = self.envelope.opening(extras) {
                 return (Ok(opening), true);
             }
         }
@@ -234,11 +300,7 @@ impl Generation {
                 Ok(self.envelope.ending(self.leg.body["stream_options"]["include_usage"] == true)),
                 false,
             ),
-            _ => {
-                let token = self.next_token().await;
-                let last = self.sent == self.envelope.tokens && !self.envelope.aborted;
-                (Ok(self.envelope.token(&token, last)), true)
-            }
+            _ => (Ok(self.next_chunk().await), true),
         }
     }
 

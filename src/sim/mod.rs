@@ -5,6 +5,7 @@
 
 mod api;
 mod connector;
+mod detokenizer;
 mod engine;
 mod fabric;
 mod generation;

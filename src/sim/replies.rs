@@ -5,7 +5,7 @@ use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::ReceivedRequest;
+use super::{ReceivedRequest, text};
 
 pub fn error_body(code: u16, message: &str) -> Value {
     let kind = match code {
@@ -71,6 +71,14 @@ impl Api {
         }
     }
 
+    /// The ids of the first prompt. From 0.27 a chat can bring its own.
+    pub fn prompt_ids(self, body: &Value, minor: u32) -> Vec<u64> {
+        match &body["kv_transfer_params"]["prompt_token_ids"] {
+            ids @ Value::Array(_) if self == Self::Chat && minor >= 27 => text::ids_of(ids),
+            _ => self.prompts(body).first().map(text::ids_of).unwrap_or_default(),
+        }
+    }
+
     /// The id of the cleanup request, which never comes from the header.
     pub fn body_id(self, leg: &ReceivedRequest) -> String {
         let given = leg.body["request_id"].as_str().filter(|_| self != Self::Messages);
@@ -101,6 +109,20 @@ pub struct Envelope {
     pub tokens: u64,
     pub aborted: bool,
     pub minor: u32,
+    /// In seconds. It differs between engines.
+    pub created: u64,
+    /// The stop string that ended the answer.
+    pub stop: Option<String>,
+}
+
+/// What a streamed chunk has besides its text, if the request asks for it.
+#[derive(Default)]
+pub struct Extras {
+    pub prompt_ids: Option<Vec<u64>>,
+    pub ids: Option<Vec<u64>>,
+    pub logprobs: Value,
+    /// The output so far, for continuous usage.
+    pub tokens: Option<u64>,
 }
 
 fn named(name: &str, mut data: Value) -> String {
@@ -133,12 +155,16 @@ impl Envelope {
             (Api::Chat, false) => "chat.completion",
             _ => "text_completion",
         };
-        json!({"id": self.id, "object": object, "created": 1_700_000_000, "model": self.model, "choices": choices})
+        json!({"id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices})
     }
 
     fn choice(&self, text: &str, streamed: bool, last: bool) -> Value {
-        let reason = last.then_some(if self.aborted { "abort" } else { "length" });
+        let unaborted = if self.stop.is_some() { "stop" } else { "length" };
+        let reason = last.then_some(if self.aborted { "abort" } else { unaborted });
         let mut choice = json!({"index": 0, "logprobs": null, "finish_reason": reason});
+        if let Some(stop) = &self.stop {
+            choice["stop_reason"] = stop.as_str().into();
+        }
         match (self.api, streamed) {
             (Api::Chat, true) => choice["delta"] = json!({"content": text}),
             (Api::Chat, false) => choice["message"] = json!({"role": "assistant", "content": text}),
@@ -169,20 +195,39 @@ impl Envelope {
     }
 
     /// What is sent with the engine's first output, be that a token or an abort.
-    pub fn opening(&self) -> Option<String> {
+    pub fn opening(&self, extras: Extras) -> Option<String> {
         let role = json!([{"index": 0, "delta": {"role": "assistant", "content": ""}}]);
         match self.api {
-            Api::Chat => Some(format!("data: {}\n\n", self.with_choices(true, role))),
+            Api::Chat => Some(self.chunk(role, extras)),
             Api::Messages => Some(named("message_start", json!({"message": {"id": self.id}}))),
             _ => None,
         }
     }
 
-    pub fn token(&self, text: &str, last: bool) -> String {
+    fn chunk(&self, choices: Value, extras: Extras) -> String {
+        let mut chunk = self.with_choices(true, choices);
+        if let Some(ids) = extras.prompt_ids {
+            let holder = if self.api == Api::Chat { &mut chunk } else { &mut chunk["choices"][0] };
+            holder["prompt_token_ids"] = ids.into();
+        }
+        if let Some(ids) = extras.ids {
+            chunk["choices"][0]["token_ids"] = ids.into();
+        }
+        if !extras.logprobs.is_null() {
+            chunk["choices"][0]["logprobs"] = extras.logprobs;
+        }
+        if let Some(tokens) = extras.tokens {
+            let prompt = self.prompt_tokens;
+            chunk["usage"] = json!({"prompt_tokens": prompt, "total_tokens": prompt + tokens, "completion_tokens": tokens});
+        }
+        format!("data: {chunk}\n\n")
+    }
+
+    pub fn token(&self, text: &str, last: bool, extras: Extras) -> String {
         match self.api {
             Api::Responses => named("response.output_text.delta", json!({"delta": text})),
             Api::Messages => named("content_block_delta", json!({"delta": {"text": text}})),
-            _ => format!("data: {}\n\n", self.with_choices(true, self.choice(text, true, last))),
+            _ => self.chunk(self.choice(text, true, last), extras),
         }
     }
 
@@ -191,7 +236,7 @@ impl Envelope {
         usage["usage"] = self.usage();
         let has_choices = !matches!(self.api, Api::Responses | Api::Messages);
         let abort = (self.aborted && has_choices && (self.minor >= 33 || self.tokens > 0))
-            .then(|| self.token("", true));
+            .then(|| self.token("", true, Extras::default()));
         abort.unwrap_or_default()
             + &match self.api {
                 Api::Responses => named(

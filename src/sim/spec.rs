@@ -30,6 +30,8 @@ pub struct Spec {
     /// False is `--no-enable-prefix-caching`.
     pub caches_prefixes: bool,
     pub speculates: bool,
+    /// Its answers have characters of three tokens each.
+    pub splits_characters: bool,
     pub rust_front_end: bool,
     /// Bytes of logprobs and the like in a reply that is not streamed.
     pub reply_padding: usize,
@@ -63,6 +65,7 @@ impl Spec {
             max_new_tokens: u64::MAX,
             caches_prefixes: true,
             speculates: false,
+            splits_characters: false,
             rust_front_end: false,
             reply_padding: 0,
             keeps_stats: true,
