@@ -13,7 +13,7 @@ mod scan;
 pub use object::{Edit, Object};
 pub use outline::{Node, outline};
 pub use rope::Rope;
-pub use scan::{JsonError, elements};
+pub use scan::{JsonError, each_member, elements};
 
 use bytes::Bytes;
 

@@ -64,6 +64,11 @@ impl Object {
         Ok(object)
     }
 
+    /// In bytes.
+    pub fn size(&self) -> usize {
+        self.text.len()
+    }
+
     fn key<'a>(&'a self, member: &'a Member) -> &'a [u8] {
         match &member.decoded_key {
             Some(key) => key.as_bytes(),

@@ -204,6 +204,18 @@ pub(super) fn object(text: &[u8], start: usize, depth: usize, each: &mut MemberV
     }
 }
 
+/// Visits each key of an object, as it is spelt, with its value unless that is null. It allocates
+/// nothing. `None` if `text` is not exactly one object.
+pub fn each_member<'a>(text: &'a [u8], mut visit: impl FnMut(&'a [u8], &'a [u8])) -> Option<()> {
+    let mut each = |key: Range<usize>, value: Range<usize>| {
+        if text[value.start] != b'n' {
+            visit(&text[key.start + 1..key.end - 1], &text[value]);
+        }
+        Ok(())
+    };
+    (object(text, 0, MAX_DEPTH, &mut each).ok()? == text.len()).then_some(())
+}
+
 /// The places of the first `most` elements of an array, or `None` for any other value.
 pub fn elements(text: &[u8], most: usize) -> Option<Vec<Range<usize>>> {
     let mut found = Vec::new();

@@ -142,6 +142,8 @@ pub struct Capabilities {
     /// A chat's decode leg can carry prefill's token ids, and it checks them, and tokenizes anyway
     /// for `echo` and media. Some earlier versions take the ids with none of that.
     pub reuses_prompt_ids: bool,
+    /// A completion's `"max_tokens": null` means the default limit, and not the whole context.
+    pub null_limit_is_default: bool,
 }
 
 impl From<Versions> for Capabilities {
@@ -183,6 +185,7 @@ impl From<Versions> for Capabilities {
             transfers_embeds: v.since(31),
             truncates_apart_from_limit: v.since(33),
             reuses_prompt_ids: v.since(35),
+            null_limit_is_default: v.since(24),
         }
     }
 }

@@ -43,16 +43,17 @@ fn without_params(object: &Object, key: &'static str) -> Option<Edit> {
     Some((key, value))
 }
 
+/// vLLM takes the ids out before its connector sees the params, so they may stand alone.
+fn with_prompt_ids(params: Option<Bytes>, ids: &[u8]) -> Bytes {
+    let others = params.as_ref().and_then(|params| params.strip_prefix(b"{"));
+    let (separator, rest): (&[u8], &[u8]) = others.map_or((b"", b"}"), |others| (b",", others));
+    [br#"{"prompt_token_ids":"#, ids, separator, rest].concat().into()
+}
+
 impl Request {
     pub fn leg_body(&self, sequence: &Sequence, id: Bytes, leg: Leg) -> Rope {
         let mut sampling = Vec::with_capacity(16);
-        if let Some(sample) = sequence.sample {
-            sampling.push(("n", Some(literal("1"))));
-            // As vLLM seeds its own samples. To it, -1 means no seed.
-            let seed = self.sampling().get("seed").and_then(lax::integer).filter(|s| *s != -1);
-            let seed = seed.map(|seed| json::number(seed.saturating_add(sample as i128)));
-            sampling.extend(seed.map(|seed| ("seed", Some(seed))));
-        }
+        self.choose_sample(sequence, &mut sampling);
         let one_token = matches!(leg, Leg::Prefill(_) | Leg::PrefillForIds(_) | Leg::Discard(_));
         if matches!(leg, Leg::Discard(_)) {
             // Asking decode for prompt logprobs can crash it.
@@ -74,7 +75,8 @@ impl Request {
         if one_token {
             edits.extend([("stream", Some(literal("false"))), ("stream_options", None)]);
         }
-        if matches!(leg, Leg::PrefillForIds(_)) {
+        let may_resume = matches!(self.terms, Some(Ok(_))) || self.is_continuation();
+        if matches!(leg, Leg::PrefillForIds(_)) || (may_resume && !one_token) {
             edits.push(("return_token_ids", Some(literal("true"))));
         }
         if let Leg::Plain { previous_response: Some(id) } = &leg {
@@ -87,12 +89,31 @@ impl Request {
             | Leg::Discard(params) => Some(params),
             Leg::Plain { .. } => None,
         };
+        let params = match self.chat_ids() {
+            Some(ids) => Some(with_prompt_ids(params, ids)),
+            None => params,
+        };
         edits.extend(sequence.prompt.clone().map(|prompt| ("prompt", Some(prompt))));
         edits.extend(without_params(&self.body, "vllm_xargs"));
         edits.extend([("request_id", Some(id)), (PARAMS, params)]);
         // The first edit of a key is the one that counts, so the proxy's own params stay.
         edits.extend(steering_removed(&self.body));
         self.body.splice(&edits)
+    }
+
+    pub(super) fn choose_sample(&self, sequence: &Sequence, sampling: &mut Vec<Edit>) {
+        if let Some(sample) = sequence.sample {
+            sampling.push(("n", Some(literal("1"))));
+            // As vLLM seeds its own samples. To it, -1 means no seed.
+            let seed = self.sampling().get("seed").and_then(lax::integer).filter(|s| *s != -1);
+            let seed = seed.map(|seed| json::number(seed.saturating_add(sample as i128)));
+            sampling.extend(seed.map(|seed| ("seed", Some(seed))));
+        }
+    }
+
+    /// The prompt of a chat's continuation.
+    pub(super) fn chat_ids(&self) -> Option<&Bytes> {
+        self.continued.as_ref()?.chat_ids.as_ref()
     }
 
     /// Prefill hands over only when it ends by length, and stops are tested before the length.

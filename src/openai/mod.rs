@@ -7,6 +7,7 @@ mod plan;
 mod prompt;
 mod rejection;
 mod request;
+pub mod resume;
 mod rewrite;
 mod route;
 mod single_instance;

@@ -148,6 +148,7 @@ impl Request {
             (messages.len() + tools.len()).saturating_mul(MOST_BYTES_AN_ID) <= max_reply_bytes
         };
         self.route == Route::Chat
+            && self.chat_ids().is_none()
             && prompt_tokens >= FEWEST_IDS_TO_PASS
             && engines.decode.reuses_prompt_ids
             // Given ids, decode does not check the prompt's length, so prefill's check must serve.

@@ -14,7 +14,7 @@ const MOST_STOP_IDS: usize = 120;
 const MOST_STOPS: usize = 1024;
 /// As JSON, no token is longer.
 const LONGEST_TOKEN_BYTES: usize = 1024;
-const COMPLETIONS_DEFAULT_LIMIT: u64 = 16;
+pub(super) const COMPLETIONS_DEFAULT_LIMIT: u64 = 16;
 
 fn all_elements(list: &[u8], test: impl Fn(&[u8]) -> bool) -> bool {
     json::elements(list, MOST_STOPS).is_some_and(|elements| {
@@ -66,6 +66,8 @@ impl Request {
 
     /// Refuses what kills any engine of this version, with or without a transfer.
     pub fn check_survivable(&self, engine: &Capabilities) -> Result<(), ApiError> {
+        // One that ignored a continuation's ids would disagree with its peer about the blocks.
+        self.continued.as_ref().map_or(Ok(()), |continued| continued.check(engine))?;
         if !engine.min_tokens_may_crash || self.min_tokens() == 0 {
             return Ok(());
         }
@@ -103,7 +105,7 @@ impl Request {
     }
 
     /// The limit that decode will apply, unless it depends on the prompt and the server's defaults.
-    fn known_limit(&self) -> Option<u64> {
+    pub(super) fn known_limit(&self) -> Option<u64> {
         let defaulted = self.route == Route::Completions && self.body.raw("max_tokens").is_none();
         self.limit.or(defaulted.then_some(COMPLETIONS_DEFAULT_LIMIT))
     }

@@ -1,8 +1,11 @@
 //! Reads the few fields that decide how a request can be served. The engine judges the rest.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::rejection::DecodeFields;
+use super::resume::{Continued, Refusal, Terms};
 use super::{Route, single_instance};
 use crate::error::ApiError;
 use crate::json::{self, JsonError, Object, lax};
@@ -60,6 +63,9 @@ pub struct Request {
     pub(super) decode_fields: DecodeFields,
     prompts: Vec<Bytes>,
     pub samples: usize,
+    /// Set for a stream that is to be resumed if it can be.
+    pub(super) terms: Option<Result<Arc<Terms>, Refusal>>,
+    pub(super) continued: Option<Continued>,
 }
 
 fn parse_body(body: Bytes, max_depth: usize) -> Result<Object, ApiError> {
@@ -116,6 +122,8 @@ impl Request {
             decode_fields: DecodeFields::default(),
             prompts: Vec::new(),
             samples: 1,
+            terms: None,
+            continued: None,
         };
         request.limit = request.limit_key().and_then(|key| request.sampling().count(key));
         request.decode_fields = request.read_decode_fields();

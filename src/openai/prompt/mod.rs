@@ -128,6 +128,10 @@ impl Request {
             // vLLM keeps the end, so what it computes does not start as this does.
             prompt.blocks = Arc::default();
         }
+        if let Some(tokens) = self.continued.as_ref().and_then(|x| x.prompt_tokens) {
+            prompt.nominal_tokens = tokens;
+            prompt.basis = Basis::Exact;
+        }
         prompt.nominal_tokens = prompt.nominal_tokens.max(1);
         prompt.tokens = prompt.nominal_tokens;
         prompt
