@@ -33,6 +33,8 @@ pub struct Member {
     pub instance: Arc<Instance>,
     pub health: Health,
     pub draining: bool,
+    /// While it drains, its streams go to other instances if they can.
+    pub moves_streams: bool,
     pub last_ping: Instant,
     /// When the engine last showed that it was working.
     pub last_progress: Instant,
@@ -152,6 +154,7 @@ impl Fleet {
             instance,
             health: Health::Starting,
             draining: was_drained || earlier.is_some_and(|member| member.draining),
+            moves_streams: false,
             last_ping: now,
             last_progress: now,
             died: None,
