@@ -15,6 +15,9 @@ pub struct DrainOptions {
     /// Drain it even if no other instance can take its place
     #[arg(long)]
     force: bool,
+    /// Move its streams to other instances where that is exact. Needs --resume-streams
+    #[arg(long)]
+    now: bool,
     /// How long to wait for its requests to finish
     #[arg(long, default_value = "600")]
     timeout_secs: u32,
@@ -27,12 +30,12 @@ fn path(address: &str, action: &str) -> String {
 }
 
 pub async fn drain(
-    DrainOptions { address, force, timeout_secs, remote }: DrainOptions,
+    DrainOptions { address, force, now, timeout_secs, remote }: DrainOptions,
 ) -> CommandResult {
     let client = remote.connect()?;
     let began = Instant::now();
-    let action = if force { "drain?force=true" } else { "drain" };
-    let worker: WorkerStatus = client.json(Method::POST, &path(&address, action)).await?;
+    let action = format!("drain?force={force}&now={now}");
+    let worker: WorkerStatus = client.json(Method::POST, &path(&address, &action)).await?;
     let address = &worker.address;
     let mut requests = worker.requests();
     print(&format!("{address} takes no new requests, and has {requests} to finish."));

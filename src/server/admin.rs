@@ -27,22 +27,32 @@ fn find(fleet: &LiveFleet, address: &str) -> Result<Member, ApiError> {
     })
 }
 
+/// How an instance is to be drained.
+#[derive(Clone, Copy)]
+struct Drain {
+    force: bool,
+    moves_streams: bool,
+}
+
+/// `None` puts it back in service.
 fn set_draining(
     server: &Server,
     address: &str,
-    draining: bool,
-    force: bool,
+    drain: Option<Drain>,
 ) -> Result<Json<WorkerStatus>, ApiError> {
+    let draining = drain.is_some();
     if let Ok(address) = address.parse()
         && let Some(gone) = server.fleet.set_gone_drained(&address, draining)
     {
         return Ok(Json(WorkerStatus::of_gone(&address, &gone)));
     }
     let before = find(&server.fleet, address)?;
-    let harmless = !draining || force || !before.is_serving();
+    let harmless = drain.is_none_or(|drain| drain.force) || !before.is_serving();
     let allowed = |fleet: &Fleet| harmless || fleet.has_stand_in(&before.instance);
-    let member =
-        server.fleet.change_member_if(&before.instance, allowed, |x| x.draining = draining);
+    let member = server.fleet.change_member_if(&before.instance, allowed, |member| {
+        member.draining = draining;
+        member.moves_streams = drain.is_some_and(|drain| drain.moves_streams);
+    });
     let message = "No other instance can take its place, so requests would fail. To drain it anyway, use --force or ?force=true.";
     let member = member.ok_or_else(|| ApiError::new(StatusCode::CONFLICT, message))?;
     Ok(Json(WorkerStatus::of(server, &member)))
@@ -54,7 +64,15 @@ pub async fn drain(
     request: Parts,
 ) -> Result<Json<WorkerStatus>, ApiError> {
     auth::require_admin(&server.config, &request)?;
-    set_draining(&server, &address, true, request.uri.query() == Some("force=true"))
+    let has = |flag| request.uri.query().unwrap_or_default().split('&').any(|x| x == flag);
+    let drain = Drain { force: has("force=true"), moves_streams: has("now=true") };
+    if drain.moves_streams && !server.config.settings.resume_streams {
+        return Err(ApiError::new(
+            StatusCode::CONFLICT,
+            "Streams can be moved only if the proxy runs with --resume-streams.",
+        ));
+    }
+    set_draining(&server, &address, Some(drain))
 }
 
 pub async fn resume(
@@ -63,7 +81,7 @@ pub async fn resume(
     request: Parts,
 ) -> Result<Json<WorkerStatus>, ApiError> {
     auth::require_admin(&server.config, &request)?;
-    set_draining(&server, &address, false, false)
+    set_draining(&server, &address, None)
 }
 
 /// A drained instance can be pinned, so that it can be verified before it is resumed.

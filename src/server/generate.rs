@@ -17,7 +17,7 @@ use super::{
 };
 use crate::config::Settings;
 use crate::error::ApiError;
-use crate::openai::{IdRewrite, Limits, Request, Route, generated_tokens};
+use crate::openai::{IdRewrite, Request, Route, generated_tokens};
 use crate::request::{Failure, Target};
 use crate::telemetry::RequestTrace;
 use crate::upstream::{self, Answer, EventBatch, Job, Losses};
@@ -64,11 +64,7 @@ pub fn admit(server: &Server) -> Result<(), ApiError> {
 }
 
 async fn parse(settings: &Settings, route: Route, body: Bytes) -> Result<Request, ApiError> {
-    let limits = Limits {
-        max_depth: settings.max_json_depth.into(),
-        max_sequences: settings.max_sequences.get(),
-        split_remote_media: settings.split_remote_media,
-    };
+    let limits = Job::limits(settings);
     if body.len() <= LARGEST_INLINE_BODY {
         return Request::parse(route, body, limits);
     }
@@ -92,7 +88,11 @@ async fn prepare(
     let mut target = admin::target(&server, &head)?;
     server.upstream.check_quarantine(&body)?;
     let losses = Arc::new(Losses::new(body.clone()));
-    let request = parse(&config.settings, route, body).await?;
+    let mut request = parse(&config.settings, route, body).await?;
+    // A pinned request is there to test its pair, so its failure must show.
+    if config.settings.resume_streams && matches!(target, Target::Fleet) {
+        request.prepare_to_resume();
+    }
     let mut earlier_ids = IdRewrite::default();
     if let Some(public_id) = request.previous_response() {
         let stored = server.upstream.stored_response(&public_id)?;

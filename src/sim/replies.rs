@@ -206,9 +206,9 @@ impl Envelope {
 
     fn chunk(&self, choices: Value, extras: Extras) -> String {
         let mut chunk = self.with_choices(true, choices);
-        if let Some(ids) = extras.prompt_ids {
+        if extras.prompt_ids.is_some() || (self.api == Api::Completions && extras.ids.is_some()) {
             let holder = if self.api == Api::Chat { &mut chunk } else { &mut chunk["choices"][0] };
-            holder["prompt_token_ids"] = ids.into();
+            holder["prompt_token_ids"] = extras.prompt_ids.into();
         }
         if let Some(ids) = extras.ids {
             chunk["choices"][0]["token_ids"] = ids.into();

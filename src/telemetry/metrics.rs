@@ -8,6 +8,8 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::openai::resume::{Cause, Refusal};
+
 pub const PREFIX: &str = "moriio_proxy";
 const SECONDS: [f64; 18] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0,
@@ -24,6 +26,8 @@ pub struct Metrics {
     pub(super) placements: Family<Labels<2>, Counter>,
     pub(super) retries: Family<Labels<1>, Counter>,
     pub(super) releases: Family<Labels<1>, Counter>,
+    resumed: Family<Labels<1>, Counter>,
+    unresumed: Family<Labels<1>, Counter>,
     pub rejected_pings: Counter,
     pub dropped_log_lines: Counter,
     pub(super) prompt_tokens: Counter,
@@ -69,6 +73,13 @@ impl Metrics {
                 r,
                 "releases",
                 "Abandoned transfers whose blocks were freed",
+                Family::default(),
+            ),
+            resumed: add(r, "resumed_streams", "Streams that were continued", Family::default()),
+            unresumed: add(
+                r,
+                "unresumed_streams",
+                "Broken streams that could not be continued",
                 Family::default(),
             ),
             rejected_pings: add(r, "rejected_pings", "Pings that were dropped", Counter::default()),
@@ -146,7 +157,21 @@ impl Metrics {
         for method in crate::request::Release::ALL {
             drop(metrics.releases.get_or_create(&[("method", method.name())]));
         }
+        for cause in Cause::ALL {
+            drop(metrics.resumed.get_or_create(&[("cause", cause.name())]));
+        }
+        for refusal in Refusal::ALL {
+            drop(metrics.unresumed.get_or_create(&[("reason", refusal.name())]));
+        }
         metrics
+    }
+
+    pub fn record_resumed(&self, cause: Cause) {
+        self.resumed.get_or_create(&[("cause", cause.name())]).inc();
+    }
+
+    pub fn record_unresumed(&self, refusal: Refusal) {
+        self.unresumed.get_or_create(&[("reason", refusal.name())]).inc();
     }
 
     pub(super) fn record_first_token(&self, took: Duration) {

@@ -33,6 +33,15 @@ pub struct Reservation {
 }
 
 impl Reservation {
+    /// An empty share of the same budget.
+    pub fn another(&self) -> Self {
+        self.budget.reserve()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn grow(&mut self, bytes: usize) -> Result<(), ApiError> {
         self.bytes += bytes;
         match self.budget.held.fetch_add(bytes, Ordering::Relaxed) + bytes <= self.budget.limit {

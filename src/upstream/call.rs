@@ -80,7 +80,7 @@ impl Upstream {
                     lease: None,
                     reports_usage: false,
                 };
-                Ok(relay(source, stream, settings))
+                Ok(relay(source, stream, settings).into())
             }
             Err(error) => Err(error.into_failure(instance.registration.role)),
         }

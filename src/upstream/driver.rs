@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use tokio::time::Sleep;
 use tracing::Instrument;
 
+use super::answer::Served;
 use super::connection::Connection;
 use super::exchange::{OpenStream, Received};
 use super::relay::{PrefillResult, Source, relay};
@@ -38,7 +39,7 @@ struct Driver {
     job: Arc<Job>,
     sequence: Sequence,
     /// `None` once the client has been answered, or has left.
-    client: Option<oneshot::Sender<Result<Answer, Failure>>>,
+    client: Option<oneshot::Sender<Result<Served, Failure>>>,
     /// Inputs that needed no waiting.
     ready: VecDeque<Input>,
     /// The wait for a placement, or for the reply to a question.
@@ -51,8 +52,12 @@ struct Driver {
     sent_frame: bool,
 }
 
-/// Dropping the future tells the machine that its client has left.
 pub async fn serve(job: Arc<Job>, sequence: Sequence) -> Result<Answer, Failure> {
+    open(job, sequence).await.map(Answer::from)
+}
+
+/// Dropping the future tells the machine that its client has left.
+pub async fn open(job: Arc<Job>, sequence: Sequence) -> Result<Served, Failure> {
     let (client, answer) = oneshot::channel();
     let upstream = job.upstream.clone();
     let span = tracing::debug_span!("sequence", request_id = %job.trace.id);
@@ -224,7 +229,7 @@ impl Driver {
         }
     }
 
-    fn tell_client(&mut self, result: Result<Answer, Failure>) {
+    fn tell_client(&mut self, result: Result<Served, Failure>) {
         // If it has just left, dropping the answer closes its stream.
         drop(self.client.take().map(|client| client.send(result)));
     }
@@ -265,14 +270,14 @@ impl Driver {
         self.links.push((leg, link));
     }
 
-    fn answer(&mut self, answered: Answered) -> Option<Answer> {
+    fn answer(&mut self, answered: Answered) -> Option<Served> {
         let Answered { leg, rank, id, output, prefill_usage, is_appended } = answered;
         let job = &self.job;
         let ids = job.rewrite_of(&id);
         if let Output::Whole(mut reply) = output {
             job.remember_response(&rank, &id, &reply.body);
             reply.body = ids.apply(prefill_usage.unwrap_or_default().apply(reply.body));
-            return Some(Answer::Whole(reply));
+            return Some(Served::Whole(reply));
         }
         let lease = Some(job.upstream.placer.lease(leg.ticket, leg.role));
         let stream = self.opened.take()?;

@@ -6,9 +6,9 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt, future};
 use http::HeaderMap;
 
-use super::{Answer, EventBatch, Job, StreamState, driver};
+use super::{Answer, EventBatch, Job, StreamState, driver, resume};
 use crate::error::ApiError;
-use crate::openai::{StreamMerger, merge_replies, sse};
+use crate::openai::{Sequence, StreamMerger, merge_replies, sse};
 use crate::request::{Failure, Reply};
 
 /// Sequences of one request that run at once.
@@ -19,9 +19,16 @@ const MOST_HELD_BYTES: usize = 64 << 10;
 /// Dropping the future abandons every sequence, and each cleans up after itself.
 pub async fn serve(job: Arc<Job>) -> Result<Answer, Failure> {
     match (job.request.sequences(), job.request.stream) {
-        (1, _) => driver::serve(job, Default::default()).await,
+        (1, _) => serve_sequence(job, Default::default()).await,
         (_, false) => Box::pin(merge_whole(job)).await,
         (_, true) => Box::pin(merge_streams(job)).await,
+    }
+}
+
+async fn serve_sequence(job: Arc<Job>, sequence: Sequence) -> Result<Answer, Failure> {
+    match job.request.terms() {
+        None => driver::serve(job, sequence).await,
+        Some(_) => Box::pin(resume::serve(job, sequence)).await,
     }
 }
 
@@ -91,7 +98,7 @@ async fn merge_streams(job: Arc<Job>) -> Result<Answer, Failure> {
         }
     };
     let start = move |(index, sequence)| {
-        let answer = Box::pin(driver::serve(job.clone(), sequence));
+        let answer = Box::pin(serve_sequence(job.clone(), sequence));
         stream::once(answer).flat_map(move |answer| sequence_stream(index, answer))
     };
     let mut arrivals =

@@ -13,12 +13,12 @@ use super::connection::Connection;
 use super::exchange::{Reading, Received, engine_request, exchange};
 use super::stored::Stored;
 use super::{Reservation, Upstream};
-use crate::config::Config;
+use crate::config::{Config, Settings};
 use crate::error::ApiError;
 use crate::fleet::Instance;
 use crate::fleet::InstanceId;
 use crate::moriio::{Host, Nonce, RequestId, Role};
-use crate::openai::{IdRewrite, Leg, RESPONSE_PREFIX, Request, Route, Sequence};
+use crate::openai::{IdRewrite, Leg, Limits, RESPONSE_PREFIX, Request, Route, Sequence};
 use crate::request::SentLeg;
 use crate::request::{LegError, Rules, Surroundings, Target, Work};
 use crate::schedule::Loss;
@@ -51,6 +51,14 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn limits(settings: &Settings) -> Limits {
+        Limits {
+            max_depth: settings.max_json_depth.into(),
+            max_sequences: settings.max_sequences.get(),
+            split_remote_media: settings.split_remote_media,
+        }
+    }
+
     pub(super) fn work(&self, sequence: Sequence) -> Work {
         let settings = &self.config.settings;
         Work {

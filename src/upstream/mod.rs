@@ -16,6 +16,7 @@ mod notifier;
 mod poison;
 mod questions;
 mod relay;
+mod resume;
 mod stored;
 
 use std::sync::Arc;

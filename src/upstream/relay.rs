@@ -10,8 +10,9 @@ use futures_util::{Stream, StreamExt};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep};
 
+use super::answer::Served;
 use super::exchange::OpenStream;
-use super::{Answer, EventBatch, StreamState, Upstream};
+use super::{EventBatch, StreamState, Upstream};
 use crate::config::Settings;
 use crate::moriio::{HandoffError, Role};
 use crate::openai::sse::{self, Event, Kind};
@@ -46,7 +47,7 @@ enum Phase {
     Broken,
 }
 
-struct Relay {
+pub struct Relay {
     source: Source,
     stream: Box<OpenStream>,
     phase: Phase,
@@ -56,7 +57,7 @@ struct Relay {
     last_output: Instant,
 }
 
-pub fn relay(source: Source, mut stream: Box<OpenStream>, settings: &Settings) -> Answer {
+pub fn relay(source: Source, mut stream: Box<OpenStream>, settings: &Settings) -> Served {
     let headers = std::mem::take(&mut stream.headers);
     let idle_timeout = settings.stream_idle_timeout_secs.0;
     let relay = Relay {
@@ -68,10 +69,36 @@ pub fn relay(source: Source, mut stream: Box<OpenStream>, settings: &Settings) -
         silence: Box::pin(tokio::time::sleep(idle_timeout)),
         last_output: Instant::now(),
     };
-    Answer::Stream(headers, relay.boxed())
+    Served::Stream(headers, Box::new(relay))
 }
 
 impl Relay {
+    pub fn rank(&self) -> &RankRef {
+        &self.source.rank
+    }
+
+    /// Prefill's count of the prompt, once it has replied.
+    pub fn prefilled_tokens(&self) -> Option<u64> {
+        match &self.source.prefill {
+            PrefillResult::Known(usage) => usage.prompt.tokens,
+            PrefillResult::Awaited(_) => None,
+        }
+    }
+
+    /// The next batch, but none before prefill has confirmed the hand-off. Tokens that may have come
+    /// from freed blocks must not be continued, nor be given a clean finish by the proxy.
+    pub fn poll_confirmed(&mut self, cx: &mut Context) -> Poll<Option<EventBatch>> {
+        if self.phase == Phase::Running && matches!(self.source.prefill, PrefillResult::Awaited(_))
+        {
+            self.source.lease.iter().for_each(StreamLease::awaits_engine);
+            if let Err(error) = ready!(self.poll_prefill(cx)) {
+                self.phase = Phase::Broken;
+                return Poll::Ready(Some(self.break_off(Role::Prefill, error.into())));
+            }
+        }
+        self.poll_next_unpin(cx)
+    }
+
     /// The timer is moved only when it fires, which is far cheaper than for every token.
     fn poll_silence(&mut self, cx: &mut Context) -> Poll<LegError> {
         loop {

@@ -27,6 +27,7 @@ mod recovery;
 mod registration;
 mod rejections;
 mod replicas;
+mod resume;
 mod retries;
 mod routes;
 mod routing;

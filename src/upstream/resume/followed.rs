@@ -1,0 +1,167 @@
+//! One engine's stream, read through a transcript.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tokio::time::Sleep;
+
+use super::MOST_MOVES_TRIED;
+use crate::openai::resume::{Cause, Refusal, Relayed, Transcript};
+use crate::openai::sse::{self, Event, Kind};
+use crate::schedule::RankRef;
+use crate::upstream::relay::Relay;
+use crate::upstream::{EventBatch, Job, Reservation, StreamState};
+
+/// How often a stream looks up whether it should move. A token costs no lock that way.
+const TICK: Duration = Duration::from_millis(500);
+/// Whole ticks with no output, after which a stream on a lost rank has stalled.
+const SILENT_TICKS: u32 = 2;
+
+pub enum Step {
+    /// Some events have been read, which may have given the client nothing.
+    Read,
+    Tick,
+    /// Holds only the error event.
+    Broken(EventBatch),
+    Ended,
+}
+
+enum State {
+    Open,
+    /// The client is first given the events that came before this error.
+    Broken(EventBatch),
+    /// The rest of the body is read, so that its connection can be used again.
+    Complete,
+}
+
+pub struct Followed {
+    pub relay: Box<Relay>,
+    pub transcript: Transcript,
+    pub began: Instant,
+    state: State,
+    tick: Pin<Box<Sleep>>,
+    ticks_since_output: u32,
+    stall_moves_tried: u32,
+    drain_moves_tried: u32,
+    /// The transcript's share of `max_buffered_bytes`.
+    buffer: Reservation,
+}
+
+/// Any engine would answer a 4xx in the same way.
+pub fn is_server_error(error: &EventBatch) -> bool {
+    let data = Event(&error.bytes).data().unwrap_or_default();
+    let body: Value = serde_json::from_slice(data).unwrap_or_default();
+    body["error"]["code"].as_u64().is_none_or(|code| code >= 500)
+}
+
+impl Followed {
+    pub fn new(job: &Job, relay: Box<Relay>, transcript: Transcript) -> Box<Self> {
+        Box::new(Self {
+            relay,
+            transcript,
+            began: Instant::now(),
+            state: State::Open,
+            tick: Box::pin(tokio::time::sleep(TICK)),
+            ticks_since_output: 0,
+            stall_moves_tried: 0,
+            drain_moves_tried: 0,
+            buffer: job._buffer.another(),
+        })
+    }
+
+    pub fn rank(&self) -> &RankRef {
+        self.relay.rank()
+    }
+
+    pub fn is_complete(&self) -> bool {
+        matches!(self.state, State::Complete)
+    }
+
+    pub fn step(&mut self, out: &mut Relayed) -> impl Future<Output = Step> {
+        std::future::poll_fn(move |cx| self.poll_step(out, cx))
+    }
+
+    fn poll_step(&mut self, out: &mut Relayed, cx: &mut Context) -> Poll<Step> {
+        if self.is_complete() {
+            while ready!(self.relay.poll_confirmed(cx)).is_some() {}
+            return Poll::Ready(Step::Ended);
+        }
+        if let State::Broken(error) = std::mem::replace(&mut self.state, State::Open) {
+            return Poll::Ready(Step::Broken(error));
+        }
+        // First, or a stream that always has more would never be moved.
+        if self.tick.as_mut().poll(cx).is_ready() {
+            self.tick.as_mut().reset(tokio::time::Instant::now() + TICK);
+            self.ticks_since_output = self.ticks_since_output.saturating_add(1);
+            return Poll::Ready(Step::Tick);
+        }
+        let Some(batch) = ready!(self.relay.poll_confirmed(cx)) else {
+            return Poll::Ready(Step::Ended);
+        };
+        self.read(batch, out);
+        Poll::Ready(Step::Read)
+    }
+
+    fn read(&mut self, batch: EventBatch, out: &mut Relayed) {
+        if batch.outputs > 0 {
+            self.ticks_since_output = 0;
+        }
+        out.bytes.reserve(batch.bytes.len() + 16);
+        let mut length = 0;
+        for event in sse::events(&batch.bytes) {
+            match event.kind() {
+                _ if self.transcript.is_stopped() => return,
+                Kind::Output => self.transcript.read(event, out),
+                Kind::Error | Kind::Aborted => break,
+                Kind::Preamble | Kind::KeepAlive => out.bytes.extend_from_slice(event.0),
+                Kind::End => {
+                    self.transcript.release(out);
+                    out.bytes.extend_from_slice(event.0);
+                    self.state = State::Complete;
+                    return;
+                }
+            }
+            length += event.0.len();
+        }
+        if matches!(batch.state, StreamState::Broken(_)) {
+            let bytes = batch.bytes.slice(length..);
+            self.state = State::Broken(EventBatch { bytes, outputs: 0, state: batch.state });
+        }
+        self.reserve_memory();
+    }
+
+    fn reserve_memory(&mut self) {
+        let more = self.transcript.kept_bytes().saturating_sub(self.buffer.bytes());
+        if more > 0 && self.buffer.grow(more).is_err() {
+            self.transcript.refuse(Refusal::Memory);
+            self.buffer = self.buffer.another();
+        }
+    }
+
+    /// A slow stream is no stalled one, so silence alone is left to `stream_idle_timeout_secs`.
+    pub fn has_stalled(&self, job: &Job) -> bool {
+        self.ticks_since_output > SILENT_TICKS && job.upstream.is_lost(self.rank())
+    }
+
+    pub fn reason_to_move(&self, job: &Job) -> Option<Cause> {
+        if self.stall_moves_tried < MOST_MOVES_TRIED && self.has_stalled(job) {
+            return Some(Cause::Stall);
+        }
+        let instance = &self.rank().instance;
+        let fleet = &job.upstream.fleet;
+        let is_wanted = self.drain_moves_tried < MOST_MOVES_TRIED
+            && !self.transcript.is_finished()
+            && fleet.read_member(instance, |x| x.draining && x.moves_streams) == Some(true)
+            && fleet.read(|fleet| fleet.has_stand_in(instance));
+        is_wanted.then_some(Cause::Drain)
+    }
+
+    pub fn count_moves_tried(&mut self, cause: Cause, tries: u32) {
+        match cause {
+            Cause::Drain => self.drain_moves_tried += tries,
+            Cause::Stall | Cause::Failure => self.stall_moves_tried += tries,
+        }
+    }
+}
