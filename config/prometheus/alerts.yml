@@ -31,6 +31,16 @@ groups:
         expr: avg_over_time(moriio_proxy_rank_ejected[5m]) > 0.5
         labels: {severity: warning}
         annotations: {summary: "Rank {{ $labels.rank }} of {{ $labels.address }} keeps failing."}
+      - alert: MoriioRankHung
+        expr: moriio_proxy_rank_hung == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Rank {{ $labels.rank }} of {{ $labels.address }} makes no progress."}
+      - alert: MoriioPairBroken
+        expr: moriio_proxy_broken_pairs{cause!="unproven"} > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Pairs are out ({{ $labels.cause }}). moriio-proxy status has the cure."}
       - alert: MoriioPingsRejected
         expr: rate(moriio_proxy_rejected_pings_total[5m]) > 0
         for: 5m
