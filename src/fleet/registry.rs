@@ -84,7 +84,8 @@ impl Member {
         if tolerated || self.health == Health::Starting {
             return;
         }
-        if outage != Outage::Silent && self.health != Health::Down(outage) {
+        let was_dead = self.is_down() && self.health != Health::Down(Outage::Silent);
+        if outage != Outage::Silent && !was_dead {
             self.died = Some(now);
         }
         self.health = Health::Down(outage);

@@ -1,5 +1,6 @@
 //! Counts the engines that die under a request, and refuses one that seems to kill them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::{Call, Job, Upstream};
 use crate::error::ApiError;
-use crate::fleet::Outage;
+use crate::fleet::{InstanceId, Outage};
 use crate::openai::IdRewrite;
 use crate::request::{LegError, MOST_DEATHS, SentLeg, poison_error};
 use crate::schedule::{Loss, RankRef};
@@ -29,7 +30,12 @@ const QUARANTINE: Duration = Duration::from_secs(600);
 struct FailedLeg {
     leg: SentLeg,
     failed: Instant,
+    /// Its rank had hung under it, though that may have passed since.
+    hung_its_rank: bool,
 }
+
+/// An instance that has died, or one rank of it that has hung.
+type Victim = (InstanceId, Option<u32>);
 
 /// The failed legs of all of one request's sequences.
 pub struct Losses {
@@ -92,47 +98,49 @@ impl Upstream {
         self.placer.read(|scheduler| scheduler.rank_loss(rank)).is_some()
     }
 
-    fn may_have_killed(&self, SentLeg { rank, sent }: &SentLeg, failed: Instant) -> bool {
+    fn victim_of(&self, SentLeg { rank, sent }: &SentLeg, failed: Instant) -> Option<Victim> {
         let died = self.fleet.read_member(&rank.instance, |member| member.died);
         let is_replaced = died.is_none();
+        let id = rank.instance.id;
         match (died.flatten(), self.placer.read(|scheduler| scheduler.rank_loss(rank))) {
-            (Some(died), _) if died >= *sent => died <= failed + FOUND_DEAD_WITHIN,
+            (Some(died), _) if died >= *sent => {
+                (died <= failed + FOUND_DEAD_WITHIN).then_some((id, None))
+            }
             // A leg that came to a rank which was already silent did not silence it.
-            (_, Some(Loss::Hung(_, since))) => *sent <= since + PLACED_TO_SENT && since <= failed,
-            (_, loss) => loss.is_some() || is_replaced,
+            (_, Some(Loss::Hung(_, since))) => (*sent <= since + PLACED_TO_SENT && since <= failed)
+                .then_some((id, Some(rank.rank))),
+            (_, loss) => (loss.is_some() || is_replaced).then_some((id, None)),
         }
     }
 }
 
 impl Job {
-    /// When each leg was sent that an engine may have died of, with one leg for each engine.
-    fn fatal_legs(&self, running: &[SentLeg]) -> Vec<Instant> {
-        let failed = self.losses.legs.lock();
-        let failed = failed.iter().map(|x| (&x.leg, x.failed));
-        let legs = failed.chain(running.iter().map(|leg| (leg, Instant::now())));
-        let fatal = legs.filter(|(leg, failed)| self.upstream.may_have_killed(leg, *failed));
-        let mut fatal: Vec<_> = fatal.map(|(leg, _)| (leg.rank.instance.id, leg.sent)).collect();
-        fatal.sort_unstable();
-        fatal.dedup_by_key(|(instance, _)| *instance);
-        fatal.into_iter().map(|(_, sent)| sent).collect()
-    }
-
+    /// Hangs that have passed count too, or a request that is slow everywhere would visit every rank.
     pub(super) fn count_deaths(&self, running: &[SentLeg]) -> usize {
-        self.fatal_legs(running).len()
+        let failed = self.losses.legs.lock();
+        let victims = failed.iter().filter_map(|FailedLeg { leg, failed, hung_its_rank }| {
+            let hung = hung_its_rank.then_some((leg.rank.instance.id, Some(leg.rank.rank)));
+            self.upstream.victim_of(leg, *failed).or(hung)
+        });
+        let latest = running.iter().filter_map(|leg| self.upstream.victim_of(leg, Instant::now()));
+        victims.chain(latest).collect::<BTreeSet<_>>().len()
     }
 
     pub(super) fn refuse_if_poison(&self) -> Result<(), ApiError> {
         let mut is_convicted = self.losses.is_convicted.lock();
         if !*is_convicted {
-            let mut attempts = self.fatal_legs(&[]);
-            if attempts.len() < MOST_DEATHS {
+            let legs = self.losses.legs.lock();
+            let fatal =
+                legs.iter().filter_map(|x| Some((self.upstream.victim_of(&x.leg, x.failed)?, x)));
+            let fatal: BTreeMap<_, _> = fatal.collect();
+            if fatal.len() < MOST_DEATHS {
                 return Ok(());
             }
             *is_convicted = true;
-            // WRITE's two legs are sent at the same instant.
-            attempts.sort_unstable();
-            attempts.dedup();
-            self.upstream.quarantine.add(&self.losses.body, attempts.len(), Instant::now());
+            let first_failure = fatal.values().map(|x| x.failed).min();
+            let killed_again = fatal.values().any(|x| Some(x.leg.sent) > first_failure);
+            let strikes = 1 + usize::from(killed_again);
+            self.upstream.quarantine.add(&self.losses.body, strikes, Instant::now());
         }
         Err(poison_error())
     }
@@ -173,11 +181,16 @@ impl Job {
             let mut legs = self.losses.legs.lock();
             if legs.len() + suspects.len() > MOST_FAILED_LEGS {
                 // Keeps one leg for each engine that has died, and drops the rest.
-                legs.retain(|x| self.upstream.may_have_killed(&x.leg, x.failed));
-                legs.sort_by_key(|x| x.leg.rank.instance.id);
-                legs.dedup_by_key(|x| x.leg.rank.instance.id);
+                let mut victims = BTreeSet::new();
+                legs.retain(|x| {
+                    self.upstream.victim_of(&x.leg, x.failed).is_some_and(|x| victims.insert(x))
+                });
             }
-            legs.extend(suspects.iter().map(|leg| FailedLeg { leg: leg.clone(), failed }));
+            legs.extend(suspects.iter().map(|leg| {
+                let hung_its_rank =
+                    matches!(self.upstream.victim_of(leg, failed), Some((_, Some(_))));
+                FailedLeg { leg: leg.clone(), failed, hung_its_rank }
+            }));
         }
         let probes = suspects.iter().filter(|leg| !self.upstream.is_lost(&leg.rank));
         let probes = futures_util::future::join_all(probes.map(|leg| self.probe(&leg.rank)));
