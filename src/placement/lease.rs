@@ -9,8 +9,8 @@ use crate::moriio::Role;
 use crate::openai::PromptUsage;
 use crate::schedule::{Event, Progress, Ticket};
 
-/// In place of a count: the stream is waiting for its engine, so its client is keeping up.
-const AWAITING_ENGINE: u32 = 0;
+/// Set beside the count of batches while the stream waits for its engine, and not for its client.
+const AWAITING_ENGINE: u32 = 1 << 31;
 
 pub struct StreamLease {
     placer: Arc<Placer>,
@@ -19,7 +19,7 @@ pub struct StreamLease {
     is_complete: bool,
     /// Numbers the batches of events that have been given to the client.
     batch: u32,
-    /// The batch that the client has yet to take, or `AWAITING_ENGINE`.
+    /// The latest batch, and `AWAITING_ENGINE` once the client has taken it.
     awaited: Arc<AtomicU32>,
 }
 
@@ -28,13 +28,20 @@ pub struct StreamLease {
 pub(super) struct ReadWatch {
     awaited: Arc<AtomicU32>,
     last_seen: u32,
+    last_batch: u32,
 }
 
 impl ReadWatch {
     /// True if the stream waits for its client just as it did at the last call.
     pub fn has_stalled(&mut self) -> bool {
         let awaited = self.awaited.load(Relaxed);
-        std::mem::replace(&mut self.last_seen, awaited) == awaited && awaited != AWAITING_ENGINE
+        std::mem::replace(&mut self.last_seen, awaited) == awaited && awaited & AWAITING_ENGINE == 0
+    }
+
+    /// True if the engine has sent more since the last call.
+    pub fn has_advanced(&mut self) -> bool {
+        let batch = self.awaited.load(Relaxed) & !AWAITING_ENGINE;
+        std::mem::replace(&mut self.last_batch, batch) != batch
     }
 }
 
@@ -42,7 +49,8 @@ impl StreamLease {
     pub(super) fn new(placer: Arc<Placer>, ticket: Ticket, role: Role) -> (Self, ReadWatch) {
         let batch = 1;
         let awaited = Arc::new(AtomicU32::new(batch));
-        let watch = ReadWatch { awaited: awaited.clone(), last_seen: AWAITING_ENGINE };
+        let watch =
+            ReadWatch { awaited: awaited.clone(), last_seen: AWAITING_ENGINE, last_batch: batch };
         (Self { placer, ticket, role, is_complete: false, batch, awaited }, watch)
     }
 
@@ -55,12 +63,12 @@ impl StreamLease {
     }
 
     pub fn awaits_client(&mut self) {
-        self.batch = self.batch.wrapping_add(1);
+        self.batch = self.batch.wrapping_add(1) & !AWAITING_ENGINE;
         self.awaited.store(self.batch, Relaxed);
     }
 
     pub fn awaits_engine(&self) {
-        self.awaited.store(AWAITING_ENGINE, Relaxed);
+        self.awaited.store(self.batch | AWAITING_ENGINE, Relaxed);
     }
 }
 

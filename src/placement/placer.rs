@@ -39,6 +39,18 @@ impl Locked {
         }
     }
 
+    /// Tokens show that a rank works even while its `/metrics` are slow to answer.
+    fn report_advances(&mut self, now: Instant) {
+        if !self.scheduler.has_silent_rank() {
+            return;
+        }
+        for (ticket, watch) in &mut self.streams {
+            if watch.has_advanced() {
+                self.scheduler.apply(Event::Request(*ticket, Progress::Advanced), now);
+            }
+        }
+    }
+
     /// vLLM generates on whether or not it is read, so an unread stream soon holds no blocks.
     fn discount_unread(&mut self, now: Instant) {
         for (ticket, _) in self.streams.extract_if(|_, watch| watch.has_stalled()) {
@@ -139,8 +151,12 @@ impl Placer {
     pub async fn watch_for_stalls(self: Arc<Self>) {
         loop {
             tokio::time::sleep(LOOK_FOR_STALLS_EVERY).await;
-            self.apply(Event::Tick);
-            if self.read(Scheduler::has_losses) {
+            let has_losses = self.change(|locked, now| {
+                locked.report_advances(now);
+                locked.scheduler.apply(Event::Tick, now);
+                locked.scheduler.has_losses(now)
+            });
+            if has_losses {
                 self.losses.notify_waiters();
             }
         }

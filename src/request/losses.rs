@@ -9,7 +9,7 @@ use super::state::State;
 use super::transfer::{DecodeLeg, PrefillLeg};
 use crate::error::ApiError;
 use crate::moriio::Role;
-use crate::schedule::{Demand, Loss, RankRef};
+use crate::schedule::{Cause, Demand, Loss, RankRef};
 
 /// One death is most likely chance. A third would be one engine too many to find out.
 pub const MOST_DEATHS: usize = 2;
@@ -74,16 +74,18 @@ impl State {
             Self::Pair(x) => (x.transfer.ticket, &x.transfer.prefill_rank, &x.transfer.decode_rank),
             _ => return None,
         };
-        let (role, error) = match context.surroundings.loss(ticket)? {
+        let loss = context.surroundings.loss(ticket)?;
+        let (role, error) = match loss {
             Loss::Hung(role, _) => (role, LegError::Hung),
             Loss::Down(role) => (role, LegError::WentDown),
-            Loss::Pair => (Role::Decode, LegError::PairBroken),
+            Loss::Pair(_) => (Role::Decode, LegError::PairBroken),
             Loss::Push => (Role::Decode, LegError::PushLost),
         };
         let is_hung = matches!(error, LegError::Hung);
         let gives_up = match demand.pin {
             // It has nowhere else to go, and a rank that seems hung may only be compiling.
             Some(_) => !is_hung,
+            None if loss == Loss::Pair(Cause::WrongText) => true,
             None if !context.surroundings.has_working_ranks(demand) => false,
             // Perhaps every engine is slow with this request. Then to stay is its only chance.
             None => !is_hung || context.surroundings.deaths(&self.unanswered_legs()) < MOST_DEATHS,

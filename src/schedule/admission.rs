@@ -173,6 +173,7 @@ impl Scheduler {
                         finding = Err(Blocked::LacksDecode);
                         break;
                     }
+                    Choice::WaitForPair => break,
                     Choice::WaitForPrefill(rank) => awaited = rank,
                 }
                 refreshed.push((*key, affinity));

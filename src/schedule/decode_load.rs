@@ -72,12 +72,14 @@ pub struct DecodeLoad {
     handoffs: u64,
     /// The hand-offs up to this one have probably started.
     latest_started: u64,
+    /// The latest that has given output, which is no guess.
+    latest_with_output: u64,
     /// When the last report was asked for, and the work that it showed.
     last_report: Option<(Instant, Option<u64>)>,
     /// In that report, more legs awaited KV than have a prefill still running.
     awaits_pushes: bool,
     /// In that report, a leg waited for its turn.
-    is_queueing: bool,
+    pub is_queueing: bool,
     /// At some time in this span, nothing waited on the rank.
     queue_empty: Option<Range<Instant>>,
     /// The span of the latest reports, while they all show the same work.
@@ -180,6 +182,7 @@ impl DecodeLoad {
         self.leave(stage);
         if let Stage::HandedOff(handoff) = stage {
             self.latest_started = self.latest_started.max(handoff);
+            self.latest_with_output = self.latest_with_output.max(handoff);
         }
         self.running += 1;
         Stage::Running
@@ -207,7 +210,7 @@ impl DecodeLoad {
         let Stage::HandedOff(handoff) = stage else { return false };
         let evidence = self.evidence(stage, limits);
         let is_streamed = self.pending.get(&handoff).is_some_and(|leg| leg.streamed);
-        let is_overtaken = is_streamed && handoff < self.latest_started;
+        let is_overtaken = is_streamed && handoff < self.latest_with_output;
         let only_kv_is_awaited = self.awaits_pushes && !self.is_queueing;
         evidence.started_by.is_none() && (evidence.rank_idle || is_overtaken || only_kv_is_awaited)
     }

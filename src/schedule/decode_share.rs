@@ -187,6 +187,7 @@ impl DecodeShare {
                 self.end(load, now);
                 rank.breaker.succeed();
             }
+            (Progress::Advanced, _) => rank.pulse.record_progress(now),
             (Progress::Counted(usage), _) => self.check_guess(usage, load),
             (Progress::NotHeld, _) if self.append.is_some() => {
                 self.append = None;

@@ -22,6 +22,8 @@ pub enum Progress {
     HandedOff { streamed: bool },
     /// The first output of the decode, or of the single rank. It shows that a transfer worked.
     FirstOutput,
+    /// A stream has given more tokens lately.
+    Advanced,
     /// What the reply to an appended turn says of its prompt. It follows `FirstOutput`.
     Counted(PromptUsage),
     /// An appended turn has outlasted its placement's `patience`. This frees nothing.

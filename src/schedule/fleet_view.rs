@@ -30,6 +30,8 @@ pub enum Choice {
     /// With the rank that it expects to get, if it has one in mind.
     WaitForPrefill(Option<RankKey>),
     WaitForDecode,
+    /// All its pairs are out, and so are those of the rest of its queue.
+    WaitForPair,
 }
 
 /// The tokens of a request further ahead in the queue, which waits for this prefill.
@@ -84,10 +86,10 @@ impl<'a> FleetView<'a> {
         let groups = &self.route.groups;
         let penalties = self.penalties(demand);
         // A group whose soundest ranks have failed more is used only when there is no other.
-        let is_plain = groups.len() == 1 && !self.pairs.has_trouble();
+        let is_plain = groups.len() == 1 && !self.pairs.has_trouble(demand.retry);
         let penalty = |group| if is_plain { Some(0) } else { penalties.least(group) };
         let Some(least_penalty) = groups.iter().filter_map(penalty).min() else {
-            return Choice::WaitForPrefill(None);
+            return Choice::WaitForPair;
         };
         let tokens = decode_tokens(demand, affinity.hot);
         let mut choice = Choice::WaitForDecode;

@@ -175,9 +175,9 @@ impl Scheduler {
             let conversations =
                 self.options.follows_conversations().then_some(&mut self.conversations);
             self.decodes.update(share.rank, |rank| share.apply(progress, rank, conversations, now));
-            if let Some(prefill) = share.prefill.filter(|_| progress == Progress::FirstOutput) {
+            if let Some(prefill) = share.prefill {
                 let decode = share.rank;
-                self.record_transfer(prefill, decode, now);
+                self.record_transfer(progress, prefill, decode, now);
             }
             if ends(Role::Decode) {
                 self.ledger.decodes.remove(&ticket);
@@ -185,15 +185,23 @@ impl Scheduler {
         }
     }
 
-    fn record_transfer(&mut self, prefill: RankKey, decode: RankKey, now: Instant) -> Option<()> {
+    fn record_transfer(
+        &mut self,
+        progress: Progress,
+        prefill: RankKey,
+        decode: RankKey,
+        now: Instant,
+    ) -> Option<()> {
+        matches!(progress, Progress::HandedOff { .. } | Progress::FirstOutput).then_some(())?;
+        let [prefill_at, decode_at] =
+            [&self.prefills.get(prefill)?.at, &self.decodes.get(decode)?.at];
+        if progress != Progress::FirstOutput {
+            self.pairs.record_meeting(prefill_at, decode_at);
+            return None;
+        }
+        self.pairs.record_success(prefill_at, decode_at, now);
         self.prefills.update(prefill, |rank| rank.breaker.transfer_succeeded());
-        self.decodes.update(decode, |rank| rank.breaker.transfer_succeeded());
-        self.pairs.record_success(
-            &self.prefills.get(prefill)?.at,
-            &self.decodes.get(decode)?.at,
-            now,
-        );
-        Some(())
+        self.decodes.update(decode, |rank| rank.breaker.transfer_succeeded())
     }
 
     pub(super) fn discount_overdue_singles(&mut self, now: Instant) {

@@ -30,7 +30,9 @@ impl<'a> Penalties<'a> {
 
     /// Whether the two ranks of a pair from this group cannot be chosen each by itself.
     pub fn go_by_pair(&self, group: &Group) -> bool {
-        self.pairs.has_trouble() && !group.prefills.is_empty() && group.decodes.is_some()
+        self.pairs.has_trouble(self.is_retry)
+            && !group.prefills.is_empty()
+            && group.decodes.is_some()
     }
 
     /// `None` if the pair is out.

@@ -162,7 +162,7 @@ impl<'a> FleetView<'a> {
         let prefills = self.all_prefills();
         if !self.options.is_cache_aware() {
             Vec::new()
-        } else if prefills.is_large() && !self.pairs.has_trouble() {
+        } else if prefills.is_large() && !self.pairs.has_trouble(demand.retry) {
             self.shortlist(demand).into_iter().map(look_up).collect()
         } else {
             let mut matches = Vec::with_capacity(prefills.len());
@@ -227,7 +227,8 @@ impl<'a> FleetView<'a> {
         };
         let [best, others @ ..] = &affinity.holders;
         let Some((rank, remaining)) = closed(best) else { return false };
-        let may_be_avoided = self.pairs.has_trouble() || rank.penalty(&demand.avoid, self.now) > 0;
+        let may_be_avoided =
+            self.pairs.has_trouble(demand.retry) || rank.penalty(&demand.avoid, self.now) > 0;
         if may_be_avoided || !self.may_wait(demand, since, &rank.load, best.blocks > affinity.hot) {
             return false;
         }

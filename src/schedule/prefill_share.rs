@@ -85,6 +85,7 @@ impl PrefillShare {
                 rank.pulse.record_answer(now);
                 self.has_output = true;
             }
+            Progress::Advanced if is_single => rank.pulse.record_progress(now),
             Progress::Unread if is_single => rank.load.discount(self.number),
             // It may be the decode that refused, and the prefill may yet compute the prompt. So
             // the share keeps it, for `Prefilled` to index.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::decode_load::Stage;
 use super::decode_share::DecodeShare;
-use super::pairs::{BrokenPair, Check, Finding};
+use super::pairs::{BrokenPair, Cause, Check, Finding};
 use super::prefill_share::PrefillUse;
 use super::pulse::{LEAST_SILENCE, Pulse};
 use super::ranks::{Load, Rank, RankKey, Ranks};
@@ -35,7 +35,7 @@ pub enum Loss {
     Hung(Role, Instant),
     Down(Role),
     /// A check has put its pair out.
-    Pair,
+    Pair(Cause),
     /// Its WRITE decode is free to start it, and no KV has crossed the link since the hand-off.
     Push,
 }
@@ -63,10 +63,7 @@ fn work_owed(legs: &[Owed], pulse: &Pulse) -> Option<(Instant, u64)> {
     let longest = tokens.clone().max()?;
     let tokens =
         tokens.fold(0, u64::saturating_add).min(longest.saturating_add(MOST_TOKENS_A_STEP));
-    // Where each chunk shows in the figures, none need be given the time of a whole prompt.
-    let slowness =
-        if pulse.figures.kv_usage.is_some() { 0 } else { longest / TOKENS_AT_HALF_SPEED };
-    Some((oldest, tokens.saturating_mul(1 + slowness)))
+    Some((oldest, tokens.saturating_mul(1 + longest / TOKENS_AT_HALF_SPEED)))
 }
 
 fn serves_alone(rank: &RankRef) -> bool {
@@ -193,25 +190,36 @@ impl Scheduler {
         let at_decode = || {
             let share = self.ledger.decodes.get(&ticket)?;
             let decode = self.decodes.get(share.rank)?;
-            let is_broken = |[prefill, decode]: [_; 2]| self.pairs.is_broken(prefill, decode);
+            let pair = self.pair_of(share).filter(|_| !share.is_pinned);
+            let fault = pair.and_then(|[prefill, decode]| self.pairs.fault(prefill, decode));
+            // A leg that has its KV is none the worse for transfers that fail now.
+            let has_kv = || self.evidence(ticket).started_by.is_some();
+            let fault = fault.filter(|cause| *cause == Cause::WrongText || !has_kv());
             // A decode that has never answered may have its KV, and be compiling.
-            let lacks_push = decode.pulse.has_worked && self.lacks_push(share, now);
-            loss_of(decode)
-                .or(lacks_push.then_some(Loss::Push))
-                .filter(|loss| *loss != Loss::Push || share.is_pinned)
-                .or(self
-                    .pair_of(share)
-                    .filter(|x| !share.is_pinned && is_broken(*x))
-                    .and(Some(Loss::Pair)))
+            let lacks_push =
+                || share.is_pinned && decode.pulse.has_worked && self.lacks_push(share, now);
+            fault.map(Loss::Pair).or(loss_of(decode)).or_else(|| lacks_push().then_some(Loss::Push))
         };
-        prefill.and_then(loss_of).or_else(at_decode)
+        at_decode().or(prefill.and_then(loss_of))
     }
 
-    /// Whether any attempt may have a `loss`.
-    pub fn has_losses(&self) -> bool {
-        self.pairs.has_trouble()
-            || self.prefills.all().any(|x| x.load.requests() > 0 && loss_of(x).is_some())
-            || self.decodes.all().any(|x| x.load.requests() > 0 && loss_of(x).is_some())
+    /// Whether any attempt has a `loss`.
+    pub fn has_losses(&self, now: Instant) -> bool {
+        let may_have = self.pairs.has_trouble(false)
+            || self.prefills.all().any(|rank| loss_of(rank).is_some())
+            || self.decodes.all().any(|rank| loss_of(rank).is_some());
+        let prefills = self.ledger.prefills.iter().filter(|(_, share)| !share.has_output);
+        let decodes = self.ledger.decodes.iter();
+        let decodes = decodes.filter(|(_, x)| !matches!(x.stage, Stage::Running | Stage::Unread));
+        let mut waiting =
+            prefills.map(|(ticket, _)| ticket).chain(decodes.map(|(ticket, _)| ticket));
+        may_have && waiting.any(|ticket| self.loss(*ticket, now).is_some())
+    }
+
+    /// Whether the tokens of running streams would tell anything.
+    pub fn has_silent_rank(&self) -> bool {
+        self.prefills.all().any(|rank| rank.pulse.wants_report())
+            || self.decodes.all().any(|rank| rank.pulse.wants_report())
     }
 
     /// `None` unless the rank is hung or down.
@@ -250,6 +258,12 @@ impl Scheduler {
             }
             Check::Pair { prefill, decode, why } => {
                 let is_void = self.rank_loss(prefill).or(self.rank_loss(decode)).is_some();
+                // A check waits for its turn like any request, and can time out doing so.
+                let is_crowded = self.decodes.find(decode).is_some_and(|x| x.load.is_queueing);
+                let finding = match finding {
+                    Finding::Failed if is_crowded => Finding::Inconclusive,
+                    finding => finding,
+                };
                 self.pairs.record_finding([prefill, decode], *why, finding, is_void, now);
                 if finding == Finding::WrongText {
                     // So that no turn is appended to KV that came by this pair.

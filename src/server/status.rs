@@ -203,8 +203,7 @@ impl Status {
             .collect();
         let failures = server.telemetry.failures.recent().into_iter();
         let metrics = &server.telemetry.metrics;
-        let mut broken: Vec<_> =
-            server.placer.read(|x| x.broken_pairs().take(MOST_LISTED_PAIRS).collect());
+        let mut broken: Vec<_> = server.placer.read(|x| x.broken_pairs().collect());
         broken.sort_by_key(|pair| Reverse(pair.cause));
         let workers: Vec<_> = members.into_iter().map(|x| WorkerStatus::of(server, x)).collect();
         let hung = workers.iter().flat_map(describe_hung).take(MOST_DESCRIBED_PAIRS);
@@ -216,7 +215,7 @@ impl Status {
             queued: server.placer.read(|scheduler| scheduler.waiting()),
             workers,
             problems,
-            broken_pairs: broken.iter().map(BrokenPairStatus::of).collect(),
+            broken_pairs: broken.iter().take(MOST_LISTED_PAIRS).map(BrokenPairStatus::of).collect(),
             gone: gone.map(|(address, gone)| GoneStatus::of(address, gone)).collect(),
             rejected_pings,
             recent_failures: failures

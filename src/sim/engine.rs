@@ -236,6 +236,10 @@ impl Engine {
         self.life.faults.lock().push_back(fault);
     }
 
+    pub fn clear_faults(&self) {
+        self.life.faults.lock().clear();
+    }
+
     pub fn set_scheduling(&self, open: bool) {
         self.life.open.send_replace(open);
     }

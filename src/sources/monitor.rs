@@ -135,7 +135,11 @@ impl Monitor {
         self.learnt = Instant::now();
         let version = self.prober.version(&self.instance, addresses.http).await?;
         let models = self.prober.models(&self.instance, addresses.http).await?;
-        let report = self.read_report(&addresses).await.unwrap_or_default();
+        let report = match self.read_report(&addresses).await {
+            // Without it, a restart would be only a guess.
+            Err(outage) if self.http_requests.is_some() => return Err(outage),
+            report => report.unwrap_or_default(),
+        };
         let profile = Profile {
             version: version.or(known.version),
             models: models.or(known.models),

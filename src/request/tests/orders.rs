@@ -12,7 +12,7 @@ use crate::error::ApiError;
 use crate::moriio::{Mode, Role};
 use crate::openai::Leg;
 use crate::request::{Break, Input, LegError, Output, Unplaced};
-use crate::schedule::{Evidence, Loss, Ticket};
+use crate::schedule::{Cause, Evidence, Loss, Ticket};
 
 const VERSION_CLASSES: [u32; 10] = [19, 21, 23, 24, 27, 28, 31, 32, 33, 35];
 const SEEDS: u64 = 250;
@@ -146,7 +146,11 @@ impl Chaos {
             }
             11 => {
                 let role = if self.rng.bool() { Role::Prefill } else { Role::Decode };
-                let losses = [Loss::Hung(role, self.run.world.now), Loss::Down(role), Loss::Pair];
+                let losses = [
+                    Loss::Hung(role, self.run.world.now),
+                    Loss::Down(role),
+                    Loss::Pair(Cause::Failing),
+                ];
                 self.run.world.loss = self.rng.choice(losses);
                 self.run.handle(Input::MayBeLost);
             }

@@ -15,6 +15,7 @@ const FAILURES_COUNT_FOR: Duration = Duration::from_secs(60);
 pub(super) struct Link {
     /// The failures since the last success, on any of its ranks.
     pub failures: u32,
+    has_met: bool,
     /// When KV last got across, in the present lives of both engines.
     pub last_success: Option<Instant>,
     /// Its checks in rotation so far, and when it was last checked for any reason.
@@ -43,8 +44,9 @@ impl PairBook {
         Self { interval, ..Self::default() }
     }
 
-    pub fn has_trouble(&self) -> bool {
-        !self.troubles.is_empty()
+    /// Whether any pair has a penalty.
+    pub fn has_trouble(&self, is_retry: bool) -> bool {
+        self.troubles.values().any(|trouble| is_retry || !matches!(trouble.state, State::Failed(_)))
     }
 
     fn states(&self, prefill: &RankRef, decode: &RankRef) -> impl Iterator<Item = State> {
@@ -62,10 +64,11 @@ impl PairBook {
         self.states(prefill, decode).map(penalty).sum()
     }
 
-    /// Whether a check has found that it does not work.
-    pub fn is_broken(&self, prefill: &RankRef, decode: &RankRef) -> bool {
-        let is_broken = |state| matches!(state, State::Out(cause) if cause != Cause::Unproven);
-        self.states(prefill, decode).any(is_broken)
+    /// Why it is known not to work.
+    pub fn fault(&self, prefill: &RankRef, decode: &RankRef) -> Option<Cause> {
+        let id = PairId::of(prefill, decode);
+        let causes = [id.link(), id].into_iter().filter_map(|id| self.troubles.get(&id)?.cause());
+        causes.max().filter(|cause| *cause != Cause::Unproven)
     }
 
     pub fn has_succeeded_since(&self, prefill: &RankRef, decode: &RankRef, time: Instant) -> bool {
@@ -73,16 +76,25 @@ impl PairBook {
         link.is_some_and(|link| link.last_success > Some(time))
     }
 
+    /// Both have had a leg of one transfer, and so have shaken hands.
+    pub fn record_meeting(&mut self, prefill: &RankRef, decode: &RankRef) {
+        let id = PairId::of(prefill, decode);
+        if !std::mem::replace(&mut self.links.entry(id.link()).or_default().has_met, true) {
+            self.record_handshake(id, false);
+        }
+    }
+
     /// A decode has given output from a prefill's KV.
     pub fn record_success(&mut self, prefill: &RankRef, decode: &RankRef, now: Instant) {
         let id = PairId::of(prefill, decode);
         let link = self.links.entry(id.link()).or_default();
         link.failures = 0;
-        if link.last_success.replace(now).is_none() {
-            self.record_handshake(id, false);
-        }
-        if self.troubles.get(&id).is_some_and(|trouble| trouble.cause().is_none()) {
-            self.troubles.remove(&id);
+        link.last_success = Some(now);
+        self.record_meeting(prefill, decode);
+        for id in [id, id.link()] {
+            if self.troubles.get(&id).is_some_and(|trouble| trouble.cause().is_none()) {
+                self.troubles.remove(&id);
+            }
         }
     }
 
@@ -107,9 +119,10 @@ impl PairBook {
         }
     }
 
+    /// Or a suspect that no check can judge would be avoided for good.
     pub fn forget_old_failures(&mut self, now: Instant) {
         self.troubles.retain(|_, trouble| {
-            !matches!(trouble.state, State::Failed(_)) || now < trouble.since + FAILURES_COUNT_FOR
+            trouble.cause().is_some() || now < trouble.since + FAILURES_COUNT_FOR
         });
     }
 

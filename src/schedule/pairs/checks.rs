@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::PairBook;
 use super::trouble::{Cause, PairId, State, Trouble};
+use crate::fleet::{transfer_mismatch, usable_prefill_ranks};
 use crate::moriio::{Mode, Role};
 use crate::schedule::RankRef;
 
@@ -50,8 +51,8 @@ impl PairBook {
         let present = |key| self.engines.get(&key).filter(|x| x.is_up && !x.is_drained);
         let prefill = present(id.prefill)?;
         let decode = present(id.decode)?;
-        let prefills =
-            crate::fleet::usable_prefill_ranks(&prefill.instance, &decode.instance).max(1);
+        transfer_mismatch(&prefill.instance, &decode.instance).is_none().then_some(())?;
+        let prefills = usable_prefill_ranks(&prefill.instance, &decode.instance).max(1);
         let decodes = decode.instance.ranks.max(1);
         let ranks = id.ranks.unwrap_or_else(|| match self.cause(id) {
             Some(Cause::Unproven) => {
@@ -63,9 +64,9 @@ impl PairBook {
                 (turn % prefills, (turn % prefills + turn / prefills) % decodes)
             }
         });
-        Some([
-            RankRef { instance: prefill.instance.clone(), rank: ranks.0 % prefills },
-            RankRef { instance: decode.instance.clone(), rank: ranks.1 % decodes },
+        (ranks.0 < prefills && ranks.1 < decodes).then_some([
+            RankRef { instance: prefill.instance.clone(), rank: ranks.0 },
+            RankRef { instance: decode.instance.clone(), rank: ranks.1 },
         ])
     }
 
@@ -129,7 +130,12 @@ impl PairBook {
         let due = self.troubles.iter().filter(|(_, x)| x.due.is_some_and(|due| due <= now));
         let due = due.filter(|(id, _)| is_free(self, **id)).min_by_key(order).map(|(id, _)| *id);
         let urgent = || self.urgent.iter().copied().find(|id| is_free(self, *id));
-        let id = due.or_else(urgent).or_else(|| self.next_in_rotation(is_free, now))?;
+        let is_pressing = |id: &PairId| self.cause(*id) != Some(Cause::Unproven);
+        let id = due
+            .filter(is_pressing)
+            .or_else(urgent)
+            .or(due)
+            .or_else(|| self.next_in_rotation(is_free, now))?;
         self.urgent.remove(&id);
         let [prefill, decode] = self.ranks_of(id)?;
         let why = self.why(id, &decode);
@@ -165,25 +171,35 @@ impl PairBook {
             return None;
         }
         self.links.entry(id.link()).or_default().last_checked = Some(now);
-        if self.cause(id.link()) == Some(Cause::Unproven) && !has_unchecked_ranks {
+        let was_unproven = self.cause(id.link()) == Some(Cause::Unproven);
+        if was_unproven && !has_unchecked_ranks {
             self.clear(id.link());
         }
-        match finding {
-            Finding::Sound => self.pass(id, why != Why::Failing),
-            // Nothing is known against a pair that cannot be judged, unless its text was wrong.
-            Finding::Inconclusive if began_in.is_some() => {
-                self.pass(id, false);
-                [id, id.link()].into_iter().for_each(|id| self.postpone(id, decode, now));
-            }
-            Finding::Inconclusive => {}
-            Finding::Failed => self.fail(id, Cause::Failing, [prefill, decode], now),
-            Finding::WrongText => self.fail(id, Cause::WrongText, [prefill, decode], now),
+        let cause = match finding {
+            Finding::Sound => return self.pass(id, why != Why::Failing),
+            Finding::Inconclusive => return began_in.map(|_| self.leave_open(id, decode, now)),
+            Finding::Failed => Cause::Failing,
+            Finding::WrongText => Cause::WrongText,
+        };
+        // Its other ranks have not yet shown that they do any better.
+        if was_unproven && prefill.instance.ranks * decode.instance.ranks > 1 {
+            self.put_out(id.link(), cause, None, now);
         }
+        self.fail(id, cause, [prefill, decode], now);
         Some(())
     }
 
-    fn pass(&mut self, pair: PairId, judged_text: bool) {
-        self.record_handshake(pair, true);
+    /// No KV has moved. A pair that failed is left to clients' requests to judge, as a last resort.
+    fn leave_open(&mut self, pair: PairId, decode: &RankRef, now: Instant) {
+        for id in [pair, pair.link()] {
+            if self.cause(id) == Some(Cause::Failing) {
+                self.troubles.insert(id, Trouble::new(State::Suspect, None, now));
+            }
+            self.postpone(id, decode, now);
+        }
+    }
+
+    fn pass(&mut self, pair: PairId, judged_text: bool) -> Option<()> {
         for id in [pair, pair.link()] {
             match self.cause(id) {
                 Some(Cause::Unproven) => {}
@@ -191,6 +207,7 @@ impl PairBook {
                 _ => self.clear(id),
             }
         }
+        self.record_handshake(pair, true)
     }
 
     fn postpone(&mut self, id: PairId, decode: &RankRef, now: Instant) {
@@ -202,14 +219,20 @@ impl PairBook {
         trouble.failed_checks = trouble.failed_checks.saturating_add(1);
         trouble.due = match trouble.cause() {
             Some(Cause::Unproven) => trouble.due,
-            Some(Cause::Restart) => None,
+            Some(Cause::Restart) if trouble.due.is_none() => None,
             Some(Cause::WrongText) if self.interval.is_none() => None,
             _ => Some(now + if leaks { wait * LONGER_IF_IT_LEAKS } else { wait }),
         };
     }
 
     fn fail(&mut self, id: PairId, cause: Cause, [prefill, decode]: [&RankRef; 2], now: Instant) {
-        if self.cause(id) < Some(cause) && self.cause(id.link()) < Some(cause) {
+        if let Some(link) = self.troubles.get_mut(&id.link())
+            && link.cause() == Some(Cause::Restart)
+        {
+            // The guess was right, and to try again could kill an engine.
+            link.due = None;
+        }
+        if self.cause(id) < Some(cause) && self.cause(id.link()) <= Some(cause) {
             self.put_out(id, cause, None, now);
             if self.is_whole_link(id, [prefill, decode]) {
                 self.put_out(id.link(), cause, None, now);
@@ -240,7 +263,7 @@ impl PairBook {
                 let Some(mut others) = self.ranks_of(link) else { continue };
                 others[side] = rank.clone();
                 let id = PairId::of(&others[0], &others[1]);
-                if self.urgent.len() < MOST_URGENT && !self.is_broken(&others[0], &others[1]) {
+                if self.urgent.len() < MOST_URGENT && self.fault(&others[0], &others[1]).is_none() {
                     self.urgent.insert(id);
                 }
             }

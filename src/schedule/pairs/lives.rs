@@ -115,6 +115,9 @@ impl PairBook {
         let earlier = self.engines.get(&instance.key);
         let guessed_after = earlier.filter(|engine| !engine.has_certainly_restarted(instance));
         let last_certain = guessed_after.map_or(self.lives, |engine| engine.life.last_certain);
+        // Its count of requests has not fallen, so it may well still have its handshakes.
+        let kept = guessed_after.filter(|engine| engine.http_requests.is_some());
+        let handshakes = kept.map(|engine| engine.handshakes.clone()).unwrap_or_default();
         let engine = Engine {
             instance: instance.clone(),
             life: Life { number: self.lives, last_certain },
@@ -126,7 +129,7 @@ impl PairBook {
             is_drained: member.draining,
             first_checks: 0,
             died: member.died,
-            handshakes: BTreeMap::new(),
+            handshakes,
         };
         if self.engines.insert(instance.key, engine).is_none() {
             return;
@@ -137,7 +140,10 @@ impl PairBook {
             if id.has(instance.key) {
                 trouble.due = Some(now);
             }
-            !id.has(instance.key) || trouble.cause() == Some(Cause::WrongText)
+            let is_prefill = id.prefill == instance.key;
+            let rank = id.ranks.map_or(0, |ranks| if is_prefill { ranks.0 } else { ranks.1 });
+            !id.has(instance.key)
+                || (trouble.cause() == Some(Cause::WrongText) && rank < instance.ranks)
         });
     }
 

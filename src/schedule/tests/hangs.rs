@@ -148,8 +148,8 @@ fn what_waits_on_an_instance_that_is_down_is_lost_even_if_it_was_drained() {
     let mut rig = Rig::new(Policy::CacheAware, 1, 1);
     let ticket = rig.place(&demand(10)).ticket;
     rig.change(2, |member, _| member.draining = true);
-    assert!(!rig.scheduler.has_losses());
+    assert!(!rig.scheduler.has_losses(rig.now));
     (0..3).for_each(|_| rig.change(2, |x, now| x.record_outage(Outage::Silent, now)));
-    assert!(rig.scheduler.has_losses());
+    assert!(rig.scheduler.has_losses(rig.now));
     assert_eq!(rig.scheduler.loss(ticket, rig.now), Some(Loss::Down(Role::Decode)));
 }

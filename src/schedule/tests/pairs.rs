@@ -271,6 +271,45 @@ fn a_write_that_waits_for_its_turn_is_not_a_lost_push() {
         }
         assert_eq!(rig.scheduler.loss(ticket, rig.now), None);
         assert_eq!(rig.check(|_| Finding::Failed).len(), checks);
-        assert_eq!(rig.scheduler.loss(ticket, rig.now), (checks > 0).then_some(Loss::Pair));
+        assert_eq!(
+            rig.scheduler.loss(ticket, rig.now),
+            (checks > 0).then_some(Loss::Pair(Cause::Failing))
+        );
     }
+}
+
+#[test]
+fn a_check_that_moved_no_kv_clears_nothing_and_is_not_repeated_at_once() {
+    let mut rig = Rig::of(Policy::RoundRobin, Mode::Write, 4, 1, None);
+    rig.transfer(&rig.pinned(10, [(3, 0), (4, 0)]));
+    rig.restart(engine(4, Mode::Write, 1, None));
+    (0..3).for_each(|_| rig.fail_pair(FIRST));
+    assert_eq!(rig.check(|_| Finding::Inconclusive).len(), 2);
+    assert_eq!(rig.causes(), [Cause::Restart]);
+    assert!(!rig.pairs_in_use().contains(&FIRST));
+}
+
+#[test]
+fn a_new_link_stays_out_if_its_first_check_fails() {
+    let mut rig = Rig::of(Policy::CacheAware, Mode::Read, 2, 4, Some(10));
+    let check = rig.scheduler.take_check(rig.now).unwrap();
+    rig.apply(Event::Checked(&check, Finding::WrongText));
+    assert!(!rig.scheduler.has_working_pair(rig.now));
+}
+
+#[test]
+fn wrong_text_on_a_rank_that_is_no_more_is_not_checked_for_good() {
+    let mut rig = Rig::of(Policy::CacheAware, Mode::Read, 2, 8, None);
+    rig.verify([(1, 5), (2, 5)], Finding::WrongText);
+    rig.restart(engine(2, Mode::Read, 4, Some(2)));
+    assert!(rig.check(|_| Finding::Sound).is_empty() && rig.causes().is_empty());
+}
+
+#[test]
+fn a_check_that_fails_in_a_full_decodes_queue_puts_no_pair_out() {
+    let mut rig = Rig::of(Policy::CacheAware, Mode::Read, 2, 1, None);
+    rig.observe(2, RankReport { waiting: Some(40), ..figures(1, 0) });
+    (0..3).for_each(|_| rig.fail_pair(FIRST));
+    assert_eq!(rig.check(|_| Finding::Failed), [FIRST]);
+    assert!(rig.scheduler.has_working_pair(rig.now));
 }
