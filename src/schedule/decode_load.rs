@@ -78,6 +78,8 @@ pub struct DecodeLoad {
     last_report: Option<(Instant, Option<u64>)>,
     /// In that report, more legs awaited KV than have a prefill still running.
     awaits_pushes: bool,
+    /// In that report, any leg awaited KV.
+    has_deferred: bool,
     /// In that report, a leg waited for its turn.
     pub is_queueing: bool,
     /// At some time in this span, nothing waited on the rank.
@@ -196,13 +198,19 @@ impl DecodeLoad {
         let started_by = self.started_by(leg, limits);
         Evidence {
             started_by,
-            may_await_kv: started_by.is_none() && (self.awaits_pushes || !is_reported),
+            may_await_kv: started_by.is_none() && (self.has_deferred || !is_reported),
             likely_started: handoff <= self.latest_started,
             rank_idle: self
                 .idle
                 .as_ref()
                 .is_some_and(|idle| idle.start.max(leg.since) + limits.arrival_time() <= idle.end),
         }
+    }
+
+    /// Whether it is unstreamed, and the rank's waits for KV are all explained by running prefills.
+    pub fn may_be_generating(&self, stage: Stage) -> bool {
+        let Stage::HandedOff(handoff) = stage else { return false };
+        !self.awaits_pushes && self.pending.get(&handoff).is_some_and(|leg| !leg.streamed)
     }
 
     /// Whether a hand-off seems not to have started, and not for want of room or of its turn.
@@ -233,6 +241,7 @@ impl DecodeLoad {
     pub fn observe(&mut self, report: RankReport, read: Range<Instant>) {
         report.cache.into_iter().for_each(|counts| self.appends.guesses.observe(counts));
         self.awaits_pushes = report.deferred > self.early;
+        self.has_deferred = report.deferred > 0;
         self.is_queueing = report.waiting > Some(report.deferred);
         let earlier = self.last_report.replace((read.start, report.work_done));
         let Some((asked_before, work_before)) = earlier else { return };

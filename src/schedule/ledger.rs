@@ -218,14 +218,18 @@ impl Scheduler {
     /// What a decode's reports say of the leg that it was handed.
     pub fn evidence(&self, ticket: Ticket) -> Evidence {
         let Some(share) = self.ledger.decodes.get(&ticket) else { return Evidence::default() };
-        let rank = self.decodes.get(share.rank);
-        let evidence = rank.map(|rank| rank.load.evidence(share.stage, self.options.decode));
-        let mut evidence = evidence.unwrap_or_default();
-        // The gauges do not say which legs wait, but on such a pair all do.
-        let is_doubted =
-            |[prefill, decode]: [_; 2]| self.pairs.penalty(prefill, decode, false) != Some(0);
-        evidence.may_await_kv |=
-            evidence.started_by.is_none() && self.pair_of(share).is_some_and(is_doubted);
+        let Some(rank) = self.decodes.get(share.rank) else { return Evidence::default() };
+        let mut evidence = rank.load.evidence(share.stage, self.options.decode);
+        // The gauges do not say which legs wait for KV, so the record of the link must.
+        if let Some([prefill, decode]) =
+            self.pair_of(share).filter(|_| evidence.started_by.is_none())
+        {
+            if self.pairs.was_doubted_since(prefill, decode, share.sent) {
+                evidence.may_await_kv = true;
+            } else if self.pairs.has_succeeded_since(prefill, decode, share.sent) {
+                evidence.may_await_kv &= !rank.load.may_be_generating(share.stage);
+            }
+        }
         evidence
     }
 }

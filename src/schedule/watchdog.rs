@@ -161,7 +161,7 @@ impl Scheduler {
         for [prefill, decode] in &lost_pushes {
             self.pairs.suspect(prefill, decode, now);
         }
-        self.pairs.forget_old_failures(now);
+        self.pairs.tick(now);
         judge(&mut self.prefills, &prefills, |load, tokens| load.ample_time_for(tokens), now);
         let assumed = ThroughputEstimate::default();
         judge(&mut self.decodes, &decodes, |_, tokens| assumed.ample_time_for(tokens), now);

@@ -2,6 +2,8 @@
 //!
 //! One pair is spared, so every request has a healthy pair to end up on.
 
+mod outages;
+
 use std::cell::{Cell, RefCell};
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -40,6 +42,8 @@ struct Tally {
     broken: Cell<usize>,
     rejected: Cell<usize>,
     left: Cell<usize>,
+    /// Refused for having coincided with two deaths.
+    suspected: Cell<usize>,
 }
 
 fn random_fault(rng: &mut Rng, on_prefill: bool) -> Fault {
@@ -65,9 +69,14 @@ async fn client(proxy: &Proxy, mut rng: Rng, tally: &Tally) {
         json!({"prompt": prompt, "max_tokens": tokens, "stream": stream, "n": samples, "seed": 0});
     let patience =
         if rng.u8(..8) == 0 { Duration::from_micros(rng.u64(..60_000)) } else { 2 * PATIENCE };
+    // The client's own timeout is the shorter, and fails the test: that is a hang.
     let Ok(answer) = tokio::time::timeout(patience, proxy.complete(&request)).await else {
         return tally.left.update(|n| n + 1);
     };
+    let is_suspected = answer.body.contains("Two engines died");
+    if is_suspected && answer.status != 200 {
+        return tally.suspected.update(|n| n + 1);
+    }
     assert_eq!(answer.status, if too_long { 400 } else { 200 }, "{answer:?}");
     if too_long {
         return tally.rejected.update(|n| n + 1);
@@ -85,7 +94,12 @@ async fn client(proxy: &Proxy, mut rng: Rng, tally: &Tally) {
         answer.chunks().iter().any(|chunk| chunk.get("error").is_some()),
         "{answer:?}"
     );
-    if answer.aborted { &tally.broken } else { &tally.answered }.update(|n| n + 1);
+    match answer.aborted {
+        true if is_suspected => &tally.suspected,
+        true => &tally.broken,
+        false => &tally.answered,
+    }
+    .update(|n| n + 1);
 }
 
 fn footprint(pid: u32) -> String {
@@ -204,13 +218,5 @@ async fn write_fleets_keep_the_invariants() {
 async fn late_hand_offs_keep_the_invariants() {
     for (read, minor) in [(READ, 25), (READ, 31), (READ, 35), (WRITE, 30), (WRITE, 35)] {
         chaos(read, minor, Handoffs::Late, 400, minor.into()).await;
-    }
-}
-
-#[tokio::test]
-#[ignore = "takes minutes; run it with --release and --nocapture"]
-async fn soak() {
-    for read in MODES {
-        chaos(read, 35, Handoffs::InTime, 100_000, 1).await;
     }
 }

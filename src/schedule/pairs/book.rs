@@ -16,6 +16,8 @@ pub(super) struct Link {
     /// The failures since the last success, on any of its ranks.
     pub failures: u32,
     has_met: bool,
+    /// The last tick at which one of its pairs was suspect or out.
+    last_doubt: Option<Instant>,
     /// When KV last got across, in the present lives of both engines.
     pub last_success: Option<Instant>,
     /// Its checks in rotation so far, and when it was last checked for any reason.
@@ -71,6 +73,11 @@ impl PairBook {
         causes.max().filter(|cause| *cause != Cause::Unproven)
     }
 
+    pub fn was_doubted_since(&self, prefill: &RankRef, decode: &RankRef, time: Instant) -> bool {
+        let link = self.links.get(&PairId::of(prefill, decode).link());
+        link.is_some_and(|link| link.last_doubt > Some(time))
+    }
+
     pub fn has_succeeded_since(&self, prefill: &RankRef, decode: &RankRef, time: Instant) -> bool {
         let link = self.links.get(&PairId::of(prefill, decode).link());
         link.is_some_and(|link| link.last_success > Some(time))
@@ -119,8 +126,13 @@ impl PairBook {
         }
     }
 
-    /// Or a suspect that no check can judge would be avoided for good.
-    pub fn forget_old_failures(&mut self, now: Instant) {
+    pub fn tick(&mut self, now: Instant) {
+        for (id, trouble) in &self.troubles {
+            if !matches!(trouble.state, State::Failed(_) | State::Out(Cause::Unproven)) {
+                self.links.entry(id.link()).or_default().last_doubt = Some(now);
+            }
+        }
+        // Or a suspect that no check can judge would be avoided for good.
         self.troubles.retain(|_, trouble| {
             trouble.cause().is_some() || now < trouble.since + FAILURES_COUNT_FOR
         });

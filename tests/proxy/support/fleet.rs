@@ -76,8 +76,8 @@ impl Fleet {
         self.proxy.sees(engine, state).await;
     }
 
-    /// Waits until the proxy holds nothing, and checks that no engine has crashed.
-    pub async fn assert_idle(&self) {
+    /// Waits until the proxy holds nothing, and no engine runs a request.
+    pub async fn assert_drained(&self) {
         for gauge in [
             "requests_in_flight",
             "queued_requests",
@@ -89,6 +89,11 @@ impl Fleet {
         }
         eventually("no engine runs a request", async || self.engines().all(|x| x.running() == 0))
             .await;
+    }
+
+    /// The same, and no engine has crashed.
+    pub async fn assert_idle(&self) {
+        self.assert_drained().await;
         assert_eq!(self.fabric.crashes(), [""; 0]);
     }
 
