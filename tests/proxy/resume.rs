@@ -173,6 +173,24 @@ async fn a_stream_is_resumed_eight_times_and_no_more() {
 }
 
 #[tokio::test]
+async fn a_broken_stream_leaves_its_room_to_its_continuation() {
+    let args = ["--resume-streams", "--max-decode-sequences=1", "--queue-timeout-secs=0.2"];
+    let fleet = Fleet::of(1, READ, &args, |_| ()).await;
+    fleet.decodes[0].inject(Fault::CutAfter(2));
+    fleet.assert_completes(json!({"stream": true})).await;
+    fleet.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_continuation_is_never_appended_as_a_returning_turn() {
+    let fleet = Fleet::of(1, READ, RESUME, |_| ()).await;
+    let request = stream(COMPLETIONS, json!({"prompt": vec![12_345; 4000]}));
+    fleet.decodes[0].inject(Fault::CutAfter(2));
+    assert_eq!(fleet.complete(&request).await.text(), expected(&request));
+    assert_eq!(fleet.total(r#"placements_total{shape="pair""#).await, 2.0);
+}
+
+#[tokio::test]
 async fn what_would_not_stay_exact_fails_as_it_does_without_the_setting() {
     let image = json!([{"content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
     for (minor, path, more, reason) in [

@@ -37,7 +37,7 @@ impl Resumer {
 
     async fn continue_elsewhere(&mut self, cause: Cause, out: &mut Relayed) -> Result<(), Unmoved> {
         let current = self.current()?;
-        let source = current.rank().clone();
+        let source = current.rank.clone();
         let places = current.transcript.places_to_cut(&source.instance.capabilities)?;
         if cause != Cause::Drain {
             self.note_failure(&source, current.began).await?;
@@ -51,7 +51,7 @@ impl Resumer {
             } else {
                 let mut next = self.start(transcript, &source).await?;
                 if !read_first_text(&self.job, &mut next, &mut first).await {
-                    let rank = next.rank().clone();
+                    let rank = next.rank.clone();
                     let began = next.began;
                     drop(next);
                     self.note_failure(&rank, began).await?;
@@ -147,8 +147,8 @@ async fn read_first_text(job: &Job, next: &mut Followed, first: &mut Relayed) ->
 }
 
 async fn check_first_text(job: &Job, next: &mut Followed) -> Result<(), Refusal> {
-    let ids = next.transcript.first_ids(next.relay.prefilled_tokens())?.to_vec();
-    let rank = next.rank().clone();
+    let ids = next.transcript.first_ids(next.prefilled_tokens)?.to_vec();
+    let rank = next.rank.clone();
     let decoded = match ids.is_empty() {
         true => String::new(),
         false => detokenize(job, &ids, Some(&rank), None).await?,

@@ -28,19 +28,17 @@ pub enum Step {
     Ended,
 }
 
-enum State {
-    Open,
-    /// The client is first given the events that came before this error.
-    Broken(EventBatch),
-    /// The rest of the body is read, so that its connection can be used again.
-    Complete,
-}
-
 pub struct Followed {
-    pub relay: Box<Relay>,
+    /// `None` once it has broken: its continuation may need the room that it held.
+    relay: Option<Box<Relay>>,
+    pub rank: RankRef,
+    /// Prefill's count of the prompt.
+    pub prefilled_tokens: Option<u64>,
     pub transcript: Transcript,
     pub began: Instant,
-    state: State,
+    pub is_complete: bool,
+    /// Kept for the next step, so that the client first gets the events that came before it.
+    error: Option<EventBatch>,
     tick: Pin<Box<Sleep>>,
     ticks_since_output: u32,
     stall_moves_tried: u32,
@@ -59,10 +57,13 @@ pub fn is_server_error(error: &EventBatch) -> bool {
 impl Followed {
     pub fn new(job: &Job, relay: Box<Relay>, transcript: Transcript) -> Box<Self> {
         Box::new(Self {
-            relay,
+            rank: relay.rank().clone(),
+            relay: Some(relay),
+            prefilled_tokens: None,
             transcript,
             began: Instant::now(),
-            state: State::Open,
+            is_complete: false,
+            error: None,
             tick: Box::pin(tokio::time::sleep(TICK)),
             ticks_since_output: 0,
             stall_moves_tried: 0,
@@ -71,25 +72,18 @@ impl Followed {
         })
     }
 
-    pub fn rank(&self) -> &RankRef {
-        self.relay.rank()
-    }
-
-    pub fn is_complete(&self) -> bool {
-        matches!(self.state, State::Complete)
-    }
-
     pub fn step(&mut self, out: &mut Relayed) -> impl Future<Output = Step> {
         std::future::poll_fn(move |cx| self.poll_step(out, cx))
     }
 
     fn poll_step(&mut self, out: &mut Relayed, cx: &mut Context) -> Poll<Step> {
-        if self.is_complete() {
-            while ready!(self.relay.poll_confirmed(cx)).is_some() {}
+        let Some(relay) = &mut self.relay else {
+            return Poll::Ready(self.error.take().map_or(Step::Ended, Step::Broken));
+        };
+        // The rest of the body is read, so that its connection can be used again.
+        if self.is_complete {
+            while ready!(relay.poll_confirmed(cx)).is_some() {}
             return Poll::Ready(Step::Ended);
-        }
-        if let State::Broken(error) = std::mem::replace(&mut self.state, State::Open) {
-            return Poll::Ready(Step::Broken(error));
         }
         // First, or a stream that always has more would never be moved.
         if self.tick.as_mut().poll(cx).is_ready() {
@@ -97,9 +91,10 @@ impl Followed {
             self.ticks_since_output = self.ticks_since_output.saturating_add(1);
             return Poll::Ready(Step::Tick);
         }
-        let Some(batch) = ready!(self.relay.poll_confirmed(cx)) else {
+        let Some(batch) = ready!(relay.poll_confirmed(cx)) else {
             return Poll::Ready(Step::Ended);
         };
+        self.prefilled_tokens = relay.prefilled_tokens();
         self.read(batch, out);
         Poll::Ready(Step::Read)
     }
@@ -119,7 +114,7 @@ impl Followed {
                 Kind::End => {
                     self.transcript.release(out);
                     out.bytes.extend_from_slice(event.0);
-                    self.state = State::Complete;
+                    self.is_complete = true;
                     return;
                 }
             }
@@ -127,7 +122,8 @@ impl Followed {
         }
         if matches!(batch.state, StreamState::Broken(_)) {
             let bytes = batch.bytes.slice(length..);
-            self.state = State::Broken(EventBatch { bytes, outputs: 0, state: batch.state });
+            self.error = Some(EventBatch { bytes, outputs: 0, state: batch.state });
+            self.relay = None;
         }
         self.reserve_memory();
     }
@@ -142,14 +138,14 @@ impl Followed {
 
     /// A slow stream is no stalled one, so silence alone is left to `stream_idle_timeout_secs`.
     pub fn has_stalled(&self, job: &Job) -> bool {
-        self.ticks_since_output > SILENT_TICKS && job.upstream.is_lost(self.rank())
+        self.ticks_since_output > SILENT_TICKS && job.upstream.is_lost(&self.rank)
     }
 
     pub fn reason_to_move(&self, job: &Job) -> Option<Cause> {
         if self.stall_moves_tried < MOST_MOVES_TRIED && self.has_stalled(job) {
             return Some(Cause::Stall);
         }
-        let instance = &self.rank().instance;
+        let instance = &self.rank.instance;
         let fleet = &job.upstream.fleet;
         let is_wanted = self.drain_moves_tried < MOST_MOVES_TRIED
             && !self.transcript.is_finished()

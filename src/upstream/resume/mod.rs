@@ -100,7 +100,7 @@ impl Resumer {
                 return Some(self.fail(error, out));
             }
             let current = self.current.as_mut()?;
-            if current.is_complete() {
+            if current.is_complete {
                 return Some(batch(out, StreamState::Complete));
             }
             if current.transcript.is_stopped() {
