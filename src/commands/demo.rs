@@ -74,14 +74,14 @@ async fn wait_for(proxy: &Proxy, engines: usize) -> Result<(), DemoError> {
 }
 
 async fn ask(proxy: &Proxy, url: &str, request: &Value) -> Result<Value, DemoError> {
-    let config = &proxy.server.config;
+    let config = &proxy.server.config.get();
     let client = Client::new(url, config.api_key.as_ref(), None)?;
     let reply = client.send(client.request(Method::POST, "/v1/completions").json(request)).await?;
     successful(reply).await?.json().await.map_err(DemoError::UnreadableReply)
 }
 
 pub async fn run(proxy: Proxy, options: DemoOptions) -> CommandResult {
-    if proxy.server.config.settings.tls_cert.is_some() {
+    if proxy.server.config.get().settings.tls_cert.is_some() {
         return Err(DemoError::Tls.into());
     }
     let engines = start_fleet(&proxy, options.mode.eq_ignore_ascii_case("read"))?;

@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::config::{Config, Settings};
+use crate::config::{Config, LiveConfig, Settings};
 use crate::fleet::AddressRules;
 use crate::moriio::Host;
 use crate::placement::{LiveFleet, Placer};
@@ -77,21 +77,22 @@ fn assemble(config: Arc<Config>, telemetry: Telemetry, notifier: Notifier) -> Ar
         buffers: BufferBudget::new(config.settings.max_buffered_bytes.get()),
         requests: TaskTracker::new(),
         stopping: OnceLock::new(),
-        config,
+        config: LiveConfig::new(config),
     })
 }
 
 async fn start_discovery(server: &Server, zmq: &zmq::Context) -> Result<SocketAddr, StartError> {
+    let config = server.config.get();
     let discovery = Discovery {
         config: server.config.clone(),
-        rules: AddressRules::new(&server.config.settings.allow_instance),
+        rules: AddressRules::new(&config.settings.allow_instance),
         fleet: server.fleet.clone(),
         placer: server.placer.clone(),
         rejections: server.rejections.clone(),
         telemetry: server.telemetry.clone(),
     };
     let is_open = discovery.rules.is_open();
-    let (host, port) = server.config.discovery_address();
+    let (host, port) = config.discovery_address();
     let wanted = socket_address(host, port).await?;
     let bound =
         discovery.start(zmq, wanted).map_err(|error| StartError::Discovery(wanted, error))?;
@@ -111,7 +112,7 @@ fn start_prover(
 ) -> io::Result<JoinHandle<()>> {
     let placer = server.placer.clone();
     let sender =
-        Sender::start(server.config.clone(), server.fleet.clone(), placer.clone(), notifier)?;
+        Sender::start(server.config.get(), server.fleet.clone(), placer.clone(), notifier)?;
     let prover = Arc::new(Prover { placer, sender, counter });
     Ok(tokio::spawn(prover.run(move || server.stopping.get().is_some())))
 }
@@ -140,10 +141,10 @@ impl Proxy {
 
         let threads = Arc::new(Threads::start(settings.threads)?);
         let stop_accepting = CancellationToken::new();
-        let accept = |router, tls| Acceptor {
+        let accept = |routers, tls| Acceptor {
             server: server.clone(),
             threads: threads.clone(),
-            router,
+            routers,
             tls,
             stop: stop_accepting.clone(),
         };

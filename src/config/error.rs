@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::file::FileMistake;
 use super::text::TextError;
@@ -31,6 +32,12 @@ pub enum ConfigError {
     UnreadableKeyFile { setting: &'static str, path: PathBuf, source: TextError },
     #[error("{setting}_file {}: {source}", path.display())]
     InvalidKeyFile { setting: &'static str, path: PathBuf, source: InvalidSecret },
+    #[error("tenant {name}: {source}")]
+    InvalidTenant { name: Arc<str>, source: Box<ConfigError> },
+    #[error("it needs a key or a key_file")]
+    NoTenantKey,
+    #[error("tenant {0} has the same key as another tenant, api_key or admin_key")]
+    SharedKey(Arc<str>),
     #[error("OPENAI_API_KEY: {0}")]
     InvalidOpenAiKey(#[source] InvalidSecret),
 }

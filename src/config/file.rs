@@ -11,6 +11,7 @@ use clap::{Arg, ArgAction, Command};
 use toml::{Spanned, Value};
 
 use super::sources::Layer;
+use super::tenant::{MOST_TENANTS, TenantSettings};
 use super::text::{self, TextError};
 use super::{ConfigError, Settings};
 use crate::fleet::InstanceSettings;
@@ -24,12 +25,15 @@ const MISSPELLING_SIMILARITY: f64 = 0.85;
 pub struct ConfigFile {
     pub values: Layer,
     pub instances: Vec<InstanceSettings>,
+    pub tenants: Vec<TenantSettings>,
 }
 
 #[derive(serde::Deserialize)]
 struct Tables {
     #[serde(default)]
     instance: Vec<Spanned<InstanceSettings>>,
+    #[serde(default)]
+    tenant: Vec<Spanned<TenantSettings>>,
 }
 
 /// What is wrong in a file, and where.
@@ -64,6 +68,12 @@ enum Problem {
     NotAChoice(Vec<String>),
     #[error("a second [[instance]] for {0}")]
     RepeatedInstance(HttpAddress),
+    #[error("a second [[tenant]] named {0}")]
+    RepeatedTenant(String),
+    #[error("a [[tenant]] needs either `key` or `key_file`")]
+    TenantKeys,
+    #[error("more than {MOST_TENANTS} tenants")]
+    TooManyTenants,
 }
 
 impl FileMistake {
@@ -160,8 +170,11 @@ impl ConfigFile {
 
     fn parse(text: &str) -> Result<Self, FileMistake> {
         let values = parse_values(text)?;
-        let instances = parse_instances(text)?;
-        Ok(Self { values, instances })
+        let tables: Tables =
+            toml::from_str(text).map_err(|error| FileMistake::from_toml(text, error))?;
+        let instances = check_instances(text, tables.instance)?;
+        let tenants = check_tenants(text, tables.tenant)?;
+        Ok(Self { values, instances, tenants })
     }
 }
 
@@ -174,7 +187,7 @@ fn parse_values(text: &str) -> Result<Layer, FileMistake> {
     for (key, value) in &entries {
         let setting = settings.get_arguments().find(|setting| setting.get_id() == key.get_ref());
         let values = match (key.get_ref().as_str(), setting) {
-            ("instance", _) => continue,
+            ("instance" | "tenant", _) => continue,
             ("config_version", _) if value.as_integer() == Some(FORMAT_VERSION) => continue,
             ("config_version", _) => Err(Problem::OtherVersion),
             (_, Some(setting)) => flag_values(value, setting, &mut checker),
@@ -189,11 +202,34 @@ fn parse_values(text: &str) -> Result<Layer, FileMistake> {
     Ok(layer)
 }
 
-fn parse_instances(text: &str) -> Result<Vec<InstanceSettings>, FileMistake> {
-    let tables: Tables =
-        toml::from_str(text).map_err(|error| FileMistake::from_toml(text, error))?;
+fn check_tenants(
+    text: &str,
+    tables: Vec<Spanned<TenantSettings>>,
+) -> Result<Vec<TenantSettings>, FileMistake> {
+    let mut tenants: Vec<TenantSettings> = Vec::new();
+    for table in tables {
+        let TenantSettings { name, key, key_file, .. } = table.get_ref();
+        let problem = if tenants.len() == MOST_TENANTS {
+            Problem::TooManyTenants
+        } else if tenants.iter().any(|earlier| earlier.name == *name) {
+            Problem::RepeatedTenant(name.to_string())
+        } else if key.is_some() == key_file.is_some() {
+            Problem::TenantKeys
+        } else {
+            tenants.push(table.into_inner());
+            continue;
+        };
+        return Err(FileMistake::at(text, table.span(), problem));
+    }
+    Ok(tenants)
+}
+
+fn check_instances(
+    text: &str,
+    tables: Vec<Spanned<InstanceSettings>>,
+) -> Result<Vec<InstanceSettings>, FileMistake> {
     let mut instances: Vec<InstanceSettings> = Vec::new();
-    for table in tables.instance {
+    for table in tables {
         let address = &table.get_ref().address;
         if instances.iter().any(|earlier| earlier.address == *address) {
             let problem = Problem::RepeatedInstance(address.clone());

@@ -5,22 +5,28 @@
 
 mod error;
 mod file;
+mod live;
 mod notes;
 mod router;
 mod settings;
 mod show;
 mod sources;
+mod tenant;
 mod text;
 mod values;
 mod variables;
 
+use std::sync::Arc;
+
 use http::HeaderValue;
 
 pub use error::ConfigError;
+pub use live::LiveConfig;
 pub use router::{RouterError, RouterLine};
 use settings::WriteOrder;
 pub use settings::{LogFormat, Settings};
 pub use sources::ConfigSources;
+pub use tenant::{MOST_TENANTS, Tenant};
 pub use values::Secret;
 pub use variables::{refuse_empty_security_variables, with_variables};
 
@@ -36,6 +42,7 @@ const VLLM_ROUTER_PORT: u16 = 30000;
 pub struct Config {
     pub settings: Settings,
     pub instances: Vec<InstanceSettings>,
+    pub tenants: Vec<Arc<Tenant>>,
     pub api_key: Option<Secret>,
     pub admin_key: Option<Secret>,
     /// Replaces the client's `Authorization` on the way to an engine.
@@ -48,6 +55,7 @@ impl Config {
     pub fn new(
         settings: Settings,
         instances: Vec<InstanceSettings>,
+        tenants: Vec<tenant::TenantSettings>,
         openai_key: Option<String>,
         router_line: RouterLine,
     ) -> Result<Self, ConfigError> {
@@ -71,7 +79,20 @@ impl Config {
             key => key,
         };
         let engine_authorization = engine_key.as_ref().and_then(Secret::bearer);
-        Ok(Self { settings, instances, api_key, admin_key, engine_authorization, router_line })
+        let tenants = Tenant::read_all(tenants, [&api_key, &admin_key])?;
+        Ok(Self {
+            settings,
+            instances,
+            tenants,
+            api_key,
+            admin_key,
+            engine_authorization,
+            router_line,
+        })
+    }
+
+    pub fn requires_key(&self) -> bool {
+        self.api_key.is_some() || !self.tenants.is_empty()
     }
 
     pub fn port(&self) -> u16 {

@@ -3,6 +3,7 @@
 use clap::{Arg, ArgAction, ArgMatches};
 use toml::Value;
 
+use super::tenant::TenantSettings;
 use super::{Config, Settings};
 
 fn typed(text: &str) -> Value {
@@ -50,5 +51,19 @@ pub fn as_toml(config: &Config, matches: &ArgMatches) -> String {
         text += &format!("\n[[instance]]\naddress = \"{}\"\nhosts = {hosts}\n", instance.address);
         text.extend(instance.usable_dp_ranks.map(|ranks| format!("usable_dp_ranks = {ranks}\n")));
     }
+    text.extend(config.tenants.iter().map(|tenant| tenant_table(&tenant.settings)));
     text
+}
+
+fn tenant_table(tenant: &TenantSettings) -> String {
+    let TenantSettings { name, key_file, priority, weight, max_concurrent_requests, .. } = tenant;
+    let key = match key_file {
+        Some(path) => format!("key_file = {}", Value::from(&*path.to_string_lossy())),
+        None => "# key is set".into(),
+    };
+    let limit = max_concurrent_requests.map(|most| format!("max_concurrent_requests = {most}\n"));
+    format!(
+        "\n[[tenant]]\nname = \"{name}\"\n{key}\npriority = {priority}\nweight = {weight}\n{}",
+        limit.unwrap_or_default()
+    )
 }

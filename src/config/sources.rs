@@ -79,6 +79,7 @@ impl ConfigSources {
         let config = Config::new(
             settings,
             file.instances,
+            file.tenants,
             self.openai_key.clone(),
             self.router_line.clone(),
         )?;

@@ -44,6 +44,7 @@ mod route;
 mod scheduler;
 mod sizes;
 mod slab;
+mod standing;
 #[cfg(test)]
 mod tests;
 mod throughput;
@@ -59,4 +60,5 @@ pub use policy::Policy;
 pub use ranks::RankLoad;
 pub use reason::Reason;
 pub use scheduler::Scheduler;
+pub use standing::TenantId;
 pub use watchdog::Loss;

@@ -63,10 +63,10 @@ pub async fn drain(
     Path(address): Path<String>,
     request: Parts,
 ) -> Result<Json<WorkerStatus>, ApiError> {
-    auth::require_admin(&server.config, &request)?;
+    auth::require_admin(&server.config.get(), &request)?;
     let has = |flag| request.uri.query().unwrap_or_default().split('&').any(|x| x == flag);
     let drain = Drain { force: has("force=true"), moves_streams: has("now=true") };
-    if drain.moves_streams && !server.config.settings.resume_streams {
+    if drain.moves_streams && !server.config.get().settings.resume_streams {
         return Err(ApiError::new(
             StatusCode::CONFLICT,
             "Streams can be moved only if the proxy runs with --resume-streams.",
@@ -80,7 +80,7 @@ pub async fn resume(
     Path(address): Path<String>,
     request: Parts,
 ) -> Result<Json<WorkerStatus>, ApiError> {
-    auth::require_admin(&server.config, &request)?;
+    auth::require_admin(&server.config.get(), &request)?;
     set_draining(&server, &address, None)
 }
 
@@ -109,7 +109,7 @@ fn pinned_rank(fleet: &LiveFleet, place: Option<&str>, role: Role) -> Result<Ran
 /// The whole fleet, unless the request is pinned.
 pub fn target(server: &Server, request: &Parts) -> Result<Target, ApiError> {
     let Some(pin) = request.headers.get(PIN_HEADER) else { return Ok(Target::Fleet) };
-    auth::require_admin(&server.config, request)?;
+    auth::require_admin(&server.config.get(), request)?;
     let mut words = pin.to_str().unwrap_or_default().split(' ');
     let prefill = pinned_rank(&server.fleet, words.next(), Role::Prefill)?;
     let decode = pinned_rank(&server.fleet, words.next(), Role::Decode)?;

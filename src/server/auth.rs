@@ -11,30 +11,45 @@ use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 
 use super::{body, respond};
-use crate::config::{Config, Secret};
+use crate::config::{Config, LiveConfig, Secret, Tenant};
 use crate::error::ApiError;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Caller(pub IpAddr);
 
+/// Whose a request is, and the settings that it was let in under.
+#[derive(Debug, Clone)]
+pub struct Client {
+    pub config: Arc<Config>,
+    pub tenant: Option<Arc<Tenant>>,
+}
+
 /// As a bearer token, or in the header that Anthropic's clients use.
 pub fn presents(headers: &HeaderMap, key: &Option<Secret>) -> bool {
+    key.as_ref().is_some_and(|key| presents_key(headers, key))
+}
+
+fn presents_key(headers: &HeaderMap, key: &Secret) -> bool {
     let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
     let bearer = bearer
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
         .map(|(_, token)| token);
     let mut presented =
         bearer.into_iter().chain(headers.get("x-api-key").map(|value| value.as_bytes()));
-    key.as_ref().is_some_and(|key| presented.any(|token| key.matches(token.trim_ascii())))
+    presented.any(|token| key.matches(token.trim_ascii()))
 }
 
 pub async fn require_api_key(
-    State(config): State<Arc<Config>>,
-    request: Request,
+    State(config): State<LiveConfig>,
+    mut request: Request,
     next: Next,
 ) -> Response {
+    let config = config.get();
     let headers = request.headers();
-    if presents(headers, &config.api_key) || presents(headers, &config.admin_key) {
+    let tenant = config.tenants.iter().find(|tenant| presents_key(headers, &tenant.key)).cloned();
+    let has_key = presents(headers, &config.api_key) || presents(headers, &config.admin_key);
+    if tenant.is_some() || has_key || !config.requires_key() {
+        request.extensions_mut().insert(Client { config, tenant });
         return next.run(request).await;
     }
     let dialect = respond::dialect_of(request.uri().path());

@@ -18,7 +18,7 @@ pub async fn report(
     Path(name): Path<String>,
     request: Parts,
 ) -> Result<StatusCode, ApiError> {
-    auth::require_admin(&server.config, &request)?;
+    auth::require_admin(&server.config.get(), &request)?;
     let finding = FINDINGS.into_iter().find(|finding| finding_name(*finding) == name);
     let finding = finding.ok_or_else(|| {
         let names = FINDINGS.map(finding_name).join(", ");

@@ -30,7 +30,7 @@ pub async fn generate(server: Arc<Server>, route: Route, request: HttpRequest) -
     let trace = observation.trace.clone();
     let pinned = request.headers().contains_key(PIN_HEADER);
     let deadline =
-        server.config.settings.request_timeout_secs.map(|limit| Instant::now() + limit.0);
+        server.config.get().settings.request_timeout_secs.map(|limit| Instant::now() + limit.0);
     let result = match prepare(server, route, request, trace.clone()).await {
         Ok(job) => match KeepAlive::of(&job) {
             Some(keep_alive) => Box::pin(keep_alive.around(Box::pin(serve(job, deadline)))).await,
@@ -55,7 +55,7 @@ pub fn admit(server: &Server) -> Result<(), ApiError> {
     if !shutdown::takes_new_requests(server) {
         return Err(ApiError::unavailable("The proxy is stopping. Retry on another replica."));
     }
-    match server.requests.len() <= server.config.settings.max_concurrent_requests.get() {
+    match server.requests.len() <= server.config.get().settings.max_concurrent_requests.get() {
         true => Ok(()),
         false => Err(ApiError::overloaded(
             "Too many requests are in flight. Retry later, or raise max_concurrent_requests.",
@@ -83,7 +83,7 @@ async fn prepare(
         return Err(error);
     }
     let (head, body) = request.into_parts();
-    let config = server.config.clone();
+    let config = server.config.get();
     let (body, _buffer) = body::read(&config.settings, &server.buffers, body).await?;
     let mut target = admin::target(&server, &head)?;
     server.upstream.check_quarantine(&body)?;

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use futures_util::TryFutureExt;
 use http::HeaderValue;
 use http::header::CONNECTION;
@@ -21,6 +20,7 @@ use tower_service::Service;
 
 use super::Server;
 use super::auth::Caller;
+use super::routes::Routers;
 use super::threads::Threads;
 use crate::config::Settings;
 
@@ -47,7 +47,7 @@ pub fn bind(address: SocketAddr, settings: &Settings) -> io::Result<(TcpListener
 pub struct Acceptor {
     pub server: Arc<Server>,
     pub threads: Arc<Threads>,
-    pub router: Router,
+    pub routers: Routers,
     pub tls: Option<TlsAcceptor>,
     pub stop: CancellationToken,
 }
@@ -92,7 +92,7 @@ impl Acceptor {
         // Boxed, so that plain connections do not pay for its size.
         let secure = Box::pin(async {
             let handshake = tokio::time::timeout(
-                self.server.config.settings.client_timeout_secs.0,
+                self.server.config.get().settings.client_timeout_secs.0,
                 tls.accept(stream),
             );
             if let Ok(Ok(stream)) = handshake.await {
@@ -115,7 +115,8 @@ impl Acceptor {
         let service = hyper::service::service_fn(move |mut request: http::Request<_>| {
             request.extensions_mut().insert(caller);
             let server = this.server.clone();
-            let response = this.router.clone().call(request).map_ok(move |mut response| {
+            let mut router = this.routers.for_config(&server.config.get());
+            let response = router.call(request).map_ok(move |mut response| {
                 if server.stopping.get().is_some() {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
@@ -125,7 +126,7 @@ impl Acceptor {
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
-            .header_read_timeout(self.server.config.settings.client_timeout_secs.0)
+            .header_read_timeout(self.server.config.get().settings.client_timeout_secs.0)
             .serve_connection(TokioIo::new(stream), service);
         // Port probes and clients that leave are routine.
         futures_util::FutureExt::map(watcher.watch(connection), drop)

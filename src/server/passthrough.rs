@@ -43,7 +43,7 @@ async fn observed(
 ) -> Response {
     let observation = server.observe(route, request.headers());
     let (head, body) = request.into_parts();
-    let result = match body::read(&server.config.settings, &server.buffers, body)
+    let result = match body::read(&server.config.get().settings, &server.buffers, body)
         .await
         .and_then(|read| generate::admit(server).map(|()| read))
     {
@@ -51,7 +51,7 @@ async fn observed(
             // Only the path of a request that came with a whole URL.
             let uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
             let method = head.method.clone();
-            let headers = headers::for_engines(&server.config, &head.headers);
+            let headers = headers::for_engines(&server.config.get(), &head.headers);
             let call =
                 Call { method, uri, headers, body, ids: Default::default(), timeout: QUICK_CALL };
             serve(Received { head, call, _buffer }).await
@@ -63,7 +63,7 @@ async fn observed(
 
 /// The serving instances that have `model`, in random order, after a short wait for one.
 async fn candidates(server: &Server, model: Option<&str>) -> Result<Vec<Arc<Instance>>, ApiError> {
-    let deadline = Instant::now() + server.config.settings.pair_wait_secs.0;
+    let deadline = Instant::now() + server.config.get().settings.pair_wait_secs.0;
     let is_unknown =
         |model: &str| server.fleet.read(|fleet| fleet.alternatives_to(model).is_some());
     if model.is_some_and(is_unknown) {
@@ -96,7 +96,7 @@ fn instances(server: &Server, wanted: impl Fn(&Member) -> bool) -> Vec<Arc<Insta
 async fn first_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request: &Call) -> Served {
     let mut result = Err(ApiError::unavailable("No instance is serving.").into());
     for instance in instances.iter().take(MOST_TRIES) {
-        result = server.upstream.call(instance, request, &server.config.settings).await;
+        result = server.upstream.call(instance, request, &server.config.get().settings).await;
         match &result {
             Err(Failure::Engine(reply)) if reply.status.is_client_error() => break,
             Err(_) => {}
@@ -121,10 +121,9 @@ fn healthy_instances(server: &Server) -> Vec<Arc<Instance>> {
 
 async fn worst_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request: Call) -> Served {
     let request = Call { timeout: SLOW_CALL, ..request };
+    let config = server.config.get();
     let results = join_all(
-        instances
-            .iter()
-            .map(|instance| server.upstream.call(instance, &request, &server.config.settings)),
+        instances.iter().map(|instance| server.upstream.call(instance, &request, &config.settings)),
     )
     .await;
     // One failure is the answer. So is one engine that says it could not do it.
@@ -140,7 +139,7 @@ async fn worst_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request
 
 pub async fn to_all(server: Arc<Server>, route: &'static str, request: Request) -> Response {
     observed(&server, route, request, async |Received { head, call, _buffer }| {
-        auth::require_admin(&server.config, &head)?;
+        auth::require_admin(&server.config.get(), &head)?;
         let answer = worst_answer(&server, &healthy_instances(&server), call).await;
         if route == "/reset_prefix_cache" {
             server.placer.apply(Event::PrefixesReset);
@@ -157,7 +156,7 @@ pub async fn change_adapter(
     request: Request,
 ) -> Response {
     observed(&server, route, request, async |Received { head, call, _buffer }| {
-        auth::require_admin(&server.config, &head)?;
+        auth::require_admin(&server.config.get(), &head)?;
         server.fleet.refresh_models().await;
         let instances = adapters::targets(healthy_instances(&server), route, &call.body)?;
         let answer = worst_answer(&server, &instances, call).await;
@@ -223,7 +222,7 @@ pub async fn stored_response(
             let uri = format!("/v1/responses/{}{action}{query}", stored.name()).parse();
             let uri = uri.map_err(|_| ApiError::bad_request("The query is not valid."))?;
             let call = Call { uri, ids: stored.ids, ..request };
-            server.upstream.call(&stored.instance, &call, &server.config.settings).await
+            server.upstream.call(&stored.instance, &call, &server.config.get().settings).await
         },
     )
     .await

@@ -14,6 +14,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use super::Server;
 use super::metrics::render_metrics;
 use super::{Status, adapters, admin, auth, body, findings, generate, passthrough};
+use crate::config::Config;
 use crate::error::ApiError;
 use crate::openai::Route;
 
@@ -33,7 +34,23 @@ const POSTS_TO_ONE: [&str; 9] = [
     "/v1/responses/render",
 ];
 
-pub fn all(server: &Arc<Server>) -> Router {
+/// Checking keys costs each request a layer, so a proxy that has none does without it.
+pub struct Routers {
+    open: Router,
+    keyed: Router,
+}
+
+impl Routers {
+    pub fn for_config(&self, config: &Config) -> Router {
+        if config.requires_key() { self.keyed.clone() } else { self.open.clone() }
+    }
+}
+
+pub fn all(server: &Arc<Server>) -> Routers {
+    Routers { open: router(server, false), keyed: router(server, true) }
+}
+
+fn router(server: &Arc<Server>, requires_key: bool) -> Router {
     let mut guarded = Router::new()
         .route("/v1/models", get(passthrough::models))
         .route("/v1/responses/{id}", get(passthrough::stored_response))
@@ -70,7 +87,7 @@ pub fn all(server: &Arc<Server>) -> Router {
         guarded = guarded.route(path, post(handler));
     }
     let mut guarded = guarded.fallback(not_found).method_not_allowed_fallback(wrong_method);
-    if server.config.api_key.is_some() {
+    if requires_key {
         guarded = guarded
             .layer(middleware::from_fn_with_state(server.config.clone(), auth::require_api_key));
     }
@@ -92,13 +109,15 @@ pub fn all(server: &Arc<Server>) -> Router {
     router.with_state(server.clone())
 }
 
-pub fn metrics_only(server: &Arc<Server>) -> Router {
-    Router::new().route("/metrics", get(metrics)).fallback(not_found).with_state(server.clone())
+pub fn metrics_only(server: &Arc<Server>) -> Routers {
+    let router = Router::new().route("/metrics", get(metrics)).fallback(not_found);
+    let open = router.with_state(server.clone());
+    Routers { keyed: open.clone(), open }
 }
 
 fn cors(server: &Server) -> Option<CorsLayer> {
-    let origins =
-        Some(&server.config.settings.cors_origin).filter(|origins| !origins.is_empty())?;
+    let config = server.config.get();
+    let origins = Some(&config.settings.cors_origin).filter(|origins| !origins.is_empty())?;
     let any = origins.iter().any(|origin| origin == "*");
     let layer = CorsLayer::new()
         .allow_origin(if any { AllowOrigin::any() } else { AllowOrigin::list(origins.clone()) })

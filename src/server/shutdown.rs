@@ -34,14 +34,14 @@ impl Signals {
 
 pub fn takes_new_requests(server: &Server) -> bool {
     server.stopping.get().is_none_or(|since| {
-        since.elapsed() < server.config.settings.shutdown_delay_secs.0 + LATE_ARRIVALS
+        since.elapsed() < server.config.get().settings.shutdown_delay_secs.0 + LATE_ARRIVALS
     })
 }
 
 pub async fn drain(server: &Server, stop_accepting: CancellationToken, acceptor: JoinHandle<()>) {
     server.stopping.get_or_init(Instant::now);
     tracing::info!("stopping, with {} requests to finish", server.requests.len());
-    sleep(server.config.settings.shutdown_delay_secs.0).await;
+    sleep(server.config.get().settings.shutdown_delay_secs.0).await;
     server.requests.close();
     let finished = async {
         // The port stays open until then, so that `/ready` can say 503.
@@ -52,7 +52,7 @@ pub async fn drain(server: &Server, stop_accepting: CancellationToken, acceptor:
         server.requests.wait().await;
         server.upstream.finish().await;
     };
-    if timeout(server.config.settings.shutdown_timeout_secs.0, finished).await.is_err() {
+    if timeout(server.config.get().settings.shutdown_timeout_secs.0, finished).await.is_err() {
         tracing::warn!("shutdown_timeout_secs is over: cutting {} requests", server.requests.len());
     }
 }

@@ -7,14 +7,14 @@ use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use crate::config::Config;
+use crate::config::LiveConfig;
 use crate::placement::{LiveFleet, Placer};
 use crate::sources::Rejections;
 use crate::telemetry::{Observation, Telemetry};
 use crate::upstream::{BufferBudget, Upstream};
 
 pub struct Server {
-    pub config: Arc<Config>,
+    pub config: LiveConfig,
     pub upstream: Arc<Upstream>,
     pub fleet: Arc<LiveFleet>,
     pub placer: Arc<Placer>,
@@ -35,7 +35,7 @@ impl Server {
 
     /// Counts a request as in flight, until the observation is dropped.
     pub(super) fn observe(&self, route: &'static str, headers: &HeaderMap) -> Observation {
-        let access_log = self.config.settings.access_log;
+        let access_log = self.config.get().settings.access_log;
         Observation::begin(&self.telemetry, route, headers, access_log, self.requests.token())
     }
 }

@@ -89,7 +89,7 @@ impl Intake {
         payload: &[u8],
     ) -> Result<Option<Registration>, Refusal> {
         senders.into_iter().try_for_each(|sender| self.check_sender(sender))?;
-        let most = self.discovery.config.settings.max_ping_bytes;
+        let most = self.discovery.config.get().settings.max_ping_bytes;
         if payload.len() > most as usize {
             return Err(Refusal::TooLarge(most));
         }
@@ -142,7 +142,7 @@ impl Intake {
 
     fn register(&mut self, Resolved { ping, sender, addresses }: Resolved) {
         let discovery = &self.discovery;
-        let most = discovery.config.settings.max_instances.get();
+        let most = discovery.config.get().settings.max_instances.get();
         let addresses = match addresses.map(|all| all.into_iter().next()) {
             Ok(Some(first)) => first,
             Ok(None) => return,
@@ -153,8 +153,9 @@ impl Intake {
         }
         self.registrations += 1;
         let id = InstanceId(self.registrations);
-        let settings = discovery.config.instance(&ping.http);
-        let assumed = discovery.config.settings.engine_version;
+        let config = discovery.config.get();
+        let settings = config.instance(&ping.http);
+        let assumed = config.settings.engine_version;
         let instance =
             Arc::new(Instance::new(id, ping, settings, addresses, Profile::default(), assumed));
         discovery.fleet.register(&instance);

@@ -18,14 +18,14 @@ use parking_lot::Mutex;
 pub use rejections::Rejections;
 pub use resolve::lookup;
 
-use crate::config::Config;
+use crate::config::LiveConfig;
 use crate::fleet::AddressRules;
 use crate::placement::{LiveFleet, Placer};
 use crate::telemetry::Telemetry;
 
 /// What discovery goes by, and where it puts what it learns.
 pub struct Discovery {
-    pub config: Arc<Config>,
+    pub config: LiveConfig,
     pub rules: AddressRules,
     pub fleet: Arc<LiveFleet>,
     pub placer: Arc<Placer>,
@@ -37,8 +37,9 @@ impl Discovery {
     /// Binds the discovery port and returns its address. The tasks run on the current runtime.
     pub fn start(self, zmq: &zmq::Context, address: SocketAddr) -> io::Result<SocketAddr> {
         let (bound, messages) = socket::listen(zmq, address, &self.rules)?;
-        let prober = probe::Prober::new(&self.config)?;
-        let replicas = replicas::Replicas::start(&self.config.settings.peer, &self.rules, zmq);
+        let prober = probe::Prober::new(&self.config.get())?;
+        let replicas =
+            replicas::Replicas::start(&self.config.get().settings.peer, &self.rules, zmq);
         tokio::spawn(intake::Intake::new(Arc::new(self), prober, replicas).run(messages));
         Ok(bound)
     }

@@ -50,7 +50,7 @@ impl Monitor {
                 .read_member(&self.instance, |x| (x.health, x.silent_for(Instant::now())));
             let Some((health, silence)) = state else { return };
             if health != Health::Healthy
-                && silence > self.discovery.config.settings.forget_after_secs.0
+                && silence > self.discovery.config.get().settings.forget_after_secs.0
             {
                 tracing::warn!(
                     "forgetting {}: no ping or healthy probe for {silence:.0?}",
@@ -114,7 +114,7 @@ impl Monitor {
 
     /// Reports are the only sign of life of an unstreamed request, so they must outpace its deadline.
     fn progress_is_old(&self, now: Instant) -> bool {
-        let deadline = self.discovery.config.settings.first_token_timeout_secs.0;
+        let deadline = self.discovery.config.get().settings.first_token_timeout_secs.0;
         self.last_report.is_none_or(|(then, _)| now - then > deadline / 4)
     }
 
@@ -155,8 +155,9 @@ impl Monitor {
         let old = &self.instance;
         if profile != old.profile || addresses != old.addresses {
             let ping = old.registration.clone();
-            let assumed = self.discovery.config.settings.engine_version;
-            let settings = self.discovery.config.instance(&ping.http);
+            let config = self.discovery.config.get();
+            let assumed = config.settings.engine_version;
+            let settings = config.instance(&ping.http);
             self.instance =
                 Arc::new(Instance::new(old.id, ping, settings, addresses, profile, assumed));
         }

@@ -54,8 +54,8 @@ pub async fn resolve(
     for host in &ping.node_hosts {
         vet(discovery, "node_hosts", host, false).await?;
     }
-    let configured =
-        discovery.config.instance(&ping.http).map_or(&[][..], |settings| &settings.hosts);
+    let config = discovery.config.get();
+    let configured = config.instance(&ping.http).map_or(&[][..], |settings| &settings.hosts);
     let mut nodes = Vec::new();
     for host in Topology::new(ping, configured).hosts() {
         nodes.push(vet(discovery, "its list of hosts", host, false).await?.first().copied());
