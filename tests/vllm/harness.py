@@ -79,6 +79,7 @@ class Server:
         return self.post("/v1/chat/completions", **{"temperature": 0, "max_tokens": 6} | body)
 
     def metric(self, name):
+        """The sum of a metric's series. The name may end in the labels of one."""
         found = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.get("/metrics").text, re.MULTILINE)
         assert found, f"no {name}"
         return sum(map(float, found))
