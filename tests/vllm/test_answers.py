@@ -150,6 +150,11 @@ def test_verify_passes_and_then_sees_lost_kv(fleet):
         broken = fleet.cli("verify")
     finally:
         (fleet.state / "drop").unlink()
+        is_ready = fleet.get("/ready").ok
+        mended = fleet.cli("verify", "--long-prompt-tokens=0")
     print(sound.stdout, broken.stdout)
+    # With no reference, a missed answer takes no pair out.
+    assert is_ready != fleet.prefill_serves_alone
+    assert mended.returncode == 0 and fleet.get("/ready").ok, mended.stdout + mended.stderr
     assert broken.returncode == 1 and " 0 sound" in broken.stdout
     assert f"BROKEN prefill 127.0.0.1:{fleet.prefills[0].port}/0" in broken.stdout

@@ -119,6 +119,23 @@ def first_of(fleet, role):
     return {"prefill": fleet.prefills, "decode": fleet.decodes}[role][0]
 
 
+@pytest.mark.quick
+@pytest.mark.destructive
+@pytest.mark.only.with_args(lambda _minor, mode: mode == "write")
+def test_nothing_is_pushed_to_a_restarted_decode(fleet, plain):
+    """One push would kill the prefill. This uses the shared fleet, to spare starting another."""
+    [decode] = fleet.decodes
+    assert fleet.cli("verify", SHORT).returncode == 0
+    decode.restart(new_handshake_port=False)
+    wait_until(fleet, decode, "serving")
+    assert broken_pairs(fleet) == pairs_of(fleet, decode, "restart")
+    assert fleet.get("/ready").status_code == 503
+    assert "was not tried" in fleet.cli("verify").stdout
+    decode.restart(new_handshake_port=True)
+    wait_until(fleet, decode, "serving")
+    fleet.assert_unharmed(plain)
+
+
 def test_a_restart_that_leaves_stale_handshakes_fails_no_request(start_proxy):
     fleet = start_proxy()
     engine = first_of(fleet, REMEMBERED[fleet.mode])
