@@ -26,7 +26,7 @@ pub use router::{RouterError, RouterLine};
 use settings::WriteOrder;
 pub use settings::{LogFormat, Settings};
 pub use sources::ConfigSources;
-pub use tenant::{MOST_TENANTS, Tenant};
+pub use tenant::Tenant;
 pub use values::Secret;
 pub use variables::{refuse_empty_security_variables, with_variables};
 

@@ -22,6 +22,7 @@ const LOOK_FOR_STALLS_EVERY: Duration = Duration::from_millis(250);
 
 struct Locked {
     scheduler: Scheduler,
+    /// Dropping one tells its request that it has lost its place.
     waiters: HashMap<Ticket, oneshot::Sender<Placement>>,
     streams: HashMap<Ticket, ReadWatch>,
 }
@@ -57,6 +58,10 @@ impl Locked {
             self.scheduler.apply(Event::Request(ticket, Progress::Unread), now);
         }
     }
+}
+
+pub(super) fn queue_is_full() -> ApiError {
+    ApiError::overloaded("The queue is full. Retry later, or raise max_queued_requests.")
 }
 
 pub enum Submission {
@@ -105,20 +110,23 @@ impl Placer {
     }
 
     pub fn submit(self: &Arc<Self>, demand: &Demand) -> Result<Submission, ApiError> {
-        self.change(|locked, now| match locked.scheduler.submit(demand, now) {
-            Submitted::Placed(placement) => Ok(Submission::Placed(placement)),
-            Submitted::Queued(ticket) => {
-                let (sender, receiver) = oneshot::channel();
-                locked.waiters.insert(ticket, sender);
-                self.queued.notify_one();
-                Ok(Submission::Waiting(Waiting::new(self.clone(), ticket, receiver)))
-            }
-            Submitted::QueueFull => Err(ApiError::overloaded(
-                "The queue is full. Retry later, or raise max_queued_requests.",
-            )),
-            Submitted::PinGone => {
-                Err(ApiError::unavailable("A pinned instance has left the fleet."))
-            }
+        self.change(|locked, now| {
+            let ticket = match locked.scheduler.submit(demand, now) {
+                Submitted::Placed(placement) => return Ok(Submission::Placed(placement)),
+                Submitted::Queued(ticket) => ticket,
+                Submitted::QueuedInPlaceOf(ticket, refused) => {
+                    locked.waiters.remove(&refused);
+                    ticket
+                }
+                Submitted::QueueFull => return Err(queue_is_full()),
+                Submitted::PinGone => {
+                    return Err(ApiError::unavailable("A pinned instance has left the fleet."));
+                }
+            };
+            let (sender, receiver) = oneshot::channel();
+            locked.waiters.insert(ticket, sender);
+            self.queued.notify_one();
+            Ok(Submission::Waiting(Waiting::new(self.clone(), ticket, receiver)))
         })
     }
 

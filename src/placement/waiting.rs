@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use http::StatusCode;
 use tokio::sync::oneshot;
+use tokio::sync::oneshot::error::TryRecvError;
 
+use super::placer::queue_is_full;
 use super::{LiveFleet, Placer};
 use crate::error::ApiError;
 use crate::request::Unplaced;
@@ -68,9 +70,13 @@ impl Waiting {
             }
         }
         loop {
-            if let Some(placement) = placed.or_else(|| self.placed.try_recv().ok()) {
-                self.taken = true;
-                return Ok(placement);
+            match placed.map_or_else(|| self.placed.try_recv(), Ok) {
+                Ok(placement) => {
+                    self.taken = true;
+                    return Ok(placement);
+                }
+                Err(TryRecvError::Closed) => return Err(Unplaced::Refused(queue_is_full())),
+                Err(TryRecvError::Empty) => {}
             }
             self.check_prospects(fleet, demand, patience)?;
             placed = self.wait_a_while().await;

@@ -77,8 +77,14 @@ impl Sender {
         let request = Request::parse(ROUTE, body.clone(), LIMITS)?;
         let key = self.config.engine_authorization.clone();
         let uncounted = TaskTracker::new().token();
-        let observation =
-            Observation::begin(&self.telemetry, ROUTE.path(), &HeaderMap::new(), false, uncounted);
+        let observation = Observation::begin(
+            &self.telemetry,
+            ROUTE.path(),
+            &HeaderMap::new(),
+            false,
+            None,
+            uncounted,
+        );
         Ok(Job {
             upstream: self.upstream.clone(),
             config: self.config.clone(),

@@ -11,8 +11,8 @@ use crate::fleet::Instance;
 use crate::fleet::InstanceId;
 use crate::moriio::{Host, Nonce, Role};
 use crate::openai::{Request, Sequence};
-use crate::schedule::Loss;
 use crate::schedule::{Demand, Evidence, Progress, Ticket};
+use crate::schedule::{Loss, Standing};
 
 /// The settings that a sequence lives by. They are copied, so they cannot change midway.
 #[derive(Debug, Clone, Copy)]
@@ -28,6 +28,7 @@ pub struct Rules {
 pub struct Work {
     pub request: Arc<Request>,
     pub sequence: Sequence,
+    pub standing: Standing,
     pub session: Option<u64>,
     pub conversation: Option<u64>,
     pub target: Target,

@@ -122,6 +122,7 @@ pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
     let wants_pair = request.wants_decode() && !no_prefill_transfers(request.route, context);
     Ok(Demand {
         model: request.model.as_deref().map(Into::into),
+        standing: context.work.standing,
         session: session.unwrap_or(prompt.whole),
         conversation: *conversation,
         prompt,

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::affinity::Affinity;
 use super::candidates::Candidates;
 use super::fleet_view::{Choice, Chosen, Claim, FleetView};
-use super::queue::{QueueId, QueueKey, Waiter};
+use super::queue::{Lane, ModelQueue, QueueId, QueueKey, Waiter};
 use super::route::Group;
 use super::{Demand, Placement, Scheduler, Submitted, Ticket};
 
@@ -51,7 +51,12 @@ impl Scheduler {
         let view = self.view(&id, now);
         let matches = view.matches(demand);
         let affinity = view.affinity(demand, &matches);
-        let is_first = demand.retry || self.queues.get(&id).is_none();
+        let lane = Lane::of(demand);
+        let cost = demand.prompt.uncached(affinity.matched()).saturating_add(demand.output_tokens);
+        let is_first = demand.retry
+            || self.queues.get(&id).is_none_or(|queue| {
+                Some(lane.priority) < queue.best_priority() && self.overtaken(queue).is_none()
+            });
         let choice = if is_first {
             Some(view.choose(demand, &history, &matches, affinity, now, &mut rng))
         } else if self.queues.lacks_decode(&id) {
@@ -73,14 +78,22 @@ impl Scheduler {
         if let Some(Choice::Go(chosen)) = choice
             && let Some(placement) = self.place(ticket, demand, history, affinity, chosen, now)
         {
+            self.count_overtaking(demand, cost);
             return Submitted::Placed(placement);
         }
         // A retry was let in once already, so it is never turned away.
+        let mut refused = None;
         if self.queues.len() >= self.options.max_queued && !demand.retry {
-            return Submitted::QueueFull;
+            refused = self.queues.to_refuse(demand.standing, cost);
+            if refused.and_then(|ticket| self.queues.remove(ticket)).is_none() {
+                return Submitted::QueueFull;
+            }
         }
-        let priority =
-            if demand.retry { 0 } else { (self.work_clock + AGEING * tokens as f64) as u64 };
+        // Each sequence of a request counts those before it, so that other requests come between.
+        let in_line =
+            tokens.saturating_mul(1 + self.queues.shares.siblings_waiting(demand.standing));
+        let order =
+            if demand.retry { 0 } else { (self.work_clock + AGEING * in_line as f64) as u64 };
         let waiter = Waiter {
             demand: counted,
             history,
@@ -89,8 +102,31 @@ impl Scheduler {
             affinity,
             fleet_version: self.fleet_version,
         };
-        self.queues.push(id, QueueKey { priority, ticket }, waiter);
-        Submitted::Queued(ticket)
+        self.queues.push(id, QueueKey { lane, order, ticket }, waiter);
+        refused.map_or(Submitted::Queued(ticket), |refused| {
+            Submitted::QueuedInPlaceOf(ticket, refused)
+        })
+    }
+
+    fn count_overtaking(&mut self, demand: &Demand, cost: u64) {
+        if self.queues.has_worse_than(demand.standing.priority) {
+            self.queues.shares.record_overtaking(cost);
+        } else {
+            self.queues.shares.repay(cost);
+        }
+    }
+
+    /// The oldest request of a queue, if better priorities have passed it by enough to owe it a turn.
+    fn overtaken<'a>(&self, queue: &'a ModelQueue) -> Option<(&'a QueueKey, &'a Waiter)> {
+        queue.oldest().filter(|(_, waiter)| self.queues.shares.is_owed(waiter.cost().max(1)))
+    }
+
+    /// The lowest goes first, among queues that may share ranks.
+    fn turn_of(&self, id: &QueueId) -> Option<(i64, f64)> {
+        let queue = self.queues.get(id)?;
+        let lane = queue.in_turn(&self.queues.shares).next()?.0.lane;
+        let priority = if self.overtaken(queue).is_some() { i64::MIN } else { lane.priority };
+        Some((priority, self.queues.shares.served(lane.tenant)))
     }
 
     /// Places every queued demand that can go now. A rank opens as its work advances, which no
@@ -102,7 +138,15 @@ impl Scheduler {
         // Queues may share ranks, so they take turns, from a random start.
         self.rng.shuffle(&mut moving);
         while !moving.is_empty() {
-            moving.retain(|id| self.place_next(id, now).map(|x| placements.push(x)).is_some());
+            let is_contested = moving.len() > 1;
+            let turn_of = |id| if is_contested { self.turn_of(id) } else { None };
+            let turns: Vec<_> = moving.iter().map(turn_of).collect();
+            let first = turns.iter().copied().reduce(|a, b| if b < a { b } else { a });
+            let mut turns = turns.into_iter();
+            moving.retain(|id| {
+                turns.next() != first
+                    || self.place_next(id, now).map(|x| placements.push(x)).is_some()
+            });
         }
         placements
     }
@@ -119,6 +163,7 @@ impl Scheduler {
             holders: &self.holders,
             options: &self.options,
             least_window: self.sizes.window(),
+            overtaken: None,
             claims: Vec::new(),
             now,
         }
@@ -129,7 +174,14 @@ impl Scheduler {
         self.queues.set_lacks_decode(id, matches!(finding, Err(Blocked::LacksDecode)));
         let Ready { ticket, affinity, chosen } = finding.ok()?;
         self.queues.get_mut(id)?.moved = Some(now);
+        let queue = self.queues.get(id)?;
+        let is_out_of_turn = self.overtaken(queue).is_some_and(|(key, _)| key.ticket == ticket);
         let waiter = self.queues.remove(ticket)?;
+        self.queues.shares.charge(waiter.demand.standing, waiter.cost());
+        match is_out_of_turn {
+            true => self.queues.shares.repay(waiter.cost()),
+            false => self.count_overtaking(&waiter.demand, waiter.cost()),
+        }
         self.place(ticket, &waiter.demand, waiter.history, affinity, chosen, now)
     }
 
@@ -144,11 +196,18 @@ impl Scheduler {
         let ranks = id.route.groups.iter().map(size).max()?;
         let mut view = self.view(id, now);
         view.least_window = view.least_window.max(queue.surplus_per_rank(ranks));
-        let opening = view.best_opening()?;
+        let overtaken = self.overtaken(queue);
+        view.overtaken = overtaken.map(|(_, waiter)| waiter.demand.standing.priority);
+        let opening = match view.best_opening() {
+            None if self.ledger.has_worse_than(queue.best_priority()?) => 0,
+            opening => opening?,
+        };
 
         let mut finding = Err(Blocked::AllWaitForPrefill);
         let mut refreshed = Vec::new();
-        for (key, waiter) in queue.waiters.iter().take(LOOK_AHEAD) {
+        for (key, waiter) in
+            overtaken.into_iter().chain(queue.in_turn(&self.queues.shares)).take(LOOK_AHEAD)
+        {
             let demand = &waiter.demand;
             let mut affinity = waiter.affinity;
             let mut awaited = affinity.best();

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Reason;
+use super::Standing;
 use crate::fleet::{Instance, InstanceId};
 use crate::moriio::Role;
 use crate::openai::{Prompt, PromptText};
@@ -54,6 +55,7 @@ pub enum Pin {
 #[derive(Debug, Clone)]
 pub struct Demand {
     pub model: Option<Arc<str>>,
+    pub standing: Standing,
     pub prompt: Prompt,
     /// Lets the scheduler check that the prompt starts with all of an earlier one.
     pub text: Option<PromptText>,
@@ -108,6 +110,8 @@ pub enum Submitted {
     Placed(Placement),
     /// Its placement will come from `poll_placements`.
     Queued(Ticket),
+    /// The same, and the second ticket has lost its place in a full queue to it.
+    QueuedInPlaceOf(Ticket, Ticket),
     QueueFull,
     /// A pinned rank is no longer in the fleet.
     PinGone,

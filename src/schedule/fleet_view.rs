@@ -54,6 +54,9 @@ pub struct FleetView<'a> {
     pub options: &'a Options,
     /// Windows are at least this wide, so that a long queue reaches the engines' batches.
     pub least_window: u64,
+    /// The priority of a request that is owed a turn. Until it has gone, no other may fill a window
+    /// beyond what it could itself.
+    pub overtaken: Option<i32>,
     pub claims: Vec<Claim>,
     pub now: Instant,
 }

@@ -14,21 +14,37 @@ use super::ranks::RankKey;
 use super::{Assignment, Demand, Evidence, Placement, Progress, Scheduler, Ticket};
 use crate::cache::History;
 use crate::moriio::Role;
-use crate::openai::Prompt;
 
 /// Every entry belongs to a request in flight, and goes when that ends.
 #[derive(Debug, Default)]
 pub struct Ledger {
     pub prefills: BTreeMap<Ticket, PrefillShare>,
     pub decodes: BTreeMap<Ticket, DecodeShare>,
+    /// How many of the prefills' shares have each priority.
+    priorities: BTreeMap<i32, usize>,
     /// The `computed_by` of single requests, until it has passed.
     singles_due: BTreeSet<(Instant, Ticket)>,
+}
+
+impl Ledger {
+    /// Whether a prefill has work of a worse priority.
+    pub fn has_worse_than(&self, priority: i64) -> bool {
+        let worst = self.priorities.last_key_value().map(|(worst, _)| *worst);
+        i32::try_from(priority).is_ok_and(|priority| worst > Some(priority))
+    }
+
+    fn forget_priority(&mut self, priority: i32) {
+        match self.priorities.get_mut(&priority) {
+            Some(shares @ 2..) => *shares -= 1,
+            _ => drop(self.priorities.remove(&priority)),
+        }
+    }
 }
 
 #[cfg(test)]
 impl Ledger {
     pub fn entries(&self) -> usize {
-        self.prefills.len() + self.decodes.len() + self.singles_due.len()
+        self.prefills.len() + self.decodes.len() + self.priorities.len() + self.singles_due.len()
     }
 }
 
@@ -51,7 +67,7 @@ impl Scheduler {
         };
         self.placements += 1;
         self.start_decode(ticket, demand, history, affinity, chosen, now);
-        let uncached = self.start_prefill(ticket, &demand.prompt, affinity, chosen, now);
+        let uncached = self.start_prefill(ticket, demand, affinity, chosen, now);
         let uncached = uncached.or(chosen.append.map(|append| append.work.uncached));
         let prompt_tokens = demand.prompt.tokens;
         Some(Placement {
@@ -90,12 +106,14 @@ impl Scheduler {
     fn start_prefill(
         &mut self,
         ticket: Ticket,
-        prompt: &Prompt,
+        demand: &Demand,
         affinity: Affinity,
         chosen: Chosen,
         now: Instant,
     ) -> Option<u64> {
         let key = chosen.prefill?;
+        let prompt = &demand.prompt;
+        let priority = demand.standing.priority;
         let number = self.placements;
         let is_tracked = self.options.is_cache_aware() && !prompt.blocks.is_empty();
         let (share, uncached) = self.prefills.update(key, |rank| {
@@ -119,15 +137,18 @@ impl Scheduler {
             let work = PromptWork { tokens: prompt.tokens, uncached };
             let timed = (rank.load.tokens() == 0).then_some((now, work));
             let usage = if chosen.decode.is_some() {
-                rank.load.start_leg(number, uncached, now);
+                rank.load.start_leg(number, uncached, priority, now);
                 PrefillUse::Leg
             } else {
-                PrefillUse::Single { computed_by: rank.load.start_single(number, uncached, now) }
+                PrefillUse::Single {
+                    computed_by: rank.load.start_single(number, uncached, priority, now),
+                }
             };
             rank.last_used = number;
             let share = PrefillShare {
                 rank: key,
                 number,
+                priority,
                 placed: now,
                 tokens: prompt.tokens,
                 has_output: false,
@@ -144,6 +165,7 @@ impl Scheduler {
             self.ledger.singles_due.insert((computed_by, ticket));
         }
         self.ledger.prefills.insert(ticket, share);
+        *self.ledger.priorities.entry(priority).or_default() += 1;
         self.work_clock += uncached as f64 / self.prefills.len() as f64;
         Some(uncached)
     }
@@ -163,6 +185,8 @@ impl Scheduler {
                 if let PrefillUse::Single { computed_by } = share.usage {
                     self.ledger.singles_due.remove(&(computed_by, ticket));
                 }
+                let priority = share.priority;
+                self.ledger.forget_priority(priority);
                 self.ledger.prefills.remove(&ticket);
             }
         }

@@ -7,7 +7,7 @@
 //! | Its shape, and the pools of ranks that can take it | `route`, over `pools` |
 //! | Whether the decode that holds it should serve it alone | `append` |
 //! | The ranks that it should have now, or what it should wait for | `fleet_view`, with `prefill_choice`, `decode_choice` and `policy` |
-//! | Placing it at once, or from the queue | `admission`, with `queue` |
+//! | Placing it at once, or from the queue | `admission`, with `queue` and `fair_shares` |
 //! | Counting it as load until its events have freed it | `ledger` |
 //! | Keeping it from ranks that have hung and pairs that fail | `watchdog` and `pairs`, with `pair_choice` |
 
@@ -22,6 +22,7 @@ mod decode_share;
 mod delay_budget;
 mod demand;
 mod event;
+mod fair_shares;
 mod fleet_view;
 mod guesses;
 mod latency;
@@ -60,5 +61,5 @@ pub use policy::Policy;
 pub use ranks::RankLoad;
 pub use reason::Reason;
 pub use scheduler::Scheduler;
-pub use standing::TenantId;
+pub use standing::{Standing, TenantId};
 pub use watchdog::Loss;

@@ -76,6 +76,12 @@ impl<'a> FleetView<'a> {
         remaining <= load.window().max(self.least_window)
     }
 
+    /// Work of a worse priority closes no rank, or the engine's own scheduler would never see both.
+    fn is_open_to(&self, demand: &Demand, load: &PrefillLoad, remaining: u64) -> bool {
+        let priority = self.overtaken.unwrap_or(demand.standing.priority);
+        self.is_open(load, remaining.saturating_sub(load.tokens_behind(priority)))
+    }
+
     fn claimed(&self, prefill: RankKey) -> u64 {
         self.claims.iter().filter(|claim| claim.rank == prefill).map(|claim| claim.tokens).sum()
     }
@@ -223,7 +229,7 @@ impl<'a> FleetView<'a> {
         let closed = |holder: &Holder| {
             let rank = self.prefills.get(holder.rank?)?;
             let remaining = rank.load.remaining(self.now);
-            (!self.is_open(&rank.load, remaining)).then_some((rank, remaining))
+            (!self.is_open_to(demand, &rank.load, remaining)).then_some((rank, remaining))
         };
         let [best, others @ ..] = &affinity.holders;
         let Some((rank, remaining)) = closed(best) else { return false };
@@ -259,7 +265,7 @@ impl<'a> FleetView<'a> {
         let score = |found: &Match<'a>| {
             let load = &found.rank.load;
             let remaining = load.remaining(self.now);
-            let is_closed = !demand.retry && !self.is_open(load, remaining);
+            let is_closed = !demand.retry && !self.is_open_to(demand, load, remaining);
             let matched = found.expected_blocks(affinity);
             let has_prefix = matched > affinity.hot;
             let ahead = match is_closed {

@@ -21,6 +21,7 @@ enum Timing {
 #[derive(Debug)]
 struct UncomputedPrompt {
     tokens: u64,
+    priority: i32,
     sent: Instant,
     timing: Timing,
 }
@@ -31,6 +32,8 @@ pub struct PrefillLoad {
     /// By the number of their placement, so the oldest is first.
     backlog: BTreeMap<u64, UncomputedPrompt>,
     tokens: u64,
+    /// Since the backlog was last empty.
+    worst_priority: Option<i32>,
     singles_in_backlog: usize,
     throughput: ThroughputEstimate,
     pub latency: Latency,
@@ -43,6 +46,14 @@ impl PrefillLoad {
     pub fn remaining(&self, now: Instant) -> u64 {
         let Some((_, oldest)) = self.backlog.first_key_value() else { return 0 };
         self.tokens - self.throughput.progress(oldest.sent, now).min(oldest.tokens)
+    }
+
+    /// Those of its tokens that an engine which goes by priority would compute after such a request.
+    pub fn tokens_behind(&self, priority: i32) -> u64 {
+        if self.worst_priority <= Some(priority) {
+            return 0;
+        }
+        self.backlog.values().filter(|x| x.priority > priority).map(|x| x.tokens).sum()
     }
 
     pub fn seconds_of_backlog(&self, now: Instant) -> f64 {
@@ -65,23 +76,34 @@ impl PrefillLoad {
         self.throughput.window()
     }
 
-    pub fn start_leg(&mut self, number: u64, tokens: u64, now: Instant) {
+    pub fn start_leg(&mut self, number: u64, tokens: u64, priority: i32, now: Instant) {
         let timing =
             if self.singles_in_backlog > 0 { Timing::BehindSingle } else { Timing::Telling };
-        self.start(number, UncomputedPrompt { tokens, sent: now, timing });
+        self.start(number, UncomputedPrompt { tokens, priority, sent: now, timing });
     }
 
     /// Returns a time by which its prompt is very likely computed.
-    pub fn start_single(&mut self, number: u64, tokens: u64, now: Instant) -> Instant {
+    pub fn start_single(
+        &mut self,
+        number: u64,
+        tokens: u64,
+        priority: i32,
+        now: Instant,
+    ) -> Instant {
         let work = self.remaining(now) + tokens;
         self.singles_in_backlog += 1;
-        self.start(number, UncomputedPrompt { tokens, sent: now, timing: Timing::Single });
+        self.start(
+            number,
+            UncomputedPrompt { tokens, priority, sent: now, timing: Timing::Single },
+        );
         now + self.throughput.ample_time_for(work)
     }
 
     fn start(&mut self, number: u64, prompt: UncomputedPrompt) {
         self.requests += 1;
         self.tokens += prompt.tokens;
+        let earlier = self.worst_priority.filter(|_| !self.backlog.is_empty());
+        self.worst_priority = earlier.max(Some(prompt.priority));
         self.backlog.insert(number, prompt);
     }
 

@@ -35,6 +35,7 @@ pub struct PrefillShare {
     pub rank: RankKey,
     /// The number of its placement.
     pub number: u64,
+    pub priority: i32,
     pub placed: Instant,
     /// Its whole prompt, cached or not.
     pub tokens: u64,

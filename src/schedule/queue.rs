@@ -1,16 +1,22 @@
 //! Requests that wait in the proxy, in the order in which they are considered.
 
 use std::collections::BTreeMap;
+use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::affinity::Affinity;
+use super::fair_shares::FairShares;
 use super::route::{Group, Route};
 use super::{Demand, Ticket};
+use super::{Standing, TenantId};
 use crate::cache::History;
 
 /// A smaller change in how a model counts tokens is not worth a pass over its queue.
 const LEAST_RESCALE: f32 = 0.05;
+/// What an engine has been sent can no longer be overtaken. This fills a step of vLLM's usual size,
+/// and a rank that takes more widens its own window.
+const MOST_BULK_SURPLUS: u64 = 8192;
 
 /// Requests share a queue only if they have the same model and can go to the same ranks. So none
 /// waits behind one that needs something else, such as a decode.
@@ -20,10 +26,31 @@ pub struct QueueId {
     pub route: Arc<Route>,
 }
 
-/// A place in a queue. The lowest goes first.
+/// The requests of one tenant at one priority.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lane {
+    /// A retry's is below that of any request.
+    pub priority: i64,
+    pub tenant: TenantId,
+}
+
+impl Lane {
+    pub fn of(demand: &Demand) -> Self {
+        let priority = if demand.retry { i64::MIN } else { demand.standing.priority.into() };
+        Self { priority, tenant: demand.standing.tenant }
+    }
+
+    fn keys(self) -> RangeInclusive<QueueKey> {
+        let key = |end| QueueKey { lane: self, order: end, ticket: Ticket(end) };
+        key(0)..=key(u64::MAX)
+    }
+}
+
+/// A place in a queue. Within a lane, the lowest goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueKey {
-    pub priority: u64,
+    pub lane: Lane,
+    pub order: u64,
     pub ticket: Ticket,
 }
 
@@ -39,9 +66,24 @@ pub struct Waiter {
     pub fleet_version: u64,
 }
 
+impl Waiter {
+    /// What it counts for in its tenant's share.
+    pub fn cost(&self) -> u64 {
+        self.tokens.saturating_add(self.demand.output_tokens)
+    }
+
+    /// Others are meant to be able to pass it.
+    fn is_bulk(&self) -> bool {
+        self.demand.standing != Standing::default()
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct ModelQueue {
     pub waiters: BTreeMap<QueueKey, Waiter>,
+    /// The oldest first.
+    arrivals: BTreeMap<Ticket, QueueKey>,
+    bulk: usize,
     tokens: u64,
     /// When a request last left it for an engine.
     pub moved: Option<Instant>,
@@ -50,6 +92,45 @@ pub struct ModelQueue {
 }
 
 impl ModelQueue {
+    /// Its lanes of the best priority after `after`, with the least served tenant first.
+    fn next_lanes(&self, after: Option<i64>, shares: &FairShares) -> Vec<Lane> {
+        let lane_after = |lane: Option<Lane>| {
+            let start = lane.map_or(Bound::Unbounded, |lane| Bound::Excluded(*lane.keys().end()));
+            self.waiters.range((start, Bound::Unbounded)).next().map(|(key, _)| key.lane)
+        };
+        let first = lane_after(after.map(|priority| Lane { priority, tenant: TenantId(u64::MAX) }));
+        let next = |lane: &Lane| lane_after(Some(*lane)).filter(|x| x.priority == lane.priority);
+        let mut lanes: Vec<_> = std::iter::successors(first, next).collect();
+        lanes.sort_by(|a, b| shares.served(a.tenant).total_cmp(&shares.served(b.tenant)));
+        lanes
+    }
+
+    pub fn best_priority(&self) -> Option<i64> {
+        self.waiters.first_key_value().map(|(key, _)| key.lane.priority)
+    }
+
+    pub fn worst_priority(&self) -> Option<i64> {
+        self.waiters.last_key_value().map(|(key, _)| key.lane.priority)
+    }
+
+    pub fn oldest(&self) -> Option<(&QueueKey, &Waiter)> {
+        self.waiters.get_key_value(self.arrivals.values().next()?)
+    }
+
+    /// By priority, then by each tenant's share, and then by their own order.
+    pub fn in_turn<'a>(
+        &'a self,
+        shares: &'a FairShares,
+    ) -> impl Iterator<Item = (&'a QueueKey, &'a Waiter)> {
+        let mut after = None;
+        let priorities = std::iter::from_fn(move || {
+            let lanes = self.next_lanes(after, shares);
+            after = Some(lanes.first()?.priority);
+            Some(lanes)
+        });
+        priorities.flatten().flat_map(|lane| self.waiters.range(lane.keys()))
+    }
+
     /// Counts its prompts again, unless that would change little. Their order stays.
     pub fn rescale(&mut self, scale: f32) {
         if (scale - self.scale).abs() > LEAST_RESCALE * scale {
@@ -66,7 +147,8 @@ impl ModelQueue {
         let kept = 2 * ranks.max(1);
         let surplus = self.waiters.len().saturating_sub(kept);
         let mean_tokens = self.tokens / self.waiters.len().max(1) as u64;
-        mean_tokens * surplus as u64 / kept as u64
+        let surplus = mean_tokens * surplus as u64 / kept as u64;
+        if self.bulk > 0 { surplus.min(MOST_BULK_SURPLUS) } else { surplus }
     }
 }
 
@@ -77,6 +159,7 @@ pub struct Queues {
     places: BTreeMap<Ticket, (QueueId, QueueKey)>,
     /// The queue that gets the next room on its decodes, which other queues may share.
     next_for_decode: Option<QueueId>,
+    pub shares: FairShares,
 }
 
 impl Queues {
@@ -101,12 +184,31 @@ impl Queues {
         self.queues.keys().filter(|id| id.route.exists()).cloned().collect()
     }
 
-    pub fn push(&mut self, id: QueueId, key: QueueKey, waiter: Waiter) -> &mut ModelQueue {
+    pub fn push(&mut self, id: QueueId, key: QueueKey, waiter: Waiter) {
+        self.shares.add(key.ticket, waiter.demand.standing, waiter.cost());
+        self.file(id, key, waiter);
+    }
+
+    /// A retry was let in once already, so it is never turned away.
+    pub fn to_refuse(&self, newcomer: Standing, tokens: u64) -> Option<Ticket> {
+        let is_new = |ticket: &Ticket| {
+            self.places.get(ticket).is_some_and(|(_, key)| key.lane.priority > i64::MIN)
+        };
+        self.shares.to_refuse(newcomer, tokens).find(is_new)
+    }
+
+    pub fn has_worse_than(&self, priority: i32) -> bool {
+        self.queues.values().any(|queue| queue.worst_priority() > Some(priority.into()))
+    }
+
+    fn file(&mut self, id: QueueId, key: QueueKey, waiter: Waiter) -> &mut ModelQueue {
         // The queue's own copy of the route serves all its requests.
         let entry = self.queues.entry(id);
         self.places.insert(key.ticket, (entry.key().clone(), key));
         let queue = entry.or_default();
         queue.tokens += waiter.tokens;
+        queue.bulk += usize::from(waiter.is_bulk());
+        queue.arrivals.insert(key.ticket, key);
         queue.waiters.insert(key, waiter);
         queue
     }
@@ -116,6 +218,9 @@ impl Queues {
         let queue = self.queues.get_mut(&id)?;
         let waiter = queue.waiters.remove(&key)?;
         queue.tokens -= waiter.tokens;
+        queue.bulk -= usize::from(waiter.is_bulk());
+        queue.arrivals.remove(&ticket);
+        self.shares.remove(ticket, waiter.demand.standing, waiter.cost());
         if queue.waiters.is_empty() {
             self.queues.remove(&id);
             self.set_lacks_decode(&id, false);
@@ -143,7 +248,7 @@ impl Queues {
         ahead.map_or(&[], |next| &next.route.groups)
     }
 
-    /// Moves each request to the queue of its new route. It keeps its priority.
+    /// Moves each request to the queue of its new route. It keeps its place.
     pub fn reroute(&mut self, route: impl Fn(&Demand) -> Route) {
         let was_next = self.next_for_decode.take();
         for (old_id, old) in std::mem::take(&mut self.queues) {
@@ -153,7 +258,7 @@ impl Queues {
                 if was_next.as_ref() == Some(&old_id) && id.route.exists() {
                     self.set_lacks_decode(&id, true);
                 }
-                let queue = self.push(id, key, waiter);
+                let queue = self.file(id, key, waiter);
                 queue.moved = queue.moved.max(old.moved);
             }
         }

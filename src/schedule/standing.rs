@@ -11,3 +11,19 @@ impl TenantId {
         Self(xxh3_64(name.as_bytes()))
     }
 }
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Standing {
+    /// As in vLLM, the lowest goes first.
+    pub priority: i32,
+    pub tenant: TenantId,
+    pub weight: f64,
+    /// Names the request, if this is one of several sequences of it.
+    pub batch: Option<u64>,
+}
+
+impl Default for Standing {
+    fn default() -> Self {
+        Self { priority: 0, tenant: TenantId::default(), weight: 1.0, batch: None }
+    }
+}

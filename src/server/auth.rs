@@ -59,6 +59,9 @@ pub async fn require_api_key(
 }
 
 pub fn require_admin(config: &Config, request: &Parts) -> Result<(), ApiError> {
+    if config.tenants.iter().any(|tenant| presents_key(&request.headers, &tenant.key)) {
+        return Err(ApiError::new(StatusCode::FORBIDDEN, "A tenant's key may not do this."));
+    }
     check_admin(&config.admin_key, &request.headers, request.extensions.get().copied())
 }
 

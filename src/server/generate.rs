@@ -12,26 +12,33 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Server;
 use super::keep_alive::KeepAlive;
+use super::priority;
 use super::{
     HANDOFF_HEADER, PIN_HEADER, SERVED_BY_HEADER, admin, body, headers, respond, shutdown,
 };
-use crate::config::Settings;
+use crate::config::{Config, Settings};
 use crate::error::ApiError;
 use crate::openai::{IdRewrite, Request, Route, generated_tokens};
 use crate::request::{Failure, Target};
-use crate::telemetry::RequestTrace;
+use crate::telemetry::{Observation, RequestTrace};
 use crate::upstream::{self, Answer, EventBatch, Job, Losses};
 
 /// A larger body is parsed off the serving thread, whose streams would stall.
 const LARGEST_INLINE_BODY: usize = 4 << 20;
 
-pub async fn generate(server: Arc<Server>, route: Route, request: HttpRequest) -> Response {
-    let mut observation = server.observe(route.path(), request.headers());
+pub async fn generate(server: Arc<Server>, route: Route, mut request: HttpRequest) -> Response {
+    let (mut observation, config) = server.observe(route.path(), &mut request);
     let trace = observation.trace.clone();
     let pinned = request.headers().contains_key(PIN_HEADER);
-    let deadline =
-        server.config.get().settings.request_timeout_secs.map(|limit| Instant::now() + limit.0);
-    let result = match prepare(server, route, request, trace.clone()).await {
+    let deadline = config.settings.request_timeout_secs.map(|limit| Instant::now() + limit.0);
+    let prepared = match admit(&server, &config, &observation) {
+        Ok(()) => prepare(server, config, route, request, trace.clone()).await,
+        Err(error) => {
+            body::discard(request);
+            Err(error)
+        }
+    };
+    let result = match prepared {
         Ok(job) => match KeepAlive::of(&job) {
             Some(keep_alive) => Box::pin(keep_alive.around(Box::pin(serve(job, deadline)))).await,
             None => serve(job, deadline).await,
@@ -51,11 +58,20 @@ pub async fn generate(server: Arc<Server>, route: Route, request: HttpRequest) -
     response
 }
 
-pub fn admit(server: &Server) -> Result<(), ApiError> {
+pub fn admit(server: &Server, config: &Config, observation: &Observation) -> Result<(), ApiError> {
     if !shutdown::takes_new_requests(server) {
         return Err(ApiError::unavailable("The proxy is stopping. Retry on another replica."));
     }
-    match server.requests.len() <= server.config.get().settings.max_concurrent_requests.get() {
+    if let Some(tenant) = observation.trace.tenant.as_ref().map(|tenant| &tenant.settings)
+        && let Some(most) = tenant.max_concurrent_requests
+        && observation.tenants_earlier_requests >= most.get()
+    {
+        return Err(ApiError::overloaded(format!(
+            "Tenant {} has its max_concurrent_requests of {most} in flight. Retry later.",
+            tenant.name
+        )));
+    }
+    match server.requests.len() <= config.settings.max_concurrent_requests.get() {
         true => Ok(()),
         false => Err(ApiError::overloaded(
             "Too many requests are in flight. Retry later, or raise max_concurrent_requests.",
@@ -74,28 +90,32 @@ async fn parse(settings: &Settings, route: Route, body: Bytes) -> Result<Request
 
 async fn prepare(
     server: Arc<Server>,
+    config: Arc<Config>,
     route: Route,
     request: HttpRequest,
     trace: Arc<RequestTrace>,
 ) -> Result<Arc<Job>, ApiError> {
-    if let Err(error) = admit(&server) {
-        body::discard(request);
-        return Err(error);
-    }
     let (head, body) = request.into_parts();
-    let config = server.config.get();
-    let (body, _buffer) = body::read(&config.settings, &server.buffers, body).await?;
+    let (body, mut _buffer) = body::read(&config.settings, &server.buffers, body).await?;
     let mut target = admin::target(&server, &head)?;
     server.upstream.check_quarantine(&body)?;
     let losses = Arc::new(Losses::new(body.clone()));
-    let mut request = parse(&config.settings, route, body).await?;
+    let mut request = parse(&config.settings, route, body.clone()).await?;
+    let mut headers = headers::for_engines(&config, &head.headers, trace.tenant.is_some());
+    if let Some(tenant) = &trace.tenant
+        && let Some(body) =
+            priority::hold_to(tenant.settings.priority, &request, &mut headers, &body)
+    {
+        _buffer.grow(body.len())?;
+        request = parse(&config.settings, route, body).await?;
+    }
     // A pinned request is there to test its pair, so its failure must show.
     if config.settings.resume_streams && matches!(target, Target::Fleet) {
         request.prepare_to_resume();
     }
     let mut earlier_ids = IdRewrite::default();
     if let Some(public_id) = request.previous_response() {
-        let stored = server.upstream.stored_response(&public_id)?;
+        let stored = server.upstream.stored_response(&public_id, trace.tenant_id())?;
         earlier_ids = earlier_ids.with(&stored.id, public_id.into());
         target = Target::StoredResponse { name: stored.name(), instance: stored.instance };
     }
@@ -103,7 +123,7 @@ async fn prepare(
     let session = || headers::session(&head.headers).or_else(in_body);
     Ok(Arc::new(Job {
         upstream: server.upstream.clone(),
-        headers: headers::for_engines(&config, &head.headers),
+        headers,
         session: config.uses_sessions().then(session).flatten(),
         conversation: headers::conversation(&head.headers),
         keep_alives: request.stream.then(Arc::default),

@@ -30,9 +30,10 @@ fn is_withheld(name: &str) -> bool {
     )
 }
 
-pub fn for_engines(config: &Config, client: &HeaderMap) -> HeaderMap {
+pub fn for_engines(config: &Config, client: &HeaderMap, is_tenant: bool) -> HeaderMap {
     let key = &config.engine_authorization;
-    let keeps_credentials = key.is_none() && !auth::presents(client, &config.admin_key);
+    let keeps_credentials =
+        key.is_none() && !is_tenant && !auth::presents(client, &config.admin_key);
     let per_hop = client.get(CONNECTION).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let mut headers = HeaderMap::new();
     for (name, value) in client {

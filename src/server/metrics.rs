@@ -16,6 +16,7 @@ const STATES: [&str; 5] = ["starting", "serving", "draining", "down", "unusable"
 
 pub fn render_metrics(server: &Server) -> Result<String, std::fmt::Error> {
     let status = Status::of(server);
+    server.telemetry.metrics.tenants.follow(&server.config.get().tenants);
     let mut registry = Registry::with_prefix(PREFIX);
     for (name, help, value) in [
         ("ready", "1 while a usable pair exists", usize::from(status.ready)),

@@ -11,6 +11,7 @@ mod keep_alive;
 pub mod listener;
 mod metrics;
 mod passthrough;
+mod priority;
 mod respond;
 pub mod routes;
 pub mod shutdown;

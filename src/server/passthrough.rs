@@ -18,7 +18,7 @@ use crate::error::ApiError;
 use crate::fleet::{Health, Instance, Member};
 use crate::json::Object;
 use crate::request::{Failure, Reply};
-use crate::schedule::Event;
+use crate::schedule::{Event, TenantId};
 use crate::upstream::{Answer, Call, Reservation};
 
 const QUICK_CALL: Duration = Duration::from_secs(60);
@@ -32,29 +32,31 @@ type Served = Result<Answer, Failure>;
 struct Received {
     head: Parts,
     call: Call,
+    tenant: TenantId,
     _buffer: Reservation,
 }
 
 async fn observed(
     server: &Arc<Server>,
     route: &'static str,
-    request: Request,
+    mut request: Request,
     serve: impl AsyncFnOnce(Received) -> Served,
 ) -> Response {
-    let observation = server.observe(route, request.headers());
+    let (observation, config) = server.observe(route, &mut request);
+    let trace = &observation.trace;
     let (head, body) = request.into_parts();
-    let result = match body::read(&server.config.get().settings, &server.buffers, body)
+    let result = match body::read(&config.settings, &server.buffers, body)
         .await
-        .and_then(|read| generate::admit(server).map(|()| read))
+        .and_then(|read| generate::admit(server, &config, &observation).map(|()| read))
     {
         Ok((body, _buffer)) => {
             // Only the path of a request that came with a whole URL.
             let uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
             let method = head.method.clone();
-            let headers = headers::for_engines(&server.config.get(), &head.headers);
+            let headers = headers::for_engines(&config, &head.headers, trace.tenant.is_some());
             let call =
                 Call { method, uri, headers, body, ids: Default::default(), timeout: QUICK_CALL };
-            serve(Received { head, call, _buffer }).await
+            serve(Received { head, call, tenant: trace.tenant_id(), _buffer }).await
         }
         Err(error) => Err(error.into()),
     };
@@ -138,7 +140,7 @@ async fn worst_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request
 }
 
 pub async fn to_all(server: Arc<Server>, route: &'static str, request: Request) -> Response {
-    observed(&server, route, request, async |Received { head, call, _buffer }| {
+    observed(&server, route, request, async |Received { head, call, _buffer, .. }| {
         auth::require_admin(&server.config.get(), &head)?;
         let answer = worst_answer(&server, &healthy_instances(&server), call).await;
         if route == "/reset_prefix_cache" {
@@ -155,7 +157,7 @@ pub async fn change_adapter(
     route: &'static str,
     request: Request,
 ) -> Response {
-    observed(&server, route, request, async |Received { head, call, _buffer }| {
+    observed(&server, route, request, async |Received { head, call, _buffer, .. }| {
         auth::require_admin(&server.config.get(), &head)?;
         server.fleet.refresh_models().await;
         let instances = adapters::targets(healthy_instances(&server), route, &call.body)?;
@@ -215,8 +217,8 @@ pub async fn stored_response(
         &server,
         "/v1/responses/{id}",
         request,
-        async |Received { head, call: request, .. }| {
-            let stored = server.upstream.stored_response(&id)?;
+        async |Received { head, call: request, tenant, .. }| {
+            let stored = server.upstream.stored_response(&id, tenant)?;
             let action = if head.method == http::Method::POST { "/cancel" } else { "" };
             let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
             let uri = format!("/v1/responses/{}{action}{query}", stored.name()).parse();

@@ -3,11 +3,12 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use http::HeaderMap;
+use axum::extract::Request;
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use crate::config::LiveConfig;
+use super::auth::Client;
+use crate::config::{Config, LiveConfig};
 use crate::placement::{LiveFleet, Placer};
 use crate::sources::Rejections;
 use crate::telemetry::{Observation, Telemetry};
@@ -33,9 +34,26 @@ impl Server {
             && self.placer.read(|scheduler| scheduler.has_working_pair(Instant::now()))
     }
 
-    /// Counts a request as in flight, until the observation is dropped.
-    pub(super) fn observe(&self, route: &'static str, headers: &HeaderMap) -> Observation {
-        let access_log = self.config.get().settings.access_log;
-        Observation::begin(&self.telemetry, route, headers, access_log, self.requests.token())
+    /// Counts a request as in flight, until the observation is dropped. Gives its settings too.
+    pub(super) fn observe(
+        &self,
+        route: &'static str,
+        request: &mut Request,
+    ) -> (Observation, Arc<Config>) {
+        let anyone = || Client { config: self.config.get(), tenant: None };
+        let Client { config, tenant } = request.extensions_mut().remove().unwrap_or_else(anyone);
+        let access_log = config.settings.access_log;
+        let token = self.requests.token();
+        (
+            Observation::begin(
+                &self.telemetry,
+                route,
+                request.headers(),
+                access_log,
+                tenant,
+                token,
+            ),
+            config,
+        )
     }
 }

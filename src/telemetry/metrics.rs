@@ -10,8 +10,10 @@ use prometheus_client::registry::{Metric, Registry};
 
 use crate::openai::resume::{Cause, Refusal};
 
+use super::tenants::TenantMetrics;
+
 pub const PREFIX: &str = "moriio_proxy";
-const SECONDS: [f64; 18] = [
+pub(super) const SECONDS: [f64; 18] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0,
     160.0, 640.0,
 ];
@@ -39,6 +41,7 @@ pub struct Metrics {
     pub(super) prefill: Histogram,
     pub(super) handoff: Histogram,
     pub(super) per_token: Histogram,
+    pub tenants: TenantMetrics,
     pub totals: Totals,
 }
 
@@ -50,7 +53,12 @@ pub struct Totals {
     pub first_token_micros: AtomicU64,
 }
 
-fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+pub(super) fn add<M: Metric + Clone>(
+    registry: &mut Registry,
+    name: &str,
+    help: &str,
+    metric: M,
+) -> M {
     registry.register(name, help, metric.clone());
     metric
 }
@@ -138,6 +146,7 @@ impl Metrics {
                 "Mean gap between a stream's events",
                 Histogram::new(TOKEN_SECONDS),
             ),
+            tenants: TenantMetrics::new(r),
             totals: Totals::default(),
             registry,
         };

@@ -6,6 +6,7 @@ mod logging;
 mod metrics;
 mod observation;
 mod spans;
+mod tenants;
 mod trace;
 
 use http::HeaderMap;
@@ -62,6 +63,7 @@ impl Telemetry {
                     .inc();
                 metrics.queue_wait.observe(waited.as_secs_f64());
                 metrics.prompt_tokens.inc_by(prompt_tokens);
+                trace.tenant_series.iter().for_each(|x| _ = x.prompt_tokens.inc_by(prompt_tokens));
                 metrics.expected_hit_tokens.inc_by(expected_hit_tokens);
                 let mut notes = trace.notes();
                 notes.queue_wait += waited;

@@ -8,6 +8,7 @@ use http::{HeaderMap, StatusCode};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{ANNOUNCE, RequestTrace, Telemetry, spans};
+use crate::config::Tenant;
 use crate::moriio::{Nonce, Role};
 use crate::schedule::{RankRef, Reason};
 
@@ -50,6 +51,8 @@ pub struct Observation {
     telemetry: Arc<Telemetry>,
     access_log: bool,
     pub trace: Arc<RequestTrace>,
+    /// Those that its tenant had in flight when it came.
+    pub tenants_earlier_requests: usize,
     route: &'static str,
     began: Instant,
     first_token: Option<Duration>,
@@ -66,10 +69,15 @@ impl Observation {
         route: &'static str,
         headers: &HeaderMap,
         access_log: bool,
+        tenant: Option<Arc<Tenant>>,
         in_flight: TaskTrackerToken,
     ) -> Self {
         let client_id = headers.get("x-request-id").and_then(|id| id.to_str().ok());
+        let tenant_series = tenant.as_ref().map(|x| Box::new(telemetry.metrics.tenants.of(x)));
+        let earlier = tenant_series.as_ref().map_or(0, |series| series.in_flight.inc());
         let trace = RequestTrace {
+            tenant,
+            tenant_series,
             id: Nonce::fresh(),
             client_id: client_id.filter(|id| id.len() <= LONGEST_CLIENT_ID).map(Into::into),
             span: telemetry.spans.as_ref().map(|spans| spans.start_request(route, headers)),
@@ -79,6 +87,7 @@ impl Observation {
             telemetry: telemetry.clone(),
             access_log,
             trace: Arc::new(trace),
+            tenants_earlier_requests: earlier.unsigned_abs() as usize,
             route,
             began: Instant::now(),
             first_token: None,
@@ -94,6 +103,7 @@ impl Observation {
         if outputs > 0 && self.first_token.is_none() {
             let took = *self.first_token.insert(self.began.elapsed());
             self.telemetry.metrics.record_first_token(took);
+            self.trace.tenant_series.iter().for_each(|x| x.first_token.observe(took.as_secs_f64()));
         }
         self.count_output(outputs);
     }
@@ -101,6 +111,7 @@ impl Observation {
     pub fn count_output(&mut self, tokens: u64) {
         self.outputs += tokens;
         self.telemetry.metrics.output_tokens.inc_by(tokens);
+        self.trace.tenant_series.iter().for_each(|x| _ = x.output_tokens.inc_by(tokens));
     }
 
     pub fn fail(&mut self, reason: String) {
@@ -119,6 +130,7 @@ impl Observation {
             outcome = self.outcome.name(),
             request_id = %self.trace.id,
             client_request_id = self.trace.client_id.as_deref(),
+            tenant = self.trace.tenant.as_ref().map(|tenant| &*tenant.settings.name),
             engine_request_id = notes.engine_id.as_ref().map(|id| id.to_string()),
             served_by = notes.served_by(),
             reason = notes.reason.map(Reason::name),
@@ -145,6 +157,12 @@ impl Drop for Observation {
             .get_or_create(&[("route", self.route), ("outcome", self.outcome.name())])
             .inc();
         metrics.totals.requests.fetch_add(1, Ordering::Relaxed);
+        if let Some((tenant, series)) =
+            self.trace.tenant.as_ref().zip(self.trace.tenant_series.as_ref())
+        {
+            metrics.tenants.record_outcome(tenant, self.outcome);
+            series.in_flight.dec();
+        }
         if self.outcome == Outcome::Ok && self.outputs > 0 {
             metrics.duration.observe(took.as_secs_f64());
             if let Some(first) = self.first_token.filter(|_| self.outputs > 1) {

@@ -1,16 +1,22 @@
 //! What is noted about one request as it goes, for its access line and its span.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::tenants::TenantSeries;
+use crate::config::Tenant;
 use crate::moriio::{Nonce, RequestId, Role};
+use crate::schedule::TenantId;
 use crate::schedule::{Assignment, RankRef, Reason};
 
 pub struct RequestTrace {
     pub id: Nonce,
     /// The client's `X-Request-Id`.
     pub client_id: Option<Box<str>>,
+    pub tenant: Option<Arc<Tenant>>,
+    pub(super) tenant_series: Option<Box<TenantSeries>>,
     pub(super) span: Option<opentelemetry::Context>,
     pub(super) notes: Mutex<Notes>,
 }
@@ -28,6 +34,10 @@ pub struct Notes {
 }
 
 impl RequestTrace {
+    pub fn tenant_id(&self) -> TenantId {
+        self.tenant.as_ref().map(|tenant| tenant.id).unwrap_or_default()
+    }
+
     pub fn notes(&self) -> MutexGuard<'_, Notes> {
         self.notes.lock()
     }

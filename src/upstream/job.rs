@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::header::HeaderName;
 use http::{HeaderMap, HeaderValue, Method, Uri};
 use tokio::sync::Notify;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Losses;
 use super::connection::Connection;
@@ -21,8 +22,8 @@ use crate::moriio::{Host, Nonce, RequestId, Role};
 use crate::openai::{IdRewrite, Leg, Limits, RESPONSE_PREFIX, Request, Route, Sequence};
 use crate::request::SentLeg;
 use crate::request::{LegError, Rules, Surroundings, Target, Work};
-use crate::schedule::Loss;
 use crate::schedule::{Demand, Evidence, RankRef, Ticket};
+use crate::schedule::{Loss, Standing};
 use crate::telemetry::RequestTrace;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -64,6 +65,7 @@ impl Job {
         Work {
             request: self.request.clone(),
             sequence,
+            standing: self.standing(),
             session: self.session,
             conversation: self.conversation,
             target: self.target.clone(),
@@ -76,6 +78,17 @@ impl Job {
                 max_reply_bytes: settings.max_payload_size.get(),
                 writes_in_sequence: self.config.writes_in_sequence(),
             },
+        }
+    }
+
+    fn standing(&self) -> Standing {
+        let tenant = self.trace.tenant.as_ref();
+        Standing {
+            priority: self.request.priority(&self.headers).unwrap_or(0),
+            tenant: self.trace.tenant_id(),
+            weight: tenant.map_or(1.0, |tenant| tenant.settings.weight),
+            batch: (self.request.sequences() > 1)
+                .then(|| xxh3_64(self.trace.id.as_str().as_bytes())),
         }
     }
 
@@ -98,6 +111,7 @@ impl Job {
         let is_prefixed = memchr::memmem::find(first_bytes, prefixed.as_bytes()).is_some();
         let stored = Stored {
             instance: rank.instance.clone(),
+            tenant: self.trace.tenant_id(),
             id: id.clone(),
             prefix: if is_prefixed { RESPONSE_PREFIX } else { "" },
             ids: self.rewrite_of(id),

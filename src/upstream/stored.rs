@@ -12,12 +12,15 @@ use crate::error::ApiError;
 use crate::fleet::Instance;
 use crate::moriio::RequestId;
 use crate::openai::IdRewrite;
+use crate::schedule::TenantId;
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 #[derive(Debug, Clone)]
 pub struct Stored {
     pub instance: Arc<Instance>,
+    /// To any other, it does not exist.
+    pub tenant: TenantId,
     pub id: RequestId,
     /// What the engine put before `id`.
     pub prefix: &'static str,
@@ -34,8 +37,8 @@ impl Stored {
 
 impl Upstream {
     /// Finds a response by the id that its client knows. Its instance is still in the fleet.
-    pub fn stored_response(&self, public_id: &str) -> Result<Stored, ApiError> {
-        let stored = self.stored.find(public_id)?;
+    pub fn stored_response(&self, public_id: &str, tenant: TenantId) -> Result<Stored, ApiError> {
+        let stored = self.stored.find(public_id, tenant)?;
         let current = self.fleet.read_member(&stored.instance, |member| member.instance.clone());
         // Another engine at the same address has neither the response nor, perhaps, the same version.
         let same = current.filter(|now| now.capabilities == stored.instance.capabilities);
@@ -59,8 +62,8 @@ impl StoredResponses {
         self.0.lock().put(String::from_utf8_lossy(public_id).into(), stored);
     }
 
-    fn find(&self, public_id: &str) -> Result<Stored, ApiError> {
-        self.0.lock().get(public_id).cloned().ok_or_else(|| {
+    fn find(&self, public_id: &str, tenant: TenantId) -> Result<Stored, ApiError> {
+        self.0.lock().get(public_id).filter(|x| x.tenant == tenant).cloned().ok_or_else(|| {
             let id: String = public_id.chars().take(128).collect();
             let message = format!(
                 "Response with id '{id}' not found. Only the replica that served it knows it."

@@ -108,6 +108,7 @@ impl Run {
                 .unwrap()
                 .into(),
             sequence: Sequence::default(),
+            standing: Default::default(),
             session: None,
             conversation: None,
             target: Target::Fleet,

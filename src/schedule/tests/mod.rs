@@ -10,6 +10,7 @@ mod pairs;
 mod policies;
 mod prefixes;
 mod shapes;
+mod shares;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -161,6 +162,7 @@ fn demand_with(tokens: u64, blocks: Vec<u64>) -> Demand {
     };
     Demand {
         model: None,
+        standing: Standing::default(),
         prompt,
         text: None,
         session: 0,
