@@ -20,6 +20,7 @@ use crate::upstream::{BufferBudget, Reservation};
 const BYTES_PER_EXTRA_SECOND: usize = 64 << 10;
 /// A declared length is only a claim, so room is made for it once this share of it has come.
 const DECLARED_BYTES_PER_RECEIVED: usize = 1024;
+const SLOW_AFTER: Duration = Duration::from_secs(1);
 const DISCARD_TIME: Duration = Duration::from_secs(10);
 
 /// Closing a socket with unread data resets it, and a client that is still sending would lose
@@ -76,10 +77,21 @@ async fn collect(
     let mut reservation = buffers.reserve();
     let began = Instant::now();
     let mut whole = Vec::new();
+    let mut slow = buffers.slow_upload();
     loop {
         let earned = Duration::from_secs((whole.len() / BYTES_PER_EXTRA_SECOND) as u64);
         let deadline = (began + earned).min(Instant::now()) + patience;
-        let Some(frame) = timeout_at(deadline, body.frame()).await.map_err(too_slow)? else {
+        // An upload that stalls sends nothing to wake this loop, so it wakes once by itself.
+        let is_slow = began.elapsed() >= SLOW_AFTER;
+        if is_slow {
+            slow.grow_to(whole.len())?;
+        }
+        let wake = if is_slow { deadline } else { deadline.min(began + SLOW_AFTER) };
+        let frame = match timeout_at(wake, body.frame()).await {
+            Err(_) if wake < deadline => continue,
+            frame => frame.map_err(too_slow)?,
+        };
+        let Some(frame) = frame else {
             return Ok((whole.into(), reservation));
         };
         let frame = frame.map_err(|_| ApiError::bad_request("The body was cut short."))?;

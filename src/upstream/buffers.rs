@@ -8,20 +8,54 @@ use crate::error::ApiError;
 #[derive(Debug)]
 pub struct BufferBudget {
     held: AtomicUsize,
+    /// The part of that which bodies hold that are slow to arrive.
+    slow: AtomicUsize,
     limit: usize,
 }
 
 impl BufferBudget {
     pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { held: AtomicUsize::new(0), limit })
+        Arc::new(Self { held: AtomicUsize::new(0), slow: AtomicUsize::new(0), limit })
     }
 
     pub fn reserve(self: &Arc<Self>) -> Reservation {
         Reservation { budget: self.clone(), bytes: 0 }
     }
 
+    pub fn slow_upload(&self) -> SlowUpload<'_> {
+        SlowUpload { budget: self, bytes: 0 }
+    }
+
     pub fn held(&self) -> usize {
         self.held.load(Ordering::Relaxed)
+    }
+}
+
+/// Counts a body that is slow to arrive. Together such bodies get half of the budget, so that they
+/// cannot shut out the rest.
+pub struct SlowUpload<'a> {
+    budget: &'a BufferBudget,
+    bytes: usize,
+}
+
+impl SlowUpload<'_> {
+    /// One that is alone may be as large as any body.
+    pub fn grow_to(&mut self, bytes: usize) -> Result<(), ApiError> {
+        let more = bytes.saturating_sub(self.bytes);
+        self.bytes += more;
+        let all = self.budget.slow.fetch_add(more, Ordering::Relaxed) + more;
+        match more == 0 || all <= self.bytes.max(self.budget.limit / 2) {
+            true => Ok(()),
+            false => Err(ApiError::overloaded(
+                "Too many slow uploads are under way. Retry later, or raise max_buffered_bytes.",
+            )),
+        }
+    }
+}
+
+impl Drop for SlowUpload<'_> {
+    fn drop(&mut self) {
+        self.budget.slow.fetch_sub(self.bytes, Ordering::Relaxed);
     }
 }
 
