@@ -80,8 +80,8 @@ pub struct DecodeLoad {
     awaits_pushes: bool,
     /// In that report, any leg awaited KV.
     has_deferred: bool,
-    /// In that report, a leg waited for its turn.
-    pub is_queueing: bool,
+    /// In every report since then, a leg waited for its turn.
+    queueing_since: Option<Instant>,
     /// At some time in this span, nothing waited on the rank.
     queue_empty: Option<Range<Instant>>,
     /// The span of the latest reports, while they all show the same work.
@@ -213,13 +213,19 @@ impl DecodeLoad {
         !self.awaits_pushes && self.pending.get(&handoff).is_some_and(|leg| !leg.streamed)
     }
 
+    /// Whether its queue has lasted long enough to explain a leg that timed out in it.
+    pub fn is_crowded(&self, limits: DecodeLimits, now: Instant) -> bool {
+        self.queueing_since
+            .is_some_and(|since| now.saturating_duration_since(since) > limits.longest_stop)
+    }
+
     /// Whether a hand-off seems not to have started, and not for want of room or of its turn.
     pub fn is_free_to_start(&self, stage: Stage, limits: DecodeLimits) -> bool {
         let Stage::HandedOff(handoff) = stage else { return false };
         let evidence = self.evidence(stage, limits);
         let is_streamed = self.pending.get(&handoff).is_some_and(|leg| leg.streamed);
         let is_overtaken = is_streamed && handoff < self.latest_with_output;
-        let only_kv_is_awaited = self.awaits_pushes && !self.is_queueing;
+        let only_kv_is_awaited = self.awaits_pushes && self.queueing_since.is_none();
         evidence.started_by.is_none() && (evidence.rank_idle || is_overtaken || only_kv_is_awaited)
     }
 
@@ -242,7 +248,8 @@ impl DecodeLoad {
         report.cache.into_iter().for_each(|counts| self.appends.guesses.observe(counts));
         self.awaits_pushes = report.deferred > self.early;
         self.has_deferred = report.deferred > 0;
-        self.is_queueing = report.waiting > Some(report.deferred);
+        let is_queueing = report.waiting > Some(report.deferred);
+        self.queueing_since = self.queueing_since.or(Some(read.start)).filter(|_| is_queueing);
         let earlier = self.last_report.replace((read.start, report.work_done));
         let Some((asked_before, work_before)) = earlier else { return };
         // Gauges change only at a step. If work was done, they are newer than the earlier report.

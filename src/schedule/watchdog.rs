@@ -259,7 +259,10 @@ impl Scheduler {
             Check::Pair { prefill, decode, why } => {
                 let is_void = self.rank_loss(prefill).or(self.rank_loss(decode)).is_some();
                 // A check waits for its turn like any request, and can time out doing so.
-                let is_crowded = self.decodes.find(decode).is_some_and(|x| x.load.is_queueing);
+                let is_crowded = self
+                    .decodes
+                    .find(decode)
+                    .is_some_and(|x| x.load.is_crowded(self.options.decode, now));
                 let finding = match finding {
                     Finding::Failed if is_crowded => Finding::Inconclusive,
                     finding => finding,

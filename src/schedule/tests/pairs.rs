@@ -309,6 +309,7 @@ fn wrong_text_on_a_rank_that_is_no_more_is_not_checked_for_good() {
 fn a_check_that_fails_in_a_full_decodes_queue_puts_no_pair_out() {
     let mut rig = Rig::of(Policy::CacheAware, Mode::Read, 2, 1, None);
     rig.observe(2, RankReport { waiting: Some(40), ..figures(1, 0) });
+    rig.pass(54_000);
     (0..3).for_each(|_| rig.fail_pair(FIRST));
     assert_eq!(rig.check(|_| Finding::Failed), [FIRST]);
     assert!(rig.scheduler.has_working_pair(rig.now));
