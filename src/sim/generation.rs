@@ -253,7 +253,8 @@ impl Generation {
                 offsets.push(self.text_offset);
                 self.text_offset += token.chars().count();
             }
-            logprobs = json!({"tokens": tokens, "text_offset": offsets});
+            let certain = vec![0.0; tokens.len()];
+            logprobs = json!({"tokens": tokens, "token_logprobs": certain, "text_offset": offsets});
         }
         Extras {
             prompt_ids: self.prompt_ids.take().filter(|_| wants_ids),
