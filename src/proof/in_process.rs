@@ -98,7 +98,7 @@ impl Sender {
             earlier_ids: Default::default(),
             trace: observation.trace.clone(),
             keep_alives: None,
-            _buffer: BufferBudget::new(0).reserve(),
+            buffer: BufferBudget::new(0).reserve(),
         })
     }
 

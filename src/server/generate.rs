@@ -96,7 +96,7 @@ async fn prepare(
     trace: Arc<RequestTrace>,
 ) -> Result<Arc<Job>, ApiError> {
     let (head, body) = request.into_parts();
-    let (body, mut _buffer) = body::read(&config.settings, &server.buffers, body).await?;
+    let (body, mut buffer) = body::read(&config.settings, &server.buffers, body).await?;
     let mut target = admin::target(&server, &head)?;
     server.upstream.check_quarantine(&body)?;
     let losses = Arc::new(Losses::new(body.clone()));
@@ -106,7 +106,7 @@ async fn prepare(
         && let Some(body) =
             priority::hold_to(tenant.settings.priority, &request, &mut headers, &body)
     {
-        _buffer.grow(body.len())?;
+        buffer.grow(body.len())?;
         request = parse(&config.settings, route, body).await?;
     }
     // A pinned request is there to test its pair, so its failure must show.
@@ -134,7 +134,7 @@ async fn prepare(
         losses,
         earlier_ids,
         trace,
-        _buffer,
+        buffer,
     }))
 }
 

@@ -48,7 +48,7 @@ pub struct Job {
     /// For a stream: told when an engine sends a keep-alive that no relay passes on.
     pub keep_alives: Option<Arc<Notify>>,
     /// Held for as long as the body is.
-    pub _buffer: Reservation,
+    pub buffer: Reservation,
 }
 
 impl Job {

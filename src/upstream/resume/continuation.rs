@@ -107,7 +107,7 @@ impl Resumer {
 
     fn job_for(&self, request: Request, source: &RankRef) -> Result<Arc<Job>, Refusal> {
         let job = &self.job;
-        let mut buffer = job._buffer.another();
+        let mut buffer = job.buffer.another();
         buffer.grow(request.body_bytes()).map_err(|_| Refusal::Memory)?;
         // A demand that avoids something is a retry, and so is never appended on a decode.
         let mut avoid = vec![source.instance.id];
@@ -129,7 +129,7 @@ impl Resumer {
             earlier_ids: job.earlier_ids.clone(),
             trace: job.trace.clone(),
             keep_alives: job.keep_alives.clone(),
-            _buffer: buffer,
+            buffer: buffer,
         }))
     }
 }

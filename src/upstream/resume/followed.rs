@@ -68,7 +68,7 @@ impl Followed {
             ticks_since_output: 0,
             stall_moves_tried: 0,
             drain_moves_tried: 0,
-            buffer: job._buffer.another(),
+            buffer: job.buffer.another(),
         })
     }
 
