@@ -34,4 +34,5 @@ mod routing;
 mod shutdown;
 mod streams;
 mod telemetry;
+mod tenants;
 mod topologies;

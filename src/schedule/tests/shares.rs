@@ -118,13 +118,18 @@ fn another_request_comes_between_the_sequences_of_a_batch() {
 #[test]
 fn a_better_priority_does_not_wait_for_a_window_that_worse_ones_have_filled() {
     let mut rig = Rig::new(Policy::CacheAware, 1, 1);
-    let bulk = rig.place(&of(0, 1.0, 1, 200_000)).ticket;
-    let next_bulk = rig.enqueue(&of(0, 1.0, 1, 10_000));
-    let urgent = rig.place(&of(0, 1.0, 0, 150_000)).ticket;
-    // Its own kind do fill it, and the request that it passed is now owed a turn.
-    rig.enqueue(&of(0, 1.0, 0, 10));
-    rig.finish(urgent);
+    let until_queued = |rig: &mut Rig, priority| {
+        let submitted = (0..1000).map(|_| rig.submit(&of(0, 1.0, priority, 1000)));
+        let placed =
+            submitted.map_while(|x| if let Submitted::Placed(x) = x { Some(x) } else { None });
+        placed.map(|placement| placement.ticket).collect::<Vec<_>>()
+    };
+    let bulk = until_queued(&mut rig, 1);
+    // Nine of them leave the request that they have passed owed a turn.
+    let urgent = until_queued(&mut rig, 0);
+    assert!(bulk.len() > 100 && (9..=10).contains(&urgent.len()), "{} passed", urgent.len());
+    urgent.into_iter().for_each(|ticket| rig.report(ticket, Progress::Cancelled));
     assert!(rig.poll().is_empty());
-    rig.finish(bulk);
-    assert_eq!(rig.poll()[0].ticket, next_bulk);
+    rig.report(bulk[0], Progress::Cancelled);
+    assert_eq!(rig.poll()[0].ticket, Ticket(bulk.len() as u64 + 1));
 }
