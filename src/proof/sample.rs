@@ -41,6 +41,10 @@ impl Sample {
             let choice = &chunk["choices"][0];
             let logprobs = &choice["logprobs"];
             sample.text += choice["text"].as_str().unwrap_or_default();
+            // With no numbers to compare, only the text can be.
+            if !logprobs["token_logprobs"].is_array() {
+                continue;
+            }
             for (index, text) in logprobs["tokens"].as_array().into_iter().flatten().enumerate() {
                 sample.tokens.push(Token {
                     text: text.as_str().unwrap_or_default().into(),
@@ -97,6 +101,16 @@ mod tests {
             text: text.into(),
             tokens: vec![Token { text: text.into(), logprob, top_logprobs }],
         }
+    }
+
+    #[test]
+    fn tokens_with_no_logprobs_are_compared_as_text() {
+        let bare = |text| {
+            let choice = serde_json::json!({"text": text, "logprobs": {"tokens": [text]}});
+            Sample::from_stream(format!("data: {{\"choices\": [{choice}]}}\n\n").as_bytes())
+        };
+        assert_eq!(bare("a").compare(&bare("a"), 0.5), Ok(()));
+        assert!(bare("a").compare(&bare("b"), 0.5).is_err());
     }
 
     #[test]
