@@ -193,3 +193,46 @@ async fn only_an_admin_may_report_a_finding_and_only_of_a_pair() {
     assert_eq!(report("wrong_text", &pair, "admin").await, 204);
     assert_eq!(causes(&fleet).await, ["wrong_text"]);
 }
+
+/// Stands in for a proxy from before findings, by relaying every other route.
+async fn without_findings(proxy: &Proxy) -> String {
+    let (client, base) = (proxy.client.clone(), proxy.url(""));
+    let relay = async move |head: http::request::Parts, body: bytes::Bytes| {
+        if head.uri.path().starts_with("/findings") {
+            return (http::StatusCode::NOT_FOUND, bytes::Bytes::new());
+        }
+        let request = client.request(head.method, format!("{base}{}", head.uri));
+        let reply = request.headers(head.headers).body(body).send().await.unwrap();
+        (reply.status(), reply.bytes().await.unwrap())
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let service =
+        hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
+            let relay = relay.clone();
+            async move {
+                let (head, body) = request.into_parts();
+                let body = axum::body::to_bytes(axum::body::Body::new(body), usize::MAX).await?;
+                Ok::<_, axum::Error>(axum::response::IntoResponse::into_response(
+                    relay(head, body).await,
+                ))
+            }
+        });
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            let stream = hyper_util::rt::TokioIo::new(stream);
+            let server = hyper::server::conn::http1::Builder::new();
+            tokio::spawn(server.serve_connection(stream, service.clone()));
+        }
+    });
+    address
+}
+
+#[tokio::test]
+async fn verify_works_against_a_proxy_that_takes_no_findings() {
+    let fleet = Fleet::of(2, READ, &[], |_| ()).await;
+    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Corrupt);
+    let (sound, output) = run(command(&["verify", "--url", &without_findings(&fleet).await])).await;
+    assert!(!sound && output.contains("3 sound, 1 broken"), "{output}");
+    assert!(!output.contains("taken") && !output.contains("cannot tell"), "{output}");
+}
