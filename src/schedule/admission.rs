@@ -1,11 +1,13 @@
 //! Places a demand at once or queues it, and takes demands from the queues when ranks open.
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
+use super::Standing;
 use super::affinity::Affinity;
 use super::candidates::Candidates;
 use super::fleet_view::{Choice, Chosen, Claim, FleetView};
-use super::queue::{Lane, ModelQueue, QueueId, QueueKey, Waiter};
+use super::queue::{Lane, QueueId, QueueKey, Waiter};
 use super::route::Group;
 use super::{Demand, Placement, Scheduler, Submitted, Ticket};
 
@@ -55,7 +57,7 @@ impl Scheduler {
         let cost = demand.prompt.uncached(affinity.matched()).saturating_add(demand.output_tokens);
         let is_first = demand.retry
             || self.queues.get(&id).is_none_or(|queue| {
-                Some(lane.priority) < queue.best_priority() && self.overtaken(queue).is_none()
+                Some(lane.priority) < queue.best_priority() && queue.overtaken().is_none()
             });
         let choice = if is_first {
             Some(view.choose(demand, &history, &matches, affinity, now, &mut rng))
@@ -78,7 +80,7 @@ impl Scheduler {
         if let Some(Choice::Go(chosen)) = choice
             && let Some(placement) = self.place(ticket, demand, history, affinity, chosen, now)
         {
-            self.count_overtaking(demand, cost);
+            self.queues.count_overtaking(&id, demand.standing.priority, cost, false);
             return Submitted::Placed(placement);
         }
         // A retry was let in once already, so it is never turned away.
@@ -108,25 +110,12 @@ impl Scheduler {
         })
     }
 
-    fn count_overtaking(&mut self, demand: &Demand, cost: u64) {
-        if self.queues.has_worse_than(demand.standing.priority) {
-            self.queues.shares.record_overtaking(cost);
-        } else {
-            self.queues.shares.repay(cost);
-        }
-    }
-
-    /// The oldest request of a queue, if better priorities have passed it by enough to owe it a turn.
-    fn overtaken<'a>(&self, queue: &'a ModelQueue) -> Option<(&'a QueueKey, &'a Waiter)> {
-        queue.oldest().filter(|(_, waiter)| self.queues.shares.is_owed(waiter.cost().max(1)))
-    }
-
     /// The lowest goes first, among queues that may share ranks.
-    fn turn_of(&self, id: &QueueId) -> Option<(i64, f64)> {
+    fn turn_of(&self, id: &QueueId) -> Option<(i64, u64)> {
         let queue = self.queues.get(id)?;
         let lane = queue.in_turn(&self.queues.shares).next()?.0.lane;
-        let priority = if self.overtaken(queue).is_some() { i64::MIN } else { lane.priority };
-        Some((priority, self.queues.shares.served(lane.tenant)))
+        let priority = if queue.overtaken().is_some() { i64::MIN } else { lane.priority };
+        Some((priority, self.queues.shares.served(lane).to_bits()))
     }
 
     /// Places every queued demand that can go now. A rank opens as its work advances, which no
@@ -137,16 +126,17 @@ impl Scheduler {
         let mut moving = self.queues.routed();
         // Queues may share ranks, so they take turns, from a random start.
         self.rng.shuffle(&mut moving);
-        while !moving.is_empty() {
-            let is_contested = moving.len() > 1;
-            let turn_of = |id| if is_contested { self.turn_of(id) } else { None };
-            let turns: Vec<_> = moving.iter().map(turn_of).collect();
-            let first = turns.iter().copied().reduce(|a, b| if b < a { b } else { a });
-            let mut turns = turns.into_iter();
-            moving.retain(|id| {
-                turns.next() != first
-                    || self.place_next(id, now).map(|x| placements.push(x)).is_some()
-            });
+        let is_contested = moving.len() > 1;
+        let turn_of = |this: &Self, id: &_| if is_contested { this.turn_of(id) } else { None };
+        let turns = moving.into_iter().enumerate().map(|(n, id)| (turn_of(self, &id), n, id));
+        let mut turns: BTreeSet<_> = turns.collect();
+        let mut taken = turns.len();
+        while let Some((_, _, id)) = turns.pop_first() {
+            if let Some(placement) = self.place_next(&id, now) {
+                placements.push(placement);
+                taken += 1;
+                turns.insert((turn_of(self, &id), taken, id));
+            }
         }
         placements
     }
@@ -175,13 +165,11 @@ impl Scheduler {
         let Ready { ticket, affinity, chosen } = finding.ok()?;
         self.queues.get_mut(id)?.moved = Some(now);
         let queue = self.queues.get(id)?;
-        let is_out_of_turn = self.overtaken(queue).is_some_and(|(key, _)| key.ticket == ticket);
+        let is_out_of_turn = queue.overtaken().is_some_and(|(key, _)| key.ticket == ticket);
         let waiter = self.queues.remove(ticket)?;
-        self.queues.shares.charge(waiter.demand.standing, waiter.cost());
-        match is_out_of_turn {
-            true => self.queues.shares.repay(waiter.cost()),
-            false => self.count_overtaking(&waiter.demand, waiter.cost()),
-        }
+        let Standing { priority, weight, .. } = waiter.demand.standing;
+        self.queues.shares.charge(Lane::of(&waiter.demand), weight, waiter.cost());
+        self.queues.count_overtaking(id, priority, waiter.cost(), is_out_of_turn);
         self.place(ticket, &waiter.demand, waiter.history, affinity, chosen, now)
     }
 
@@ -196,7 +184,7 @@ impl Scheduler {
         let ranks = id.route.groups.iter().map(size).max()?;
         let mut view = self.view(id, now);
         view.least_window = view.least_window.max(queue.surplus_per_rank(ranks));
-        let overtaken = self.overtaken(queue);
+        let overtaken = queue.overtaken();
         view.overtaken = overtaken.map(|(_, waiter)| waiter.demand.standing.priority);
         let opening = match view.best_opening() {
             None if self.ledger.has_worse_than(queue.best_priority()?) => 0,

@@ -1,39 +1,56 @@
-//! What each tenant has waiting and has been given, and what lower priorities are owed.
+//! What each tenant has waiting, and what it has been given at each priority.
 //!
 //! Only requests that have waited are counted, so a tenant owes nothing for using an idle fleet.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::queue::Lane;
 use super::{Standing, TenantId, Ticket};
 
-/// The share of tokens that goes to the requests which have waited longest, whatever their priority.
-const SHARE_OF_THE_OVERTAKEN: f64 = 0.1;
-const MOST_IDLE_TENANTS: usize = 4096;
+/// Clients choose priorities, and so lanes. To forget them all costs each at most one turn.
+const MOST_LANES: usize = 65_536;
 
 #[derive(Debug, Default)]
 struct Share {
-    /// The tokens that it has been given, over its weight.
-    served: f64,
     waiting: BTreeSet<Ticket>,
     waiting_tokens: u64,
     weight: f64,
 }
 
+/// Tokens over a tenant's weight.
+#[derive(Debug, Clone, Copy, Default)]
+struct Served {
+    total: f64,
+    last_request: f64,
+}
+
 #[derive(Debug, Default)]
 pub struct FairShares {
+    /// Those that have a request waiting.
     tenants: BTreeMap<TenantId, Share>,
-    /// The `served` of the tenant that went last, just before it did.
-    clock: f64,
+    lanes: BTreeMap<Lane, Served>,
     /// How many sequences each request of several has waiting.
     batches: BTreeMap<u64, u64>,
-    /// The tokens that overtaken requests may take out of turn.
-    owed: f64,
 }
 
 impl FairShares {
-    /// The lowest goes first, among those of one priority.
-    pub fn served(&self, tenant: TenantId) -> f64 {
-        self.tenants.get(&tenant).map_or(self.clock, |share| share.served)
+    /// The lowest goes first, among the lanes of one priority.
+    pub fn served(&self, lane: Lane) -> f64 {
+        self.lanes.get(&lane).map_or(0.0, |served| served.total)
+    }
+
+    /// For a lane that begins to wait beside others, the least served of which has had `least`. It
+    /// has earned nothing by being idle, and owes no more than its last request.
+    pub fn join(&mut self, lane: Lane, least: f64) {
+        let served = self.lane(lane);
+        served.total = served.total.clamp(least, least + served.last_request);
+    }
+
+    fn lane(&mut self, lane: Lane) -> &mut Served {
+        if self.lanes.len() >= MOST_LANES {
+            self.lanes.clear();
+        }
+        self.lanes.entry(lane).or_default()
     }
 
     pub fn siblings_waiting(&self, standing: Standing) -> u64 {
@@ -41,14 +58,7 @@ impl FairShares {
     }
 
     pub fn add(&mut self, ticket: Ticket, standing: Standing, tokens: u64) {
-        if self.tenants.len() > MOST_IDLE_TENANTS {
-            self.tenants.retain(|_, share| !share.waiting.is_empty());
-        }
         let share = self.tenants.entry(standing.tenant).or_default();
-        // Time spent idle earns nothing, or a tenant that came back would shut the others out.
-        if share.waiting.is_empty() {
-            share.served = share.served.max(self.clock);
-        }
         share.weight = standing.weight;
         share.waiting.insert(ticket);
         share.waiting_tokens += tokens;
@@ -61,6 +71,9 @@ impl FairShares {
         if let Some(share) = self.tenants.get_mut(&standing.tenant) {
             share.waiting.remove(&ticket);
             share.waiting_tokens -= tokens;
+            if share.waiting.is_empty() {
+                self.tenants.remove(&standing.tenant);
+            }
         }
         match (standing.batch, self.siblings_waiting(standing)) {
             (None, _) => {}
@@ -70,26 +83,10 @@ impl FairShares {
     }
 
     /// For a request that leaves the queue for an engine.
-    pub fn charge(&mut self, standing: Standing, tokens: u64) {
-        let waiting = self.tenants.values().filter(|share| !share.waiting.is_empty());
-        let least = waiting.map(|share| share.served).fold(self.served(standing.tenant), f64::min);
-        self.clock = self.clock.max(least);
-        if let Some(share) = self.tenants.get_mut(&standing.tenant) {
-            share.served += tokens as f64 / standing.weight;
-        }
-    }
-
-    pub fn record_overtaking(&mut self, tokens: u64) {
-        self.owed += tokens as f64 * SHARE_OF_THE_OVERTAKEN / (1.0 - SHARE_OF_THE_OVERTAKEN);
-    }
-
-    pub fn is_owed(&self, tokens: u64) -> bool {
-        self.owed >= tokens as f64
-    }
-
-    /// For a request of the worst priority that waits, in its turn or out of it.
-    pub fn repay(&mut self, tokens: u64) {
-        self.owed = (self.owed - tokens as f64).max(0.0);
+    pub fn charge(&mut self, lane: Lane, weight: f64, tokens: u64) {
+        let served = self.lane(lane);
+        served.last_request = tokens as f64 / weight;
+        served.total += served.last_request;
     }
 
     /// For a full queue: the newest requests of the tenant that is furthest over its share, unless

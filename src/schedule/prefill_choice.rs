@@ -20,6 +20,8 @@ const LONGEST_WAIT_FOR_BETTER: Duration = Duration::from_secs(10);
 /// Waiting can leave an open rank's batch short. So a closed rank that offers no cached prefix is
 /// waited for only if the open ones have this many times its backlog.
 const MARGIN_TO_WAIT: u64 = 2;
+/// Or a client whose every request outranks its last would never find a rank closed.
+const WINDOWS_PASSED: u64 = 2;
 /// In a large pool, how many ranks are considered for each reason: light, nearly idle, or a holder.
 const SHORTLISTED: usize = 3;
 /// The entries of the table of holders that are read for one request.
@@ -78,8 +80,10 @@ impl<'a> FleetView<'a> {
 
     /// Work of a worse priority closes no rank, or the engine's own scheduler would never see both.
     fn is_open_to(&self, demand: &Demand, load: &PrefillLoad, remaining: u64) -> bool {
-        let priority = self.overtaken.unwrap_or(demand.standing.priority);
-        self.is_open(load, remaining.saturating_sub(load.tokens_behind(priority)))
+        let own = demand.standing.priority;
+        let behind = load.tokens_behind(self.overtaken.map_or(own, |overtaken| overtaken.max(own)));
+        let most = WINDOWS_PASSED * load.window().max(self.least_window);
+        self.is_open(load, remaining.saturating_sub(behind.min(most)))
     }
 
     fn claimed(&self, prefill: RankKey) -> u64 {

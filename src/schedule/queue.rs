@@ -17,6 +17,8 @@ const LEAST_RESCALE: f32 = 0.05;
 /// What an engine has been sent can no longer be overtaken. This fills a step of vLLM's usual size,
 /// and a rank that takes more widens its own window.
 const MOST_BULK_SURPLUS: u64 = 8192;
+/// The share of tokens that goes to the requests which have waited longest, whatever their priority.
+const SHARE_OF_THE_OVERTAKEN: f64 = 0.1;
 
 /// Requests share a queue only if they have the same model and can go to the same ranks. So none
 /// waits behind one that needs something else, such as a decode.
@@ -24,6 +26,13 @@ const MOST_BULK_SURPLUS: u64 = 8192;
 pub struct QueueId {
     pub model: Option<Arc<str>>,
     pub route: Arc<Route>,
+}
+
+impl QueueId {
+    /// Adapters have pools of their own, within the one of their base model.
+    fn shares_ranks_with(&self, other: &Self) -> bool {
+        self.route.classes.iter().any(|class| other.route.classes.contains(class))
+    }
 }
 
 /// The requests of one tenant at one priority.
@@ -84,6 +93,8 @@ pub struct ModelQueue {
     /// The oldest first.
     arrivals: BTreeMap<Ticket, QueueKey>,
     bulk: usize,
+    /// The tokens that overtaken requests may take out of turn.
+    owed: f64,
     tokens: u64,
     /// When a request last left it for an engine.
     pub moved: Option<Instant>,
@@ -101,7 +112,8 @@ impl ModelQueue {
         let first = lane_after(after.map(|priority| Lane { priority, tenant: TenantId(u64::MAX) }));
         let next = |lane: &Lane| lane_after(Some(*lane)).filter(|x| x.priority == lane.priority);
         let mut lanes: Vec<_> = std::iter::successors(first, next).collect();
-        lanes.sort_by(|a, b| shares.served(a.tenant).total_cmp(&shares.served(b.tenant)));
+        // None is negative, so their bits are in the same order.
+        lanes.sort_by_cached_key(|lane| shares.served(*lane).to_bits());
         lanes
     }
 
@@ -109,12 +121,20 @@ impl ModelQueue {
         self.waiters.first_key_value().map(|(key, _)| key.lane.priority)
     }
 
-    pub fn worst_priority(&self) -> Option<i64> {
+    fn worst_priority(&self) -> Option<i64> {
         self.waiters.last_key_value().map(|(key, _)| key.lane.priority)
     }
 
-    pub fn oldest(&self) -> Option<(&QueueKey, &Waiter)> {
-        self.waiters.get_key_value(self.arrivals.values().next()?)
+    /// The oldest request, if better priorities have passed it by enough to owe it a turn.
+    pub fn overtaken(&self) -> Option<(&QueueKey, &Waiter)> {
+        let oldest = self.waiters.get_key_value(self.arrivals.values().next()?)?;
+        (self.owed >= oldest.1.cost().max(1) as f64).then_some(oldest)
+    }
+
+    /// Its least served lane of this priority.
+    fn first_lane(&self, priority: i64, shares: &FairShares) -> Option<Lane> {
+        let lanes = self.next_lanes(priority.checked_sub(1), shares);
+        lanes.first().copied().filter(|lane| lane.priority == priority)
     }
 
     /// By priority, then by each tenant's share, and then by their own order.
@@ -185,6 +205,16 @@ impl Queues {
     }
 
     pub fn push(&mut self, id: QueueId, key: QueueKey, waiter: Waiter) {
+        let own = self.queues.get(&id);
+        if own.is_none_or(|queue| queue.waiters.range(key.lane.keys()).next().is_none()) {
+            let first_lane = |queue: &ModelQueue| queue.first_lane(key.lane.priority, &self.shares);
+            let mut rivals = self.queues.iter().filter(|(other, _)| other.shares_ranks_with(&id));
+            let rival =
+                own.and_then(first_lane).or_else(|| rivals.find_map(|(_, x)| first_lane(x)));
+            if let Some(least) = rival.map(|lane| self.shares.served(lane)) {
+                self.shares.join(key.lane, least);
+            }
+        }
         self.shares.add(key.ticket, waiter.demand.standing, waiter.cost());
         self.file(id, key, waiter);
     }
@@ -197,8 +227,23 @@ impl Queues {
         self.shares.to_refuse(newcomer, tokens).find(is_new)
     }
 
-    pub fn has_worse_than(&self, priority: i32) -> bool {
-        self.queues.values().any(|queue| queue.worst_priority() > Some(priority.into()))
+    /// For a request of `id` that goes to an engine.
+    pub fn count_overtaking(
+        &mut self,
+        id: &QueueId,
+        priority: i32,
+        tokens: u64,
+        is_out_of_turn: bool,
+    ) {
+        let tokens = tokens as f64;
+        for (other, queue) in &mut self.queues {
+            let passes_some = queue.worst_priority() > Some(priority.into());
+            if other == id && (is_out_of_turn || !passes_some) {
+                queue.owed = (queue.owed - tokens).max(0.0);
+            } else if passes_some && other.shares_ranks_with(id) {
+                queue.owed += tokens * SHARE_OF_THE_OVERTAKEN / (1.0 - SHARE_OF_THE_OVERTAKEN);
+            }
+        }
     }
 
     fn file(&mut self, id: QueueId, key: QueueKey, waiter: Waiter) -> &mut ModelQueue {

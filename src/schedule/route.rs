@@ -21,14 +21,17 @@ pub struct Route {
     pub groups: Vec<Group>,
     /// The prefill pools of all the groups, each once.
     pub prefills: Vec<PoolKey>,
+    /// The pools of the whole classes that those lie in.
+    pub classes: Vec<PoolKey>,
 }
 
 impl Route {
-    fn new(groups: Vec<Group>) -> Self {
+    fn new(groups: Vec<Group>, pools: &Pools) -> Self {
         let mut prefills: Vec<_> = groups.iter().flat_map(|x| &x.prefills).copied().collect();
         prefills.sort_unstable();
         prefills.dedup();
-        Self { groups, prefills }
+        let classes = prefills.iter().filter_map(|key| Some(pools.get(*key)?.whole)).collect();
+        Self { groups, prefills, classes }
     }
 
     pub fn is_for_pairs(&self) -> bool {
@@ -75,7 +78,7 @@ impl Router<'_> {
             // demand that prefers a pair waits for one.
             let awaits_pair = || *shape == Shape::Pair && !self.has_pair(demand.model.as_deref());
             if !groups.is_empty() || awaits_pair() {
-                return Route::new(groups);
+                return Route::new(groups, self.prefills);
             }
         }
         Route::default()
@@ -100,7 +103,7 @@ impl Router<'_> {
     }
 
     pub fn every_pair(self) -> Route {
-        Route::new(self.pairs(None, None))
+        Route::new(self.pairs(None, None), self.prefills)
     }
 
     fn pairs(self, model: Option<&str>, rule: Option<&dyn PairRule>) -> Vec<Group> {

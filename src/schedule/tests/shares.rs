@@ -133,3 +133,23 @@ fn a_better_priority_does_not_wait_for_a_window_that_worse_ones_have_filled() {
     rig.report(bulk[0], Progress::Cancelled);
     assert_eq!(rig.poll()[0].ticket, Ticket(bulk.len() as u64 + 1));
 }
+
+#[test]
+fn a_tenant_of_a_worse_priority_gives_a_newcomer_no_head_start() {
+    let mut gate = Gate::new(1000);
+    for _ in 0..5 {
+        gate.add(of(1, 1.0, 0, 1000));
+        gate.add(of(2, 1.0, 1, 1000));
+    }
+    gate.shares(1000);
+    (0..5).for_each(|_| gate.add(of(3, 1.0, 0, 1000)));
+    let share = gate.shares(100)[&3];
+    assert!((0.4..0.5).contains(&share), "{share}");
+}
+
+#[test]
+fn ever_better_priorities_do_not_open_a_rank_without_end() {
+    let mut rig = Rig::new(Policy::CacheAware, 1, 1);
+    let placed = (0..1000).map_while(|n| rig.try_place(&of(0, 1.0, 1000 - n, 1000))).count();
+    assert!((132..=400).contains(&placed), "{placed}");
+}
