@@ -8,6 +8,11 @@ use crate::json::lax;
 pub const PRIORITY_HEADER: HeaderName = HeaderName::from_static("x-vllm-priority");
 
 impl Request {
+    /// False for a value that the proxy cannot read, as an engine may still make a number of it.
+    pub fn body_has_priority(&self, priority: i32) -> bool {
+        self.body.get("priority").map_or(Some(0), lax::integer) == Some(priority.into())
+    }
+
     /// As in vLLM, the header beats the body, unless it is no integer. The engine rejects one that
     /// is out of range.
     pub fn priority(&self, headers: &HeaderMap) -> Option<i32> {

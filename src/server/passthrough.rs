@@ -44,11 +44,12 @@ async fn observed(
 ) -> Response {
     let (observation, config) = server.observe(route, &mut request);
     let trace = &observation.trace;
+    if let Err(error) = generate::admit(server, &config, &observation) {
+        body::discard(request);
+        return respond::finish(observation, Err(error.into()), respond::dialect_of(route));
+    }
     let (head, body) = request.into_parts();
-    let result = match body::read(&config.settings, &server.buffers, body)
-        .await
-        .and_then(|read| generate::admit(server, &config, &observation).map(|()| read))
-    {
+    let result = match body::read(&config.settings, &server.buffers, body).await {
         Ok((body, _buffer)) => {
             // Only the path of a request that came with a whole URL.
             let uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();

@@ -15,12 +15,9 @@ pub fn hold_to(
     body: &Bytes,
 ) -> Option<Bytes> {
     let priority = request.priority(headers).map_or(best, |claimed| claimed.max(best));
-    if priority != 0 || headers.contains_key(PRIORITY_HEADER) {
-        headers.insert(PRIORITY_HEADER, HeaderValue::from(priority));
-    }
-    let in_body = request.priority(&HeaderMap::new()).unwrap_or(0);
+    headers.insert(PRIORITY_HEADER, HeaderValue::from(priority));
     // Anthropic's API has no such field.
-    let must_change = in_body != priority && request.route != Route::Messages;
+    let must_change = !request.body_has_priority(priority) && request.route != Route::Messages;
     let object = must_change.then(|| Object::parse(body.clone()))?.ok()?;
     Some(object.edited(&[("priority", Some(json::number(priority)))]))
 }
