@@ -155,6 +155,8 @@ impl Followed {
     }
 
     pub fn count_moves_tried(&mut self, cause: Cause, tries: u32) {
+        // Or the next try would come before any new token, and fail at the same cut.
+        self.tick.as_mut().reset(tokio::time::Instant::now() + TICK);
         match cause {
             Cause::Drain => self.drain_moves_tried += tries,
             Cause::Stall | Cause::Failure => self.stall_moves_tried += tries,
