@@ -8,14 +8,12 @@ use super::context::Context;
 use super::timer::Timer;
 use super::transfer::{DecodeLeg, PrefillLeg, Transfer, WATCH_WRITE_EVERY};
 use super::{Action, Input, LegError, Note, Output, Release};
-use crate::fleet::mismatch;
 use crate::moriio::{Mode, Role, release_frame, write_failed_frame};
-use crate::openai::{Leg, PrefillUsage, Sequence};
+use crate::openai::PrefillUsage;
 use crate::schedule::{Progress, RankRef};
 
 /// By this time an engine has taken in a leg or a frame that was sent to it.
 const GRACE: Duration = Duration::from_millis(500);
-const MOST_SPARE_DECODES: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Cause {
@@ -49,7 +47,7 @@ pub(super) struct Cleanup {
     began: Instant,
     tried_failing_decode: bool,
     /// The decodes that could take a discarded leg. The last is being tried.
-    discard_at: Vec<RankRef>,
+    pub discard_at: Vec<RankRef>,
 }
 
 impl Cleanup {
@@ -185,7 +183,7 @@ impl Cleanup {
         }
     }
 
-    fn finish(&mut self, context: &mut Context) {
+    pub(super) fn finish(&mut self, context: &mut Context) {
         self.stage = CleanupStage::Done;
         self.transfer.timers = Default::default();
         context.act(Action::Close(self.transfer.leg(Role::Prefill)));
@@ -228,7 +226,7 @@ impl Cleanup {
         self.wait(CleanupStage::AwaitingDecode, deadline.min(context.now + WATCH_WRITE_EVERY));
     }
 
-    fn wait(&mut self, stage: CleanupStage, until: Instant) {
+    pub(super) fn wait(&mut self, stage: CleanupStage, until: Instant) {
         self.stage = stage;
         self.transfer.timers.set(Timer::Grace, until);
     }
@@ -296,53 +294,5 @@ impl Cleanup {
             return self.connect_discard(context);
         }
         self.finish(context);
-    }
-
-    fn spare_decodes(&self, context: &Context) -> Vec<RankRef> {
-        // In WRITE, prefill is bound to the decode that it was told of.
-        if self.transfer.mode() == Mode::Write {
-            return Vec::new();
-        }
-        let assigned = &self.transfer.decode_rank.instance;
-        let model = context.work.request.model.as_deref();
-        let fits = context.surroundings.serving(Role::Decode).into_iter().filter(|other| {
-            other.id != assigned.id
-                && other.capabilities == assigned.capabilities
-                && model.is_none_or(|model| other.may_serve(model))
-                && mismatch(&self.transfer.prefill_rank.instance, other).is_none()
-        });
-        fits.map(|instance| RankRef { instance, rank: 0 }).take(MOST_SPARE_DECODES).collect()
-    }
-
-    fn connect_discard(&mut self, context: &mut Context) {
-        let Some(decode) = self.discard_at.last() else {
-            tracing::warn!(
-                "{} keeps the blocks of {}: no decode could collect them",
-                self.transfer.prefill_rank.instance.name(),
-                self.transfer.id
-            );
-            return self.finish(context);
-        };
-        context.act(Action::Connect(self.transfer.leg(Role::Decode), decode.clone()));
-        self.stage = CleanupStage::ConnectingDiscard;
-    }
-
-    fn send_discard(&mut self, context: &mut Context) {
-        // A late read could leave freed memory in decode's prefix cache.
-        let Some(decode) = self.discard_at.pop().filter(|_| !self.transfer.has_expired(context))
-        else {
-            return self.finish(context);
-        };
-        // An old WRITE decode hangs on a prompt of one token, and any prompt frees one block.
-        let one_token = self.transfer.prefilled().is_some_and(|x| x.usage.prompt.tokens == Some(1));
-        let sequence = match self.transfer.mode() {
-            Mode::Write if one_token => Sequence::of_two_tokens(),
-            _ => context.work.sequence.clone(),
-        };
-        let (id, params) = self.transfer.decode_leg(&decode);
-        let leg = self.transfer.leg(Role::Decode);
-        context.act(Action::Send { leg, to: decode, id, sequence, body: Leg::Discard(params) });
-        context.note(Note::Released(Release::DiscardedDecode));
-        self.wait(CleanupStage::Discarding, context.now + context.work.rules.first_token_timeout);
     }
 }

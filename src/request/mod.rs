@@ -7,6 +7,7 @@
 mod cleanup;
 mod context;
 mod deadlines;
+mod discard;
 mod failure;
 mod life;
 mod losses;

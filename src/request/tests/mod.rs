@@ -4,3 +4,4 @@ mod deadlines;
 mod engines;
 mod orders;
 mod run;
+mod world;
