@@ -11,6 +11,8 @@ use crate::fleet::RankReport;
 
 /// By this time a leg has usually got from the API server into the engine's own counts.
 const ARRIVAL_TIME: Duration = Duration::from_secs(1);
+/// No step of a decode takes this long.
+const IDLE_AFTER: Duration = Duration::from_secs(3);
 /// Several, so that one stuck request does not close a rank.
 const OVERDUE_TO_CLOSE: usize = 4;
 
@@ -226,7 +228,12 @@ impl DecodeLoad {
         let is_streamed = self.pending.get(&handoff).is_some_and(|leg| leg.streamed);
         let is_overtaken = is_streamed && handoff < self.latest_with_output;
         let only_kv_is_awaited = self.awaits_pushes && self.queueing_since.is_none();
-        evidence.started_by.is_none() && (evidence.rank_idle || is_overtaken || only_kv_is_awaited)
+        // `rank_idle` waits for a share of `defer_timeout`, which can be an hour.
+        let is_idle = |(idle, leg): (&Range<Instant>, &Pending)| {
+            idle.start.max(leg.since) + IDLE_AFTER <= idle.end
+        };
+        let is_idle = self.idle.as_ref().zip(self.pending.get(&handoff)).is_some_and(is_idle);
+        evidence.started_by.is_none() && (is_idle || is_overtaken || only_kv_is_awaited)
     }
 
     fn started_by(&self, leg: &Pending, limits: DecodeLimits) -> Option<Instant> {

@@ -162,6 +162,15 @@ async fn what_waits_on_a_hung_engine_moves_and_the_engine_comes_back() {
 }
 
 #[tokio::test]
+async fn what_waits_on_a_hung_write_decode_moves_whatever_the_defer_timeout() {
+    let fleet = Fleet::of(2, WRITE, &[ROUND_ROBIN, "--defer-timeout-secs=3600"], |_| ()).await;
+    fleet.assert_serves(8).await;
+    fleet.decodes[0].set_hung(true);
+    fleet.assert_serves(4).await;
+    fleet.problem_with(&[&fleet.decodes[0].address.to_string()]).await;
+}
+
+#[tokio::test]
 async fn a_long_generation_is_not_taken_for_a_hang() {
     let fleet = Fleet::of(2, READ, &[], |spec| spec.step = Duration::from_millis(100)).await;
     fleet.assert_serves(4).await;
