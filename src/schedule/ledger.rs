@@ -191,8 +191,9 @@ impl Scheduler {
             }
         }
         if let Some(share) = self.ledger.decodes.get_mut(&ticket) {
+            // The text of a check says nothing of how clients' prompts are tokenized.
             if let Progress::Prefilled(usage) | Progress::Counted(usage) = progress
-                && let Some(counted) = usage.tokens
+                && let Some(counted) = usage.tokens.filter(|_| !share.is_pinned)
             {
                 self.token_scales.record(&share.model, &share.prompt, counted);
             }
