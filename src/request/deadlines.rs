@@ -98,7 +98,11 @@ impl PairAttempt {
     fn check_write(&mut self, context: &Context) -> Result<(), LegFailure> {
         let streamed = context.shows_first_token();
         let evidence = context.surroundings.evidence(self.transfer.ticket);
-        if !streamed && evidence.likely_started {
+        // A leg that is older than this when its prefill dies has long had its KV.
+        let may_be_orphaned = evidence.push_is_overdue
+            && context.now < self.transfer.write_expiry(context)
+            && self.transfer.writer_has_died(context);
+        if !streamed && evidence.likely_started && !may_be_orphaned {
             if evidence.started_by.is_some() {
                 return Ok(());
             }

@@ -44,6 +44,8 @@ pub struct Evidence {
     pub rank_idle: bool,
     /// Nothing has yet shown that it does not hold blocks for KV that has not come.
     pub may_await_kv: bool,
+    /// More legs wait for KV on its rank than have a prefill still running, and it may be one.
+    pub push_is_overdue: bool,
 }
 
 /// What is tracked of one leg, beyond its tokens.
@@ -200,6 +202,7 @@ impl DecodeLoad {
         let started_by = self.started_by(leg, limits);
         Evidence {
             started_by,
+            push_is_overdue: started_by.is_none() && is_reported && self.awaits_pushes,
             may_await_kv: started_by.is_none() && (self.has_deferred || !is_reported),
             likely_started: handoff <= self.latest_started,
             rank_idle: self

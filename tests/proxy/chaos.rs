@@ -17,6 +17,8 @@ use crate::sim::{Fault, text};
 use crate::support::*;
 
 const CLIENTS: usize = 32;
+/// Just under the HTTP client's own timeout.
+const HANG: Duration = PATIENCE.saturating_sub(Duration::from_secs(1));
 const REQUESTS_PER_KILL: usize = 150;
 const SHORT_DEFER_TIMEOUT: Duration = Duration::from_secs(3);
 /// Long enough for prefill to free a hand-off's blocks.
@@ -67,10 +69,9 @@ async fn client(proxy: &Proxy, mut rng: Rng, tally: &Tally) {
     let prompt = format!("{} {}", "shared ".repeat(rng.usize(..100)), rng.u64(..));
     let request =
         json!({"prompt": prompt, "max_tokens": tokens, "stream": stream, "n": samples, "seed": 0});
-    let patience =
-        if rng.u8(..8) == 0 { Duration::from_micros(rng.u64(..60_000)) } else { 2 * PATIENCE };
-    // The client's own timeout is the shorter, and fails the test: that is a hang.
+    let patience = if rng.u8(..8) == 0 { Duration::from_micros(rng.u64(..60_000)) } else { HANG };
     let Ok(answer) = tokio::time::timeout(patience, proxy.complete(&request)).await else {
+        assert!(patience < HANG, "it hangs: {request}, {}", proxy.workers().await);
         return tally.left.update(|n| n + 1);
     };
     let is_suspected = answer.body.contains("Two engines died");

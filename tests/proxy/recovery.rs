@@ -171,6 +171,21 @@ async fn what_waits_on_a_hung_write_decode_moves_whatever_the_defer_timeout() {
 }
 
 #[tokio::test]
+async fn an_overtaken_write_whose_prefill_dies_before_its_push_is_retried() {
+    let mut fleet = Fleet::start(&[], [prefill(WRITE), decode(WRITE)]).await;
+    fleet.decodes[0].inject(Fault::Stall(Duration::from_secs(2)));
+    let request = completion(json!({}));
+    let answer = fleet.begin(&request);
+    eventually("prefill has answered", async || fleet.total("prefill_seconds_count").await == 1.0)
+        .await;
+    fleet.assert_completes(json!({})).await;
+    fleet.add(prefill(WRITE));
+    fleet.prefills[0].kill().await;
+    assert_eq!(answer.await.unwrap().text(), expected(&request));
+    fleet.assert_clean().await;
+}
+
+#[tokio::test]
 async fn a_long_generation_is_not_taken_for_a_hang() {
     let fleet = Fleet::of(2, READ, &[], |spec| spec.step = Duration::from_millis(100)).await;
     fleet.assert_serves(4).await;

@@ -124,6 +124,7 @@ impl Chaos {
             started_by: started.map(|(time, _)| time).filter(|_| self.rng.bool()),
             likely_started: self.rng.bool(),
             may_await_kv: started.is_none() && self.rng.bool(),
+            push_is_overdue: started.is_none() && self.rng.bool(),
             rank_idle: started.is_none() && self.rng.bool(),
         };
     }

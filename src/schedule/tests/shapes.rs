@@ -143,6 +143,6 @@ fn any_order_of_events_frees_each_share_once() {
         (2..=submitted).for_each(|ticket| rig.report(Ticket(ticket), Progress::Cancelled));
         assert_eq!([rig.load(1), rig.load(2)], [(1, 7), (1, 8)], "{seed}");
         assert_eq!(rig.scheduler.waiting(), 0);
-        assert_eq!(rig.scheduler.ledger.entries(), 2);
+        assert_eq!(rig.scheduler.ledger.entries(), 3);
     }
 }

@@ -193,6 +193,7 @@ impl Director<'_> {
             }
             self.serve(between).await;
             self.load.longest_wait.take();
+            println!("{outage:?} after {} requests", self.load.sent.get());
             let until_out = self.cause(outage).await;
             self.serve(4 * REQUESTS_PER_FAULT).await;
             self.mend().await;
