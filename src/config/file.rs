@@ -10,12 +10,12 @@ use clap::error::ContextKind;
 use clap::{Arg, ArgAction, Command};
 use toml::{Spanned, Value};
 
+use super::instances::{self, InstanceProblem, InstanceTable};
 use super::sources::Layer;
 use super::tenant::{MOST_TENANTS, TenantSettings};
 use super::text::{self, TextError};
 use super::{ConfigError, Settings};
 use crate::fleet::InstanceSettings;
-use crate::moriio::HttpAddress;
 
 const FORMAT_VERSION: i64 = 1;
 /// The Jaro-Winkler similarity above which an unknown key is taken for a misspelt one.
@@ -31,7 +31,7 @@ pub struct ConfigFile {
 #[derive(serde::Deserialize)]
 struct Tables {
     #[serde(default)]
-    instance: Vec<Spanned<InstanceSettings>>,
+    instance: Vec<Spanned<InstanceTable>>,
     #[serde(default)]
     tenant: Vec<Spanned<TenantSettings>>,
 }
@@ -66,8 +66,8 @@ enum Problem {
     InvalidValue(#[source] clap::Error),
     #[error("expected one of {}", .0.join(", "))]
     NotAChoice(Vec<String>),
-    #[error("a second [[instance]] for {0}")]
-    RepeatedInstance(HttpAddress),
+    #[error(transparent)]
+    Instance(InstanceProblem),
     #[error("a second [[tenant]] named {0}")]
     RepeatedTenant(String),
     #[error("a [[tenant]] needs either `key` or `key_file`")]
@@ -172,7 +172,8 @@ impl ConfigFile {
         let values = parse_values(text)?;
         let tables: Tables =
             toml::from_str(text).map_err(|error| FileMistake::from_toml(text, error))?;
-        let instances = check_instances(text, tables.instance)?;
+        let instances = instances::check(tables.instance)
+            .map_err(|(span, problem)| FileMistake::at(text, span, Problem::Instance(problem)))?;
         let tenants = check_tenants(text, tables.tenant)?;
         Ok(Self { values, instances, tenants })
     }
@@ -222,22 +223,6 @@ fn check_tenants(
         return Err(FileMistake::at(text, table.span(), problem));
     }
     Ok(tenants)
-}
-
-fn check_instances(
-    text: &str,
-    tables: Vec<Spanned<InstanceSettings>>,
-) -> Result<Vec<InstanceSettings>, FileMistake> {
-    let mut instances: Vec<InstanceSettings> = Vec::new();
-    for table in tables {
-        let address = &table.get_ref().address;
-        if instances.iter().any(|earlier| earlier.address == *address) {
-            let problem = Problem::RepeatedInstance(address.clone());
-            return Err(FileMistake::at(text, table.span(), problem));
-        }
-        instances.push(table.into_inner());
-    }
-    Ok(instances)
 }
 
 #[cfg(test)]

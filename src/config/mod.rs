@@ -5,6 +5,7 @@
 
 mod error;
 mod file;
+mod instances;
 mod live;
 mod notes;
 mod router;
@@ -31,7 +32,7 @@ pub use values::Secret;
 pub use variables::{refuse_empty_security_variables, with_variables};
 
 use crate::fleet::InstanceSettings;
-use crate::moriio::{Host, HttpAddress};
+use crate::moriio::{Host, HttpAddress, Registration};
 use crate::schedule;
 
 pub const DEFAULT_PORT: u16 = 10001;
@@ -110,6 +111,11 @@ impl Config {
 
     pub fn instance(&self, address: &HttpAddress) -> Option<&InstanceSettings> {
         self.instances.iter().find(|instance| instance.address == *address)
+    }
+
+    /// Whether a table with a role says just this.
+    pub fn lists(&self, registration: &Registration) -> bool {
+        self.instance(&registration.http).is_some_and(|table| table.lists(registration))
     }
 
     pub fn writes_in_sequence(&self) -> bool {

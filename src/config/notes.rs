@@ -7,7 +7,7 @@ use super::Config;
 use super::router::DP_SIZES;
 use crate::schedule::Policy;
 
-const NO_KV_PORTS: &str = "only an instance's ping has its KV ports";
+const NO_KV_PORTS: &str = "a URL lacks the KV ports. For an engine that does not ping, write an [[instance]] table with a role";
 const IDLE_METRICS_HOST: &str =
     "--prometheus-host has no effect without --prometheus-port: /metrics is on the main port";
 const OPEN_HOST: &str =

@@ -210,10 +210,10 @@ pub struct Settings {
     /// The only connector there is
     #[arg(long, value_name = "NAME", value_parser = ["moriio"], ignore_case = true, help_heading = "As in vllm-router")]
     pub kv_connector: Option<String>,
-    /// No effect: instances register by ping
+    /// No effect: instances register by ping, or in the config file
     #[arg(long, value_name = "URL", num_args = 1..=2, help_heading = "As in vllm-router")]
     pub prefill: Vec<String>,
-    /// No effect: instances register by ping
+    /// No effect: instances register by ping, or in the config file
     #[arg(long, value_name = "URL", help_heading = "As in vllm-router")]
     pub decode: Vec<String>,
     /// No effect: DP sizes come from pings

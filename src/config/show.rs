@@ -4,7 +4,7 @@ use clap::{Arg, ArgAction, ArgMatches};
 use toml::Value;
 
 use super::tenant::TenantSettings;
-use super::{Config, Settings};
+use super::{Config, Settings, instances};
 
 fn typed(text: &str) -> Value {
     let plain =
@@ -45,12 +45,7 @@ pub fn as_toml(config: &Config, matches: &ArgMatches) -> String {
         }
         text += &line(arg, config, matches);
     }
-    for instance in &config.instances {
-        let hosts =
-            Value::from(instance.hosts.iter().map(|host| host.as_str()).collect::<Vec<_>>());
-        text += &format!("\n[[instance]]\naddress = \"{}\"\nhosts = {hosts}\n", instance.address);
-        text.extend(instance.usable_dp_ranks.map(|ranks| format!("usable_dp_ranks = {ranks}\n")));
-    }
+    text.extend(config.instances.iter().map(instances::as_toml));
     text.extend(config.tenants.iter().map(|tenant| tenant_table(&tenant.settings)));
     text
 }

@@ -19,13 +19,28 @@ pub struct InstanceId(pub u64);
 pub struct EngineKey(u64);
 
 /// What the operator says of an instance, in an `[[instance]]` table.
-#[derive(Debug, Clone, serde::Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Debug, Clone)]
 pub struct InstanceSettings {
     pub address: HttpAddress,
-    #[serde(default)]
     pub hosts: Vec<Host>,
     pub usable_dp_ranks: Option<NonZeroU32>,
+    /// What its ping would say, if the table has a role.
+    pub listing: Option<Registration>,
+}
+
+impl InstanceSettings {
+    pub fn lists(&self, registration: &Registration) -> bool {
+        self.listing.as_ref() == Some(registration)
+    }
+}
+
+fn topology(registration: &Registration, settings: Option<&InstanceSettings>) -> Topology {
+    Topology::new(registration, settings.map_or(&[], |settings| &settings.hosts))
+}
+
+fn usable_ranks(registration: &Registration, settings: Option<&InstanceSettings>) -> u32 {
+    let usable = settings.and_then(|settings| settings.usable_dp_ranks);
+    usable.map_or(u32::MAX, NonZeroU32::get).min(registration.dp_size)
 }
 
 /// The addresses that passed the address rules. Nothing else is dialled.
@@ -61,6 +76,8 @@ pub struct Instance {
     pub id: InstanceId,
     pub key: EngineKey,
     pub registration: Registration,
+    /// Its table, as it was when the instance registered.
+    pub settings: Option<InstanceSettings>,
     pub topology: Topology,
     /// How many DP ranks its HTTP server accepts.
     pub ranks: u32,
@@ -83,15 +100,15 @@ impl Instance {
         assumed: Option<Versions>,
     ) -> Self {
         let known = Versions::of_engine(profile.version.as_deref(), assumed);
-        let usable = settings.and_then(|settings| settings.usable_dp_ranks);
         let name = registration.http.to_string();
         let key = EngineKey(xxhash_rust::xxh3::xxh3_64(name.as_bytes()));
         let authority = HeaderValue::try_from(name);
         Self {
             id,
             key,
-            topology: Topology::new(&registration, settings.map_or(&[], |s| &s.hosts)),
-            ranks: usable.map_or(u32::MAX, NonZeroU32::get).min(registration.dp_size),
+            topology: topology(&registration, settings),
+            ranks: usable_ranks(&registration, settings),
+            settings: settings.cloned(),
             addresses,
             authority: authority.unwrap_or(HeaderValue::from_static("engine")),
             profile,
@@ -99,6 +116,12 @@ impl Instance {
             capabilities: known.unwrap_or(Versions::of_ping(registration.legacy)).into(),
             registration,
         }
+    }
+
+    /// Whether `settings` would give it the hosts and the ranks that it has.
+    pub fn follows(&self, settings: Option<&InstanceSettings>) -> bool {
+        self.topology == topology(&self.registration, settings)
+            && self.ranks == usable_ranks(&self.registration, settings)
     }
 
     pub fn name(&self) -> &str {

@@ -66,7 +66,7 @@ impl fmt::Display for Host {
     }
 }
 
-pub(super) fn port(text: &str) -> Result<NonZeroU16, Expected> {
+pub fn port(text: &str) -> Result<NonZeroU16, Expected> {
     let digits_only = text.bytes().all(|byte| byte.is_ascii_digit());
     text.parse().ok().filter(|_| digits_only).ok_or(Expected("a port from 1 to 65535"))
 }

@@ -9,11 +9,11 @@ mod params;
 mod ping;
 mod topology;
 
-pub use address::{Host, HttpAddress, KvAddress};
+pub use address::{Expected, Host, HttpAddress, KvAddress, port};
 pub use capabilities::{Capabilities, Versions};
 pub use frames::{release_frame, write_failed_frame};
 pub use handoff::{Handoff, HandoffError};
 pub use ids::{Nonce, RequestId, TransferId};
 pub use params::{Side, decode_params, prefill_params};
-pub use ping::{Mode, PingError, Registration, Role, parse_ping};
+pub use ping::{MAX_NODES, Mode, PingError, Registration, Role, parallel_size, parse_ping};
 pub use topology::Topology;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::address::{self, Expected, Host, HttpAddress, KvAddress};
 
 const MAX_PARALLEL_SIZE: u64 = 1024;
-pub(super) const MAX_NODES: usize = 256;
+pub const MAX_NODES: usize = 256;
 const MAX_NESTING: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -43,7 +43,7 @@ impl Mode {
     }
 }
 
-/// What a valid ping says.
+/// What a valid ping says, or a table in its place.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Registration {
     pub role: Role,
@@ -56,6 +56,15 @@ pub struct Registration {
     pub node_hosts: Vec<Host>,
     /// Sent in the form of vLLM 0.19 and earlier.
     pub legacy: bool,
+}
+
+impl Registration {
+    /// Every TP rank adds its number to the base ports.
+    pub fn check_ports(&self) -> Result<(), Expected> {
+        let highest: NonZeroU16 = self.kv.handshake.max(self.kv.notify);
+        let fits = u32::from(highest.get()) + self.tp_size - 1 <= u32::from(u16::MAX);
+        fits.then_some(()).ok_or(Expected("base ports that leave a port for each rank"))
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -104,7 +113,7 @@ fn field<T>(
     parsed.map_err(|expected| PingError::new(name, value, expected))
 }
 
-fn size(text: &str) -> Result<u32, Expected> {
+pub fn parallel_size(text: &str) -> Result<u32, Expected> {
     let size = text.parse::<u64>().ok().filter(|size| (1..=MAX_PARALLEL_SIZE).contains(size));
     size.map(|size| size as u32).ok_or(Expected("an integer from 1 to 1024"))
 }
@@ -180,16 +189,13 @@ pub fn parse_ping(payload: &[u8]) -> Result<Option<Registration>, PingError> {
         kv,
         legacy,
         mode: field("transfer_mode", &ping.transfer_mode, mode)?,
-        tp_size: field("tp_size", &ping.tp_size, size)?,
-        dp_size: field("dp_size", &ping.dp_size, size)?,
+        tp_size: field("tp_size", &ping.tp_size, parallel_size)?,
+        dp_size: field("dp_size", &ping.dp_size, parallel_size)?,
         node_hosts: node_hosts(&ping.node_hosts)?,
     };
-    // Every TP rank adds its number to the base ports.
-    let highest: NonZeroU16 = registration.kv.handshake.max(registration.kv.notify);
-    if u32::from(highest.get()) + registration.tp_size - 1 > u32::from(u16::MAX) {
-        let expected = Expected("base ports that leave a port for each rank");
-        return Err(PingError::new("tp_size", &ping.tp_size, expected));
-    }
+    registration
+        .check_ports()
+        .map_err(|expected| PingError::new("tp_size", &ping.tp_size, expected))?;
     Ok(Some(registration))
 }
 

@@ -11,13 +11,12 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
 
 use super::Discovery;
-use super::monitor::Monitor;
-use super::probe::Prober;
+use super::registrar::Registrar;
 use super::rejections::Refusal;
 use super::replicas::{Envelope, Replicas};
 use super::resolve::resolve;
 use super::socket::Message;
-use crate::fleet::{Addresses, Instance, InstanceId, Profile};
+use crate::fleet::{Addresses, InstanceSettings};
 use crate::moriio::{HttpAddress, Registration, parse_ping};
 
 /// Pings with host names in them. More are dropped, and come again.
@@ -26,28 +25,27 @@ const MOST_LOOKUPS: usize = 64;
 struct Resolved {
     ping: Registration,
     sender: Option<IpAddr>,
+    settings: Option<InstanceSettings>,
     addresses: Result<Vec<Addresses>, Refusal>,
 }
 
 pub struct Intake {
     discovery: Arc<Discovery>,
-    prober: Prober,
+    registrar: Registrar,
     replicas: Arc<Replicas>,
     lookups: FuturesUnordered<BoxFuture<'static, Resolved>>,
     /// The latest ping from each address that is being looked up. Earlier ones have lost.
     resolving: HashMap<HttpAddress, Registration>,
-    registrations: u64,
 }
 
 impl Intake {
-    pub fn new(discovery: Arc<Discovery>, prober: Prober, replicas: Arc<Replicas>) -> Self {
+    pub fn new(registrar: Registrar, replicas: Arc<Replicas>) -> Self {
         Self {
-            discovery,
-            prober,
+            discovery: registrar.discovery.clone(),
+            registrar,
             replicas,
             lookups: FuturesUnordered::new(),
             resolving: HashMap::new(),
-            registrations: 0,
         }
     }
 
@@ -124,9 +122,10 @@ impl Intake {
         }
         let discovery = self.discovery.clone();
         let latest = ping.clone();
+        let settings = discovery.config.get().instance(&ping.http).cloned();
         let mut lookup = async move {
-            let addresses = resolve(&discovery, &ping).await;
-            Resolved { ping, sender, addresses }
+            let addresses = resolve(&discovery, &ping, settings.as_ref()).await;
+            Resolved { ping, sender, settings, addresses }
         }
         .boxed();
         // Plain IP addresses never wait behind a slow name server.
@@ -140,30 +139,24 @@ impl Intake {
         }
     }
 
-    fn register(&mut self, Resolved { ping, sender, addresses }: Resolved) {
-        let discovery = &self.discovery;
-        let most = discovery.config.get().settings.max_instances.get();
-        let addresses = match addresses.map(|all| all.into_iter().next()) {
-            Ok(Some(first)) => first,
+    fn register(&mut self, Resolved { ping, sender, settings, addresses }: Resolved) {
+        let registered = match addresses.map(|all| all.into_iter().next()) {
+            Ok(Some(first)) => self.registrar.register(ping, settings.as_ref(), first),
             Ok(None) => return,
+            Err(reason) => Err(reason),
+        };
+        let instance = match registered {
+            Ok(instance) => instance,
             Err(reason) => return self.reject(sender, &reason),
         };
-        if !discovery.fleet.read(|fleet| fleet.has_room_for(&ping.http, most)) {
-            return self.reject(sender, &Refusal::FleetFull(most));
+        let role = instance.registration.role.name();
+        let name = instance.name();
+        tracing::info!("heard from {role} {name}; waiting for its /health");
+        let listing = settings.and_then(|settings| settings.listing);
+        if listing.is_some_and(|listing| listing != instance.registration) {
+            tracing::warn!(
+                "the ping of {name} differs from its [[instance]] table; using the ping"
+            );
         }
-        self.registrations += 1;
-        let id = InstanceId(self.registrations);
-        let config = discovery.config.get();
-        let settings = config.instance(&ping.http);
-        let assumed = config.settings.engine_version;
-        let instance =
-            Arc::new(Instance::new(id, ping, settings, addresses, Profile::default(), assumed));
-        discovery.fleet.register(&instance);
-        tracing::info!(
-            "heard from {} {}; waiting for its /health",
-            instance.registration.role.name(),
-            instance.name()
-        );
-        tokio::spawn(Monitor::new(discovery.clone(), self.prober.clone(), instance).run());
     }
 }

@@ -1,9 +1,11 @@
-//! Learns of instances: hears pings, probes what they name, and keeps the fleet up to date.
+//! Learns of instances: hears pings, reads tables, and probes what they name.
 
 mod gate;
 mod intake;
+mod listed;
 mod monitor;
 mod probe;
+mod registrar;
 mod rejections;
 mod replicas;
 mod resolve;
@@ -40,7 +42,9 @@ impl Discovery {
         let prober = probe::Prober::new(&self.config.get())?;
         let replicas =
             replicas::Replicas::start(&self.config.get().settings.peer, &self.rules, zmq);
-        tokio::spawn(intake::Intake::new(Arc::new(self), prober, replicas).run(messages));
+        let registrar = registrar::Registrar::new(Arc::new(self), prober);
+        tokio::spawn(listed::Listed::new(registrar.clone()).run());
+        tokio::spawn(intake::Intake::new(registrar, replicas).run(messages));
         Ok(bound)
     }
 }

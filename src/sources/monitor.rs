@@ -1,4 +1,4 @@
-//! Watches one instance, from its first ping until it is replaced or forgotten.
+//! Watches one instance, from its registration until it is replaced or forgotten.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -49,9 +49,7 @@ impl Monitor {
                 .fleet
                 .read_member(&self.instance, |x| (x.health, x.silent_for(Instant::now())));
             let Some((health, silence)) = state else { return };
-            if health != Health::Healthy
-                && silence > self.discovery.config.get().settings.forget_after_secs.0
-            {
+            if health != Health::Healthy && self.may_forget_after(silence) {
                 tracing::warn!(
                     "forgetting {}: no ping or healthy probe for {silence:.0?}",
                     self.instance.name()
@@ -83,6 +81,12 @@ impl Monitor {
                 sleep(LEAST_TIME_BETWEEN_LISTS).await;
             }
         }
+    }
+
+    /// Nothing would bring a listed instance back, so it stays for as long as its table does.
+    fn may_forget_after(&self, silence: Duration) -> bool {
+        let config = self.discovery.config.get();
+        silence > config.settings.forget_after_secs.0 && !config.lists(&self.instance.registration)
     }
 
     async fn refresh_models(&mut self) {
@@ -120,7 +124,8 @@ impl Monitor {
 
     /// It may have come back at another address, or as another version or model.
     async fn revive(&mut self) -> Result<(), Outage> {
-        let resolved = resolve(&self.discovery, &self.instance.registration).await;
+        let settings = self.instance.settings.as_ref();
+        let resolved = resolve(&self.discovery, &self.instance.registration, settings).await;
         let mut outage = Outage::Refused;
         for addresses in resolved.unwrap_or_else(|_| vec![self.instance.addresses.clone()]) {
             match self.prober.health(&self.instance, addresses.http).await {
@@ -157,7 +162,7 @@ impl Monitor {
             let ping = old.registration.clone();
             let config = self.discovery.config.get();
             let assumed = config.settings.engine_version;
-            let settings = config.instance(&ping.http);
+            let settings = old.settings.as_ref();
             self.instance =
                 Arc::new(Instance::new(old.id, ping, settings, addresses, profile, assumed));
         }

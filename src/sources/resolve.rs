@@ -1,11 +1,11 @@
-//! Turns the names in a ping into addresses that have passed the address rules.
+//! Turns the names in a ping or a table into addresses that have passed the address rules.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::Discovery;
 use super::rejections::Refusal;
-use crate::fleet::Addresses;
+use crate::fleet::{Addresses, InstanceSettings};
 use crate::moriio::{Host, Registration, Topology};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -48,14 +48,14 @@ async fn vet(
 pub async fn resolve(
     discovery: &Discovery,
     ping: &Registration,
+    settings: Option<&InstanceSettings>,
 ) -> Result<Vec<Addresses>, Refusal> {
     let http = vet(discovery, "http_address", &ping.http.host, true).await?;
     vet(discovery, "zmq_address", &ping.kv.host, false).await?;
     for host in &ping.node_hosts {
         vet(discovery, "node_hosts", host, false).await?;
     }
-    let config = discovery.config.get();
-    let configured = config.instance(&ping.http).map_or(&[][..], |settings| &settings.hosts);
+    let configured = settings.map_or(&[][..], |settings| &settings.hosts);
     let mut nodes = Vec::new();
     for host in Topology::new(ping, configured).hosts() {
         nodes.push(vet(discovery, "its list of hosts", host, false).await?.first().copied());

@@ -60,7 +60,9 @@ pub const FLAGS: &[(&[(&str, Takes)], Fate)] = &[
             ("--prefill-selector", List),
             ("--decode-selector", List),
         ],
-        Idle("only prefill and decode instances that ping are used; --allow-instance limits them"),
+        Idle(
+            "only prefill and decode instances that ping or have an [[instance]] table are used; --allow-instance limits them",
+        ),
     ),
     (&[("--moriio-dp-size", One)], Idle(DP_SIZES)),
     // The startup timeout is many minutes. Mapped to pair_wait_secs, it would hold each request to
