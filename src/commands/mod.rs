@@ -3,6 +3,7 @@
 mod demo;
 mod drain;
 mod error;
+mod reload;
 mod remote;
 mod serve;
 mod status;
@@ -11,16 +12,19 @@ mod verify;
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::sync::Arc;
+
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
 
 pub use demo::DemoOptions;
 pub use drain::DrainOptions;
 pub use error::CommandError;
+use reload::ReloadInputs;
 pub use remote::Remote;
 use serve::Proxy;
 pub use verify::VerifyOptions;
 
-use crate::config::{Config, ConfigSources};
+use crate::config::{ConfigSources, Fingerprint};
 use crate::telemetry::{LogWriter, Telemetry, start_logging};
 
 type CommandResult = Result<ExitCode, CommandError>;
@@ -40,12 +44,12 @@ pub enum Invocation {
 
 pub fn run(invocation: Invocation) -> CommandResult {
     match invocation {
-        Invocation::Serve(sources) => with_proxy(sources.load()?, async |proxy| {
+        Invocation::Serve(sources) => with_proxy(sources, async |proxy| {
             proxy.serve().await;
             Ok(ExitCode::SUCCESS)
         }),
         Invocation::Demo(sources, options) => {
-            with_proxy(sources.load()?, async |proxy| demo::run(proxy, options).await)
+            with_proxy(sources, async |proxy| demo::run(proxy, options).await)
         }
         Invocation::Config(sources) => {
             print(&sources.to_toml()?);
@@ -66,15 +70,22 @@ pub fn run(invocation: Invocation) -> CommandResult {
 }
 
 fn with_proxy(
-    config: Arc<Config>,
+    sources: ConfigSources,
     then: impl AsyncFnOnce(Proxy) -> CommandResult,
 ) -> CommandResult {
+    let runtime = runtime()?;
+    // This comes first, as SIGHUP ends a process that has no handler for it.
+    let hangups = runtime.block_on(async { signal(SignalKind::hangup()) });
+    let hangups = hangups.map_err(CommandError::Runtime)?;
+    let config = sources.load()?;
+    let files = Fingerprint::of(&config);
     let telemetry = Telemetry::new(&config.settings).map_err(start_failed)?;
     let log = LogWriter::start(telemetry.metrics.dropped_log_lines.clone())
         .map_err(CommandError::Runtime)?;
-    start_logging(&config.settings, log.clone());
-    let outcome = block_on(async {
-        then(Proxy::start(config, telemetry).await.map_err(start_failed)?).await
+    let log_level = start_logging(&config.settings, log.clone());
+    let reload = ReloadInputs { sources, hangups, log_level, files };
+    let outcome = run_last(runtime, async {
+        then(Proxy::start(config, telemetry, reload).await.map_err(start_failed)?).await
     });
     log.finish();
     outcome
@@ -84,9 +95,18 @@ fn start_failed(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> C
     CommandError::Start(cause.into())
 }
 
+fn runtime() -> Result<Runtime, CommandError> {
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(CommandError::Runtime)
+}
+
 fn block_on(command: impl Future<Output = CommandResult>) -> CommandResult {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let runtime = runtime.map_err(CommandError::Runtime)?;
+    run_last(runtime()?, command)
+}
+
+fn run_last(runtime: Runtime, command: impl Future<Output = CommandResult>) -> CommandResult {
     let result = runtime.block_on(command);
     // Dropping it would wait for name lookups and ZMQ sockets, which the exit ends anyway.
     std::mem::forget(runtime);

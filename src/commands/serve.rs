@@ -10,6 +10,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::reload::{self, ReloadInputs, ReloadMetrics};
 use crate::config::{Config, LiveConfig, Settings};
 use crate::fleet::AddressRules;
 use crate::moriio::Host;
@@ -17,7 +18,8 @@ use crate::placement::{LiveFleet, Placer};
 use crate::proof::{CheckCounter, Prover, Sender};
 use crate::server::listener::{self, Acceptor};
 use crate::server::shutdown::{self, Signals};
-use crate::server::{Server, Threads, routes, tls};
+use crate::server::tls::{self, LiveCertificate};
+use crate::server::{Server, Threads, routes};
 use crate::sources::{self, Discovery};
 use crate::telemetry::{ANNOUNCE, Telemetry};
 use crate::upstream::{BufferBudget, Notifier, Upstream};
@@ -112,13 +114,17 @@ fn start_prover(
 ) -> io::Result<JoinHandle<()>> {
     let placer = server.placer.clone();
     let sender =
-        Sender::start(server.config.get(), server.fleet.clone(), placer.clone(), notifier)?;
+        Sender::start(server.config.clone(), server.fleet.clone(), placer.clone(), notifier)?;
     let prover = Arc::new(Prover { placer, sender, counter });
     Ok(tokio::spawn(prover.run(move || server.stopping.get().is_some())))
 }
 
 impl Proxy {
-    pub async fn start(config: Arc<Config>, mut telemetry: Telemetry) -> Result<Self, StartError> {
+    pub async fn start(
+        config: Arc<Config>,
+        mut telemetry: Telemetry,
+        reload: ReloadInputs,
+    ) -> Result<Self, StartError> {
         // A stream holds up to three sockets, and the usual soft limit is 1,024.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!("cannot raise the descriptor limit: {error}");
@@ -129,10 +135,11 @@ impl Proxy {
         }
         let settings = &config.settings;
         let signals = Signals::listen()?;
-        let tls = settings.tls_cert.as_ref().zip(settings.tls_key.as_ref());
-        let tls = tls.map(|(cert, key)| tls::acceptor(cert, key)).transpose()?;
+        let certificate = tls::read(settings)?.map(LiveCertificate::new);
+        let tls = certificate.clone().map(LiveCertificate::acceptor).transpose()?;
         let zmq = zmq::Context::new();
         let checks = CheckCounter::register(&mut telemetry.metrics.registry);
+        let reloads = ReloadMetrics::register(&mut telemetry.metrics.registry);
         let server = assemble(config.clone(), telemetry, Notifier::start(zmq.clone())?);
         tokio::spawn(server.placer.clone().tick_while_requests_wait());
         tokio::spawn(server.placer.clone().watch_for_stalls());
@@ -156,6 +163,7 @@ impl Proxy {
         }
         let (socket, http) = listen(&settings.host, config.port(), settings).await?;
         let acceptor = tokio::spawn(accept(routes::all(&server), tls).run(socket));
+        reload::start(reload, server.config.clone(), certificate, reloads)?;
         tracing::info!(target: ANNOUNCE, %http, %discovery, version = env!("CARGO_PKG_VERSION"), "listening");
         Ok(Self { server, http, discovery, signals, stop_accepting, acceptor, prover })
     }

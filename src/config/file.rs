@@ -26,6 +26,7 @@ pub struct ConfigFile {
     pub values: Layer,
     pub instances: Vec<InstanceSettings>,
     pub tenants: Vec<TenantSettings>,
+    pub is_blank: bool,
 }
 
 #[derive(serde::Deserialize)]
@@ -175,7 +176,7 @@ impl ConfigFile {
         let instances = instances::check(tables.instance)
             .map_err(|(span, problem)| FileMistake::at(text, span, Problem::Instance(problem)))?;
         let tenants = check_tenants(text, tables.tenant)?;
-        Ok(Self { values, instances, tenants })
+        Ok(Self { values, instances, tenants, is_blank: text.trim().is_empty() })
     }
 }
 

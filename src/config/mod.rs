@@ -5,9 +5,11 @@
 
 mod error;
 mod file;
+mod fingerprint;
 mod instances;
 mod live;
 mod notes;
+mod reloadable;
 mod router;
 mod settings;
 mod show;
@@ -22,6 +24,7 @@ use std::sync::Arc;
 use http::HeaderValue;
 
 pub use error::ConfigError;
+pub use fingerprint::Fingerprint;
 pub use live::LiveConfig;
 pub use router::{RouterError, RouterLine};
 use settings::WriteOrder;
@@ -49,16 +52,19 @@ pub struct Config {
     /// Replaces the client's `Authorization` on the way to an engine.
     pub engine_authorization: Option<HeaderValue>,
     router_line: RouterLine,
+    /// The settings that need a restart, as they were written at start.
+    fixed: sources::Layer,
 }
 
 impl Config {
     /// `openai_key` is `OPENAI_API_KEY`, from which the toy proxy takes the engines' key.
-    pub fn new(
+    fn new(
         settings: Settings,
         instances: Vec<InstanceSettings>,
         tenants: Vec<tenant::TenantSettings>,
         openai_key: Option<String>,
         router_line: RouterLine,
+        fixed: sources::Layer,
     ) -> Result<Self, ConfigError> {
         if settings.tls_cert.is_some() != settings.tls_key.is_some() {
             return Err(ConfigError::IncompleteTls);
@@ -89,6 +95,7 @@ impl Config {
             admin_key,
             engine_authorization,
             router_line,
+            fixed,
         })
     }
 

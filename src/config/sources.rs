@@ -9,7 +9,7 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches};
 
 use super::file::ConfigFile;
-use super::{Config, ConfigError, RouterLine, Settings, show};
+use super::{Config, ConfigError, RouterLine, Settings, reloadable, show};
 
 /// The values of some settings by key, as they would be written after their flags.
 pub type Layer = BTreeMap<String, Vec<OsString>>;
@@ -46,32 +46,66 @@ impl ConfigSources {
         Self { flags_and_variables, file, defaults, openai_key, router_line }
     }
 
-    /// Reads the config file and the key files as they are now. Each call stands alone, so a
-    /// caller that gets an error can go on with the `Config` that it has.
+    /// Reads the config file and the key files as they are now.
     pub fn load(&self) -> Result<Arc<Config>, ConfigError> {
-        let (config, _as_written) = self.merge()?;
+        let file = self.read_file()?;
+        let (config, _as_written) = self.build(self.merge(&file), file)?;
         Ok(Arc::new(config))
     }
 
     /// What `load` would give, as a file that loads again, without keys.
     pub fn to_toml(&self) -> Result<String, ConfigError> {
-        let (config, as_written) = self.merge()?;
+        let file = self.read_file()?;
+        let (config, as_written) = self.build(self.merge(&file), file)?;
         Ok(show::as_toml(&config, &as_written))
     }
 
+    /// As `load`, but the settings that need a restart keep their `running` values. Also returns
+    /// those of them that have changed.
+    pub fn reload(&self, running: &Config) -> Result<(Config, Vec<&'static str>), ConfigError> {
+        let file = self.read_file()?;
+        // A file is empty for a moment while it is rewritten, and the defaults ask for no key.
+        if let Some(path) = self.file.as_ref().filter(|_| file.is_blank) {
+            return Err(ConfigError::EmptyFile(path.clone()));
+        }
+        let mut values = self.merge(&file);
+        let need_restart = reloadable::keep_fixed(&mut values, &running.fixed);
+        let (config, _as_written) = self.build(values, file)?;
+        Ok((config, need_restart))
+    }
+
+    /// The `running` settings, with their key files as they are now.
+    pub fn reload_keys(&self, running: &Config) -> Result<Config, ConfigError> {
+        Config::new(
+            running.settings.clone(),
+            running.instances.clone(),
+            running.tenants.iter().map(|tenant| tenant.settings.clone()).collect(),
+            self.openai_key.clone(),
+            self.router_line.clone(),
+            running.fixed.clone(),
+        )
+    }
+
+    fn read_file(&self) -> Result<ConfigFile, ConfigError> {
+        Ok(self.file.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default())
+    }
+
+    fn merge(&self, file: &ConfigFile) -> Layer {
+        let weakest_first = [&self.defaults, &file.values, &self.flags_and_variables];
+        let mut values = Layer::new();
+        weakest_first.into_iter().for_each(|layer| values.extend(layer.clone()));
+        values
+    }
+
     /// Also returns each setting as it was written, which its typed value no longer shows.
-    fn merge(&self) -> Result<(Config, ArgMatches), ConfigError> {
-        let file = self.file.as_deref().map(ConfigFile::read).transpose()?.unwrap_or_default();
-        let strongest_first = [&self.flags_and_variables, &file.values, &self.defaults];
+    fn build(&self, values: Layer, file: ConfigFile) -> Result<(Config, ArgMatches), ConfigError> {
         // Only clap can run a setting's parser, and it runs it on a default too. So each winning
         // value is made the default of a command that is then given no arguments.
-        let command = Settings::command().mut_args(|setting| {
-            let key = setting.get_id().as_str();
-            match strongest_first.iter().find_map(|layer| layer.get(key)) {
+        let command =
+            Settings::command().mut_args(|setting| match values.get(setting.get_id().as_str()) {
                 Some(values) => setting.default_values(values.clone()),
                 None => setting,
-            }
-        });
+            });
         let matches = command
             .try_get_matches_from([env!("CARGO_PKG_NAME")])
             .map_err(ConfigError::InvalidMerge)?;
@@ -82,6 +116,7 @@ impl ConfigSources {
             file.tenants,
             self.openai_key.clone(),
             self.router_line.clone(),
+            reloadable::fixed_part(&values),
         )?;
         Ok((config, matches))
     }

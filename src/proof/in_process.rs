@@ -12,7 +12,7 @@ use serde_json::Value;
 use tokio_util::task::TaskTracker;
 
 use super::trial::{AskError, Reply, Subject, Way};
-use crate::config::{Config, Settings};
+use crate::config::{LiveConfig, Settings};
 use crate::error::ApiError;
 use crate::fleet::AddressRules;
 use crate::openai::{Limits, Request, Route};
@@ -30,7 +30,7 @@ const ROUTE: Route = Route::Completions;
 const LIMITS: Limits = Limits { max_depth: 8, max_sequences: 1, split_remote_media: false };
 
 pub struct Sender {
-    pub(super) config: Arc<Config>,
+    pub(super) config: LiveConfig,
     upstream: Arc<Upstream>,
     /// Nothing reads it, which keeps checks out of the clients' metrics, spans and failures.
     telemetry: Arc<Telemetry>,
@@ -55,14 +55,15 @@ impl From<Failure> for AskError {
 
 impl Sender {
     pub fn start(
-        config: Arc<Config>,
+        config: LiveConfig,
         fleet: Arc<LiveFleet>,
         placer: Arc<Placer>,
         notifier: Notifier,
     ) -> io::Result<Self> {
-        let unexported = Settings { otlp_endpoint: None, ..config.settings.clone() };
+        let settings = &config.get().settings;
+        let unexported = Settings { otlp_endpoint: None, ..settings.clone() };
         let telemetry = Arc::new(Telemetry::new(&unexported).map_err(io::Error::other)?);
-        let rules = AddressRules::new(&config.settings.allow_instance);
+        let rules = AddressRules::new(&settings.allow_instance);
         let upstream = Upstream::new(fleet, placer, telemetry.clone(), rules, notifier);
         Ok(Self { config, upstream, telemetry })
     }
@@ -75,7 +76,8 @@ impl Sender {
     fn job(&self, target: Target, body: &Value) -> Result<Job, ApiError> {
         let body = Bytes::from(body.to_string());
         let request = Request::parse(ROUTE, body.clone(), LIMITS)?;
-        let key = self.config.engine_authorization.clone();
+        let config = self.config.get();
+        let key = config.engine_authorization.clone();
         let uncounted = TaskTracker::new().token();
         let observation = Observation::begin(
             &self.telemetry,
@@ -87,7 +89,7 @@ impl Sender {
         );
         Ok(Job {
             upstream: self.upstream.clone(),
-            config: self.config.clone(),
+            config,
             request: Arc::new(request),
             headers: key.map(|key| (AUTHORIZATION, key)).into_iter().collect(),
             session: None,

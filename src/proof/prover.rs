@@ -51,7 +51,7 @@ impl Prover {
     }
 
     fn depth(&self, why: Why) -> Depth {
-        let judges_text = self.sender.config.settings.verify_interval().is_some();
+        let judges_text = self.sender.config.get().settings.verify_interval().is_some();
         match why {
             Why::Failing if judges_text => Depth::Short,
             Why::Failing => Depth::Completes,

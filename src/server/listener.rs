@@ -33,15 +33,19 @@ pub fn bind(address: SocketAddr, settings: &Settings) -> io::Result<(TcpListener
     // Accepted sockets inherit these.
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60)))?;
-    // Ends the connection of a client that has stopped reading.
-    #[cfg(target_os = "linux")]
-    socket.set_tcp_user_timeout(Some(
-        settings.stream_idle_timeout_secs.0.min(Duration::from_secs(86_400)),
-    ))?;
     socket.bind(&address.into())?;
     socket.listen(settings.listen_backlog.get().try_into().unwrap_or(i32::MAX))?;
     let listener = TcpListener::from_std(socket.into())?;
     listener.local_addr().map(|bound| (listener, bound))
+}
+
+/// Ends the connection of a client that has stopped reading. It is set on each connection, and not
+/// inherited from the listener, as a reload can change it.
+#[cfg(target_os = "linux")]
+fn limit_unread_time(stream: &TcpStream, settings: &Settings) {
+    let timeout = settings.stream_idle_timeout_secs.0.min(Duration::from_secs(86_400));
+    // It fails only on a socket that is already of no use, which the first read finds too.
+    let _ = socket2::SockRef::from(stream).set_tcp_user_timeout(Some(timeout));
 }
 
 pub struct Acceptor {
@@ -88,6 +92,8 @@ impl Acceptor {
         _count: Arc<()>,
     ) {
         let Ok(stream) = TcpStream::from_std(stream) else { return };
+        #[cfg(target_os = "linux")]
+        limit_unread_time(&stream, &self.server.config.get().settings);
         let Some(tls) = &self.tls else { return self.http(stream, caller, watcher).await };
         // Boxed, so that plain connections do not pay for its size.
         let secure = Box::pin(async {

@@ -39,7 +39,7 @@ impl Discovery {
     /// Binds the discovery port and returns its address. The tasks run on the current runtime.
     pub fn start(self, zmq: &zmq::Context, address: SocketAddr) -> io::Result<SocketAddr> {
         let (bound, messages) = socket::listen(zmq, address, &self.rules)?;
-        let prober = probe::Prober::new(&self.config.get())?;
+        let prober = probe::Prober::new(self.config.clone())?;
         let replicas =
             replicas::Replicas::start(&self.config.get().settings.peer, &self.rules, zmq);
         let registrar = registrar::Registrar::new(Arc::new(self), prober);

@@ -158,13 +158,15 @@ impl Monitor {
 
     fn update(&mut self, addresses: Addresses, profile: Profile) {
         let old = &self.instance;
-        if profile != old.profile || addresses != old.addresses {
-            let ping = old.registration.clone();
-            let config = self.discovery.config.get();
-            let assumed = config.settings.engine_version;
-            let settings = old.settings.as_ref();
-            self.instance =
-                Arc::new(Instance::new(old.id, ping, settings, addresses, profile, assumed));
+        let assumed = self.discovery.config.get().settings.engine_version;
+        let ping = old.registration.clone();
+        let new = Instance::new(old.id, ping, old.settings.as_ref(), addresses, profile, assumed);
+        // A reload can change the assumed version, and with it the capabilities.
+        if new.profile != old.profile
+            || new.addresses != old.addresses
+            || new.capabilities != old.capabilities
+        {
+            self.instance = Arc::new(new);
         }
     }
 

@@ -5,11 +5,11 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use http::StatusCode;
 use http::header::{AUTHORIZATION, HOST};
-use http::{HeaderValue, StatusCode};
 use serde::Deserialize;
 
-use crate::config::Config;
+use crate::config::LiveConfig;
 use crate::fleet::{EngineReport, Instance, Model, Outage};
 use crate::request::is_refusal;
 
@@ -21,7 +21,7 @@ const LONGEST_NAME: usize = 1024;
 #[derive(Clone)]
 pub struct Prober {
     client: reqwest::Client,
-    authorization: Option<HeaderValue>,
+    config: LiveConfig,
 }
 
 fn outage(error: reqwest::Error) -> Outage {
@@ -31,7 +31,7 @@ fn outage(error: reqwest::Error) -> Outage {
 }
 
 impl Prober {
-    pub fn new(config: &Config) -> io::Result<Self> {
+    pub fn new(config: LiveConfig) -> io::Result<Self> {
         let client = reqwest::Client::builder()
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
@@ -40,10 +40,7 @@ impl Prober {
             .pool_idle_timeout(Duration::from_secs(3))
             .timeout(TIMEOUT)
             .build();
-        Ok(Self {
-            client: client.map_err(io::Error::other)?,
-            authorization: config.engine_authorization.clone(),
-        })
+        Ok(Self { client: client.map_err(io::Error::other)?, config })
     }
 
     async fn get(
@@ -54,7 +51,7 @@ impl Prober {
     ) -> Result<(StatusCode, Vec<u8>), Outage> {
         let mut request =
             self.client.get(format!("http://{address}{path}")).header(HOST, &instance.authority);
-        if let Some(key) = &self.authorization {
+        if let Some(key) = &self.config.get().engine_authorization {
             request = request.header(AUTHORIZATION, key);
         }
         let mut reply = request.send().await.map_err(outage)?;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::{Registry, reload};
 
 use super::LogWriter;
 use crate::config::{LogFormat, Settings};
@@ -15,12 +16,26 @@ use crate::moriio::{Registration, Role};
 /// The target of lines that are written at every log level, because scripts depend on them.
 pub const ANNOUNCE: &str = "announce";
 
-pub fn start_logging(settings: &Settings, writer: Arc<LogWriter>) {
+/// Changes the level of a log that has started.
+pub struct LogLevel(reload::Handle<Targets, Registry>);
+
+impl LogLevel {
+    pub fn set(&self, level: LevelFilter) {
+        // It fails only if another subscriber was set first.
+        let _ = self.0.reload(targets(level));
+    }
+}
+
+fn targets(level: LevelFilter) -> Targets {
     // Libraries stay at warnings: their debug lines can hold headers.
-    let filter = Targets::new()
-        .with_default(settings.log_level.min(LevelFilter::WARN))
-        .with_target(env!("CARGO_CRATE_NAME"), settings.log_level)
-        .with_target(ANNOUNCE, LevelFilter::INFO);
+    Targets::new()
+        .with_default(level.min(LevelFilter::WARN))
+        .with_target(env!("CARGO_CRATE_NAME"), level)
+        .with_target(ANNOUNCE, LevelFilter::INFO)
+}
+
+pub fn start_logging(settings: &Settings, writer: Arc<LogWriter>) -> LogLevel {
+    let (filter, handle) = reload::Layer::new(targets(settings.log_level));
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(writer)
         .with_target(false)
@@ -30,7 +45,8 @@ pub fn start_logging(settings: &Settings, writer: Arc<LogWriter>) {
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
     // It fails only if a subscriber is already set.
-    let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+    let _ = tracing_subscriber::registry().with(filter).with(lines).try_init();
+    LogLevel(handle)
 }
 
 pub fn log_state_change(before: &Member, after: &Member) {

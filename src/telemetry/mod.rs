@@ -13,7 +13,7 @@ use http::HeaderMap;
 
 pub use failures::FailureLog;
 pub use log_writer::LogWriter;
-pub use logging::{ANNOUNCE, log_state_change, start_logging};
+pub use logging::{ANNOUNCE, LogLevel, log_state_change, start_logging};
 pub use metrics::PREFIX;
 pub use observation::{Observation, Outcome};
 pub use spans::{ExportError, LegSpan};

@@ -26,6 +26,7 @@ mod proofs;
 mod recovery;
 mod registration;
 mod rejections;
+mod reload;
 mod replicas;
 mod resume;
 mod retries;

@@ -98,6 +98,14 @@ impl Proxy {
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
+    /// Sends SIGHUP, waits for the reload, and tells whether it worked.
+    pub async fn reload(&self) -> bool {
+        let before = self.total("config_reloads_total").await;
+        self.signal("HUP");
+        eventually("it reloads", async || self.total("config_reloads_total").await > before).await;
+        self.metric("config_last_reload_successful").await == Some(1.0)
+    }
+
     pub fn terminate(&self) {
         self.signal("TERM");
     }

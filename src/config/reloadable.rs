@@ -1,0 +1,116 @@
+//! Which settings a reload can change, and which need a restart.
+
+use super::sources::Layer;
+use Effect::{Live, Restart};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Effect {
+    /// It is read from the current `Config` at each use.
+    Live,
+    /// A socket, a thread, the scheduler or an exporter was built from it at start.
+    Restart,
+}
+
+const EFFECTS: &[(&str, Effect)] = &[
+    ("host", Restart),
+    ("port", Restart),
+    ("service_discovery_port", Restart),
+    ("listen_backlog", Restart),
+    ("threads", Restart),
+    ("peer", Restart),
+    ("engine_version", Live),
+    ("write_order", Live),
+    ("split_remote_media", Live),
+    ("defer_timeout_secs", Restart),
+    ("forget_after_secs", Live),
+    ("policy", Restart),
+    ("prefill_policy", Restart),
+    ("decode_policy", Restart),
+    ("append_on_decode", Restart),
+    ("max_decode_sequences", Restart),
+    ("max_attempts", Live),
+    ("resume_streams", Live),
+    ("verify_interval_secs", Restart),
+    ("pair_wait_secs", Live),
+    ("queue_timeout_secs", Live),
+    ("connect_timeout_secs", Live),
+    ("prefill_timeout_secs", Live),
+    ("first_token_timeout_secs", Live),
+    ("stream_idle_timeout_secs", Live),
+    ("sse_keep_alive_secs", Live),
+    ("request_timeout_secs", Live),
+    ("client_timeout_secs", Live),
+    ("shutdown_delay_secs", Live),
+    ("shutdown_timeout_secs", Live),
+    ("max_payload_size", Live),
+    ("max_buffered_bytes", Restart),
+    ("max_json_depth", Live),
+    ("max_sequences", Live),
+    ("max_queued_requests", Restart),
+    ("max_concurrent_requests", Live),
+    ("max_instances", Live),
+    ("max_ping_bytes", Live),
+    ("api_key", Live),
+    ("api_key_file", Live),
+    ("engine_api_key", Live),
+    ("engine_api_key_file", Live),
+    ("admin_key", Live),
+    ("admin_key_file", Live),
+    ("allow_instance", Restart),
+    ("tls_cert", Restart),
+    ("tls_key", Restart),
+    ("cors_origin", Restart),
+    ("log_level", Live),
+    ("log_format", Restart),
+    ("access_log", Live),
+    ("prometheus_port", Restart),
+    ("prometheus_host", Restart),
+    ("otlp_endpoint", Restart),
+    ("vllm_pd_disaggregation", Restart),
+    ("vllm_discovery_address", Restart),
+    ("kv_connector", Live),
+    ("prefill", Live),
+    ("decode", Live),
+    ("intra_node_data_parallel_size", Live),
+];
+
+fn needing_restart() -> impl Iterator<Item = &'static str> {
+    EFFECTS.iter().filter(|(_, effect)| *effect == Restart).map(|(key, _)| *key)
+}
+
+/// The values that last as long as the process. No key is among them.
+pub fn fixed_part(values: &Layer) -> Layer {
+    let fixed = needing_restart().filter_map(|key| values.get_key_value(key));
+    fixed.map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
+/// Puts the `running` values back in `wanted`, and names those that differed.
+pub fn keep_fixed(wanted: &mut Layer, running: &Layer) -> Vec<&'static str> {
+    let changed: Vec<_> =
+        needing_restart().filter(|key| wanted.get(*key) != running.get(*key)).collect();
+    wanted.retain(|key, _| !changed.contains(&key.as_str()));
+    wanted.extend(running.clone());
+    changed
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Settings;
+    use super::*;
+
+    #[test]
+    fn every_setting_is_in_the_table_once() {
+        let command = Settings::command();
+        let settings: Vec<_> = command.get_arguments().map(|x| x.get_id().as_str()).collect();
+        assert_eq!(EFFECTS.iter().map(|(key, _)| *key).collect::<Vec<_>>(), settings);
+    }
+
+    #[test]
+    fn the_reference_names_those_that_need_a_restart() {
+        let page = include_str!("../../docs/configuration.md");
+        let section = page.split("\n#").find(|x| x.starts_with("## What needs a restart")).unwrap();
+        for (key, effect) in EFFECTS {
+            assert_eq!(section.contains(&format!("`{key}`")), *effect == Restart, "{key}");
+        }
+    }
+}
