@@ -124,6 +124,11 @@ impl Instance {
             && self.ranks == usable_ranks(&self.registration, settings)
     }
 
+    /// Whether it registered just as its table says.
+    pub fn is_listed(&self) -> bool {
+        self.settings.as_ref().is_some_and(|settings| settings.lists(&self.registration))
+    }
+
     pub fn name(&self) -> &str {
         self.authority.to_str().unwrap_or_default()
     }

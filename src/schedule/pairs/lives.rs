@@ -50,8 +50,10 @@ impl Engine {
     }
 
     fn has_certainly_restarted(&self, instance: &Instance) -> bool {
+        // An engine's ping changes only when it restarts, but a table can also be corrected.
+        let is_other = self.instance.registration != instance.registration;
         self.counts_anew
-            || self.instance.registration != instance.registration
+            || (is_other && !self.instance.is_listed() && !instance.is_listed())
             || self.started.zip(instance.profile.started).is_some_and(|(old, new)| old != new)
     }
 
