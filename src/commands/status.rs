@@ -34,7 +34,7 @@ fn row(worker: &WorkerStatus) -> Vec<String> {
         worker.version.clone().unwrap_or("?".into()),
         worker.tp_size.to_string(),
         worker.dp_size.to_string(),
-        format!("{:.0}s ago", worker.last_ping_secs),
+        if worker.listed { "listed".into() } else { format!("{:.0}s ago", worker.last_ping_secs) },
         worker.requests().to_string(),
         worker.ranks.iter().map(|rank| rank.tokens).sum::<u64>().to_string(),
         state(worker),

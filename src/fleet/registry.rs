@@ -95,7 +95,7 @@ impl Member {
         matches!(self.health, Health::Down(_))
     }
 
-    fn last_seen(&self) -> Instant {
+    pub fn last_seen(&self) -> Instant {
         self.last_ping.max(self.last_healthy)
     }
 

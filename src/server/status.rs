@@ -50,6 +50,10 @@ pub struct WorkerStatus {
     /// It stays so through restarts, whatever its state.
     #[serde(default)]
     pub drained: bool,
+    /// An `[[instance]]` table with a role describes it.
+    #[serde(default)]
+    pub listed: bool,
+    /// For a listed instance, a healthy probe counts as a ping.
     pub last_ping_secs: f64,
     pub ranks: Vec<RankLoad>,
 }
@@ -158,6 +162,7 @@ impl WorkerStatus {
         let instance = &member.instance;
         let (state, reason) = member.state();
         let ping = &instance.registration;
+        let listed = server.config.get().lists(ping);
         let ranks = server.placer.read(|scheduler| scheduler.loads(instance, Instant::now()));
         let ejected = ranks.iter().filter(|rank| rank.ejected).count();
         let ejected = (ejected > 0)
@@ -177,7 +182,8 @@ impl WorkerStatus {
             state: state.into(),
             reason: hung.or(ejected).filter(|_| member.is_serving()).or(reason),
             drained: member.draining,
-            last_ping_secs: age(member.last_ping),
+            listed,
+            last_ping_secs: age(if listed { member.last_seen() } else { member.last_ping }),
             ranks,
         }
     }
