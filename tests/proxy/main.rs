@@ -20,6 +20,7 @@ mod late_handoffs;
 mod layers;
 mod legs;
 mod limits;
+mod listed;
 mod memory;
 mod operator;
 mod proofs;
