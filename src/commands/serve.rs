@@ -12,7 +12,6 @@ use tokio_util::task::TaskTracker;
 
 use super::reload::{self, ReloadInputs, ReloadMetrics};
 use crate::config::{Config, LiveConfig, Settings};
-use crate::fleet::AddressRules;
 use crate::moriio::Host;
 use crate::placement::{LiveFleet, Placer};
 use crate::proof::{CheckCounter, Prover, Sender};
@@ -69,7 +68,8 @@ fn assemble(config: Arc<Config>, telemetry: Telemetry, notifier: Notifier) -> Ar
     let telemetry = Arc::new(telemetry);
     let placer = Placer::new(config.scheduling());
     let fleet = LiveFleet::new(placer.clone());
-    let rules = AddressRules::new(&config.settings.allow_instance);
+    let live = LiveConfig::new(config.clone());
+    let rules = live.address_rules();
     Arc::new(Server {
         upstream: Upstream::new(fleet.clone(), placer.clone(), telemetry.clone(), rules, notifier),
         fleet,
@@ -79,7 +79,7 @@ fn assemble(config: Arc<Config>, telemetry: Telemetry, notifier: Notifier) -> Ar
         buffers: BufferBudget::new(config.settings.max_buffered_bytes.get()),
         requests: TaskTracker::new(),
         stopping: OnceLock::new(),
-        config: LiveConfig::new(config),
+        config: live,
     })
 }
 
@@ -87,7 +87,7 @@ async fn start_discovery(server: &Server, zmq: &zmq::Context) -> Result<SocketAd
     let config = server.config.get();
     let discovery = Discovery {
         config: server.config.clone(),
-        rules: AddressRules::new(&config.settings.allow_instance),
+        rules: server.config.address_rules(),
         fleet: server.fleet.clone(),
         placer: server.placer.clone(),
         rejections: server.rejections.clone(),

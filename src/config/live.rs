@@ -5,20 +5,32 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use super::Config;
+use crate::fleet::AddressRules;
 
 #[derive(Debug, Clone)]
-pub struct LiveConfig(Arc<RwLock<Arc<Config>>>);
+pub struct LiveConfig {
+    config: Arc<RwLock<Arc<Config>>>,
+    address_rules: AddressRules,
+}
 
 impl LiveConfig {
     pub fn new(config: Arc<Config>) -> Self {
-        Self(Arc::new(RwLock::new(config)))
+        let address_rules = AddressRules::new(&config.settings.allow_instance);
+        Self { config: Arc::new(RwLock::new(config)), address_rules }
     }
 
     pub fn get(&self) -> Arc<Config> {
-        self.0.read().clone()
+        self.config.read().clone()
+    }
+
+    /// They follow `allow_instance` through every reload.
+    pub fn address_rules(&self) -> AddressRules {
+        self.address_rules.clone()
     }
 
     pub fn replace(&self, config: Arc<Config>) {
-        *self.0.write() = config;
+        // The rules go first, as a monitor that sees a new list checks its instance against them.
+        self.address_rules.replace(&config.settings.allow_instance);
+        *self.config.write() = config;
     }
 }

@@ -52,7 +52,7 @@ pub struct Config {
     /// Replaces the client's `Authorization` on the way to an engine.
     pub engine_authorization: Option<HeaderValue>,
     router_line: RouterLine,
-    /// The settings that need a restart, as they were written at start.
+    /// The settings that a reload may have to keep, as they were written.
     fixed: sources::Layer,
 }
 

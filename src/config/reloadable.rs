@@ -1,12 +1,14 @@
 //! Which settings a reload can change, and which need a restart.
 
 use super::sources::Layer;
-use Effect::{Live, Restart};
+use Effect::{Live, LiveOnceSet, Restart};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Effect {
     /// It is read from the current `Config` at each use.
     Live,
+    /// Its value is live, but whether it has one decided at start how a port is guarded.
+    LiveOnceSet,
     /// A socket, a thread, the scheduler or an exporter was built from it at start.
     Restart,
 }
@@ -56,9 +58,9 @@ const EFFECTS: &[(&str, Effect)] = &[
     ("engine_api_key_file", Live),
     ("admin_key", Live),
     ("admin_key_file", Live),
-    ("allow_instance", Restart),
-    ("tls_cert", Restart),
-    ("tls_key", Restart),
+    ("allow_instance", LiveOnceSet),
+    ("tls_cert", LiveOnceSet),
+    ("tls_key", LiveOnceSet),
     ("cors_origin", Restart),
     ("log_level", Live),
     ("log_format", Restart),
@@ -74,23 +76,29 @@ const EFFECTS: &[(&str, Effect)] = &[
     ("intra_node_data_parallel_size", Live),
 ];
 
-fn needing_restart() -> impl Iterator<Item = &'static str> {
-    EFFECTS.iter().filter(|(_, effect)| *effect == Restart).map(|(key, _)| *key)
-}
-
-/// The values that last as long as the process. No key is among them.
+/// The values that a later reload may have to keep. No key is among them.
 pub fn fixed_part(values: &Layer) -> Layer {
-    let fixed = needing_restart().filter_map(|key| values.get_key_value(key));
+    let keys = EFFECTS.iter().filter(|(_, effect)| *effect != Live);
+    let fixed = keys.filter_map(|(key, _)| values.get_key_value(*key));
     fixed.map(|(key, value)| (key.clone(), value.clone())).collect()
 }
 
-/// Puts the `running` values back in `wanted`, and names those that differed.
+/// Undoes each change in `wanted` that needs a restart, and names those settings.
 pub fn keep_fixed(wanted: &mut Layer, running: &Layer) -> Vec<&'static str> {
-    let changed: Vec<_> =
-        needing_restart().filter(|key| wanted.get(*key) != running.get(*key)).collect();
-    wanted.retain(|key, _| !changed.contains(&key.as_str()));
-    wanted.extend(running.clone());
-    changed
+    let mut kept = Vec::new();
+    for &(key, effect) in EFFECTS {
+        let needs_restart = match effect {
+            Live => false,
+            LiveOnceSet => wanted.contains_key(key) != running.contains_key(key),
+            Restart => wanted.get(key) != running.get(key),
+        };
+        if needs_restart {
+            wanted.remove(key);
+            wanted.extend(running.get(key).map(|value| (key.to_owned(), value.clone())));
+            kept.push(key);
+        }
+    }
+    kept
 }
 
 #[cfg(test)]
@@ -110,7 +118,7 @@ mod tests {
         let page = include_str!("../../docs/configuration.md");
         let section = page.split("\n#").find(|x| x.starts_with("## What needs a restart")).unwrap();
         for (key, effect) in EFFECTS {
-            assert_eq!(section.contains(&format!("`{key}`")), *effect == Restart, "{key}");
+            assert_eq!(section.contains(&format!("`{key}`")), *effect != Live, "{key}");
         }
     }
 }

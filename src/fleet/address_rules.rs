@@ -1,13 +1,16 @@
 //! Which addresses a ping may come from or name. A ping decides where prompts and keys go.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
 use ipnet::IpNet;
+use parking_lot::RwLock;
 
+/// Clones share one list, so that a reload reaches them all.
 #[derive(Debug, Clone, Default)]
 pub struct AddressRules {
     /// Empty allows every ordinary address.
-    allowed: Vec<IpNet>,
+    allowed: Arc<RwLock<Vec<IpNet>>>,
 }
 
 /// Cloud metadata services that lie outside the link-local ranges.
@@ -26,11 +29,15 @@ pub enum ForbiddenAddress {
 
 impl AddressRules {
     pub fn new(allowed: &[IpNet]) -> Self {
-        Self { allowed: allowed.to_vec() }
+        Self { allowed: Arc::new(RwLock::new(allowed.to_vec())) }
+    }
+
+    pub fn replace(&self, allowed: &[IpNet]) {
+        *self.allowed.write() = allowed.to_vec();
     }
 
     pub fn is_open(&self) -> bool {
-        self.allowed.is_empty()
+        self.allowed.read().is_empty()
     }
 
     pub fn check(&self, address: IpAddr) -> Result<(), ForbiddenAddress> {
@@ -42,7 +49,8 @@ impl AddressRules {
         if special || address.is_multicast() || METADATA.contains(&address) {
             return Err(ForbiddenAddress::Special(address));
         }
-        if !self.is_open() && !self.allowed.iter().any(|network| network.contains(&address)) {
+        let allowed = self.allowed.read();
+        if !allowed.is_empty() && !allowed.iter().any(|network| network.contains(&address)) {
             return Err(ForbiddenAddress::Unlisted(address));
         }
         Ok(())

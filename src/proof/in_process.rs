@@ -14,7 +14,6 @@ use tokio_util::task::TaskTracker;
 use super::trial::{AskError, Reply, Subject, Way};
 use crate::config::{LiveConfig, Settings};
 use crate::error::ApiError;
-use crate::fleet::AddressRules;
 use crate::openai::{Limits, Request, Route};
 use crate::placement::{LiveFleet, Placer};
 use crate::request::{Failure, Target};
@@ -63,7 +62,7 @@ impl Sender {
         let settings = &config.get().settings;
         let unexported = Settings { otlp_endpoint: None, ..settings.clone() };
         let telemetry = Arc::new(Telemetry::new(&unexported).map_err(io::Error::other)?);
-        let rules = AddressRules::new(&settings.allow_instance);
+        let rules = config.address_rules();
         let upstream = Upstream::new(fleet, placer, telemetry.clone(), rules, notifier);
         Ok(Self { config, upstream, telemetry })
     }

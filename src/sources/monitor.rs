@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ipnet::IpNet;
 use tokio::time::{sleep, timeout_at};
 
 use super::Discovery;
 use super::probe::Prober;
+use super::rejections::Refusal;
 use super::resolve::resolve;
 use crate::fleet::{Addresses, EngineReport, Health, Instance, Outage, Profile};
 use crate::schedule::Event;
@@ -23,6 +25,8 @@ pub struct Monitor {
     discovery: Arc<Discovery>,
     prober: Prober,
     instance: Arc<Instance>,
+    /// The allow list that its addresses have passed.
+    allow_list: Vec<IpNet>,
     learnt: Instant,
     /// When `/metrics` last answered, and the work that it showed.
     last_report: Option<(Instant, Option<u64>)>,
@@ -32,6 +36,7 @@ pub struct Monitor {
 impl Monitor {
     pub fn new(discovery: Arc<Discovery>, prober: Prober, instance: Arc<Instance>) -> Self {
         Self {
+            allow_list: discovery.config.get().settings.allow_instance.clone(),
             discovery,
             prober,
             instance,
@@ -54,6 +59,10 @@ impl Monitor {
                     "forgetting {}: no ping or healthy probe for {silence:.0?}",
                     self.instance.name()
                 );
+                return self.discovery.fleet.forget(&self.instance);
+            }
+            if let Err(refusal) = self.check_allow_list().await {
+                tracing::warn!("forgetting {}: {refusal}", self.instance.name());
                 return self.discovery.fleet.forget(&self.instance);
             }
             let checked = match health {
@@ -87,6 +96,22 @@ impl Monitor {
     fn may_forget_after(&self, silence: Duration) -> bool {
         let config = self.discovery.config.get();
         silence > config.settings.forget_after_secs.0 && !config.lists(&self.instance.registration)
+    }
+
+    /// After a reload has changed the list, it must pass as if it were new.
+    async fn check_allow_list(&mut self) -> Result<(), Refusal> {
+        let config = self.discovery.config.get();
+        if config.settings.allow_instance == self.allow_list {
+            return Ok(());
+        }
+        self.allow_list = config.settings.allow_instance.clone();
+        let Instance { registration, settings, .. } = &*self.instance;
+        let resolved = resolve(&self.discovery, registration, settings.as_ref()).await?;
+        // A name may have moved since it was last looked up, and the old address is still dialled.
+        if !resolved.contains(&self.instance.addresses) {
+            return Err(Refusal::Moved);
+        }
+        Ok(())
     }
 
     async fn refresh_models(&mut self) {

@@ -26,6 +26,8 @@ pub enum Refusal {
     Unresolved { field: &'static str, host: Host },
     #[error("{field} names {host}, and {source}")]
     ForbiddenHost { field: &'static str, host: Host, source: ForbiddenAddress },
+    #[error("its names no longer resolve to the addresses that passed --allow-instance")]
+    Moved,
     #[error("max_instances, which is {0}, are registered")]
     FleetFull(usize),
 }

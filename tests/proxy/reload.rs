@@ -124,6 +124,29 @@ async fn a_setting_that_needs_a_restart_is_named_and_the_others_apply() {
 }
 
 #[tokio::test]
+async fn the_allow_list_can_narrow_and_widen_but_not_go() {
+    let wide = "allow_instance = ['127.0.0.0/8']";
+    let mount = Mount::with(&[("config", wide)]);
+    let fleet = Fleet::start(&[&mount.flag("config", "config")], [prefill(READ)]).await;
+    mount.write("config", "allow_instance = ['127.0.0.1']");
+    assert!(fleet.reload().await);
+    eventually("it is forgotten", async || fleet.workers().await["workers"] == json!([])).await;
+
+    mount.write("config", "allow_instance = []");
+    assert!(fleet.reload().await);
+    fleet.logged("allow_instance has changed, but keeps its old value").await;
+    let rejected = fleet.metric("rejected_pings_total").await;
+    eventually("its pings are still refused", async || {
+        fleet.metric("rejected_pings_total").await > rejected
+    })
+    .await;
+
+    mount.write("config", wide);
+    assert!(fleet.reload().await);
+    fleet.reaches(&fleet.prefills[0], "serving").await;
+}
+
+#[tokio::test]
 async fn swapped_key_files_are_picked_up_and_an_edited_config_file_is_not() {
     let keys = Mount::with(&[("api", "api-1\n"), ("team", "team-1\n")]);
     let config = format!("[[tenant]]\nname = 'team'\nkey_file = '{}'", keys.path("team").display());
