@@ -169,18 +169,23 @@ async fn swapped_key_files_are_picked_up_and_an_edited_config_file_is_not() {
 
 #[tokio::test]
 async fn a_new_engine_key_reaches_probes_checks_and_requests() {
-    let keys = Mount::with(&[("engine", "old")]);
-    let flag = keys.flag("engine-api-key-file", "engine");
-    let mut fleet = Fleet::start(&[&flag, "--verify-interval-secs=1000"], []).await;
-    keys.write("engine", "new");
-    assert!(fleet.reload().await);
-    for spec in [prefill(READ), decode(READ)] {
-        fleet.add(Spec { api_key: Some("new".into()), ..spec });
+    for verifies in [false, true] {
+        let keys = Mount::with(&[("engine", "old")]);
+        let flag = keys.flag("engine-api-key-file", "engine");
+        let interval = format!("--verify-interval-secs={}", u8::from(verifies));
+        let mut fleet = Fleet::start(&[&flag, &interval], []).await;
+        keys.write("engine", "new");
+        assert!(fleet.reload().await);
+        for spec in [prefill(READ), decode(READ)] {
+            fleet.add(Spec { api_key: Some("new".into()), ..spec });
+        }
+        if !verifies {
+            fleet.assert_completes(json!({})).await;
+        }
+        eventually("decode gets a leg", async || !fleet.decodes[0].legs().is_empty()).await;
+        assert_eq!(fleet.decodes[0].legs()[0].headers["authorization"], "Bearer new");
+        assert_eq!(fleet.workers().await["workers"][0]["models"], json!(["demo"]));
     }
-    let sound = r#"checks_total{finding="sound"}"#;
-    eventually("a check passes", async || fleet.metric(sound).await > Some(0.0)).await;
-    assert_eq!(fleet.workers().await["workers"][0]["models"], json!(["demo"]));
-    fleet.assert_completes(json!({})).await;
 }
 
 #[tokio::test]
