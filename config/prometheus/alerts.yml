@@ -41,6 +41,11 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "Pairs are out ({{ $labels.cause }}). moriio-proxy status has the cure."}
+      - alert: MoriioReloadFailed
+        expr: moriio_proxy_config_last_reload_successful == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} still has its old settings. See its log."}
       - alert: MoriioPingsRejected
         expr: rate(moriio_proxy_rejected_pings_total[5m]) > 0
         for: 5m
