@@ -82,6 +82,8 @@ pub struct DecodeLoad {
     last_report: Option<(Instant, Option<u64>)>,
     /// In that report, more legs awaited KV than have a prefill still running.
     awaits_pushes: bool,
+    /// In that report, fewer requests ran than it has been handed.
+    runs_too_few: bool,
     /// In that report, any leg awaited KV.
     has_deferred: bool,
     /// In every report since then, a leg waited for its turn.
@@ -230,7 +232,9 @@ impl DecodeLoad {
         let evidence = self.evidence(stage, limits);
         let is_streamed = self.pending.get(&handoff).is_some_and(|leg| leg.streamed);
         let is_overtaken = is_streamed && handoff < self.latest_with_output;
-        let only_kv_is_awaited = self.awaits_pushes && self.queueing_since.is_none();
+        let only_kv_is_awaited = self.awaits_pushes
+            && self.queueing_since.is_none()
+            && (is_streamed || self.runs_too_few);
         // `rank_idle` waits for a share of `defer_timeout`, which can be an hour.
         let is_idle = |(idle, leg): (&Range<Instant>, &Pending)| {
             idle.start.max(leg.since) + IDLE_AFTER <= idle.end
@@ -257,6 +261,8 @@ impl DecodeLoad {
     pub fn observe(&mut self, report: RankReport, read: Range<Instant>) {
         report.cache.into_iter().for_each(|counts| self.appends.guesses.observe(counts));
         self.awaits_pushes = report.deferred > self.early;
+        let handed = self.running + self.alone + self.arrived(read.start).count() as u64;
+        self.runs_too_few = report.running.is_some_and(|running| running < handed);
         self.has_deferred = report.deferred > 0;
         let is_queueing = report.waiting > Some(report.deferred);
         self.queueing_since = self.queueing_since.or(Some(read.start)).filter(|_| is_queueing);
