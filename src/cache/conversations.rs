@@ -4,6 +4,10 @@
 //! Both start with most of an earlier prompt. But the point at which a conversation leaves its
 //! last prompt moves on with each turn, while few-shot requests all leave theirs at the same one.
 
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
 use super::landmarks::{slot_of, tag_of};
 use crate::openai::{Prompt, PromptText};
 
@@ -59,7 +63,29 @@ pub struct History {
     pub token_scale: Option<f32>,
 }
 
+/// The part of a history that another replica cannot work out, as it lacks the prompt's text.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Lineage {
+    steps: u8,
+    origin: u32,
+    token_scale: Option<f32>,
+}
+
+impl Lineage {
+    pub fn is_valid(&self, scales: RangeInclusive<f32>) -> bool {
+        self.steps <= MOST_STEPS && self.token_scale.is_none_or(|scale| scales.contains(&scale))
+    }
+}
+
 impl History {
+    pub fn lineage(&self) -> Lineage {
+        Lineage { steps: self.steps, origin: self.origin, token_scale: self.token_scale }
+    }
+
+    pub fn with_lineage(self, Lineage { steps, origin, token_scale }: Lineage) -> Self {
+        Self { steps, origin, token_scale, ..self }
+    }
+
     pub fn is_returning_turn(&self) -> bool {
         self.steps >= STEPS_OF_A_CONVERSATION
     }

@@ -13,11 +13,11 @@ mod prefix_index;
 mod rank_cache;
 mod shared_openings;
 
-pub use conversations::{Conversations, History};
+pub use conversations::{Conversations, FEWEST_BLOCKS, History, Lineage};
 pub use decode_cache::{DecodeCache, Hold};
 pub use holders::Holders;
 pub use homes::{Home, Homes};
 pub use hot_prefixes::HotPrefixes;
-pub use prefix_index::capacity;
+pub use prefix_index::{capacity, first_unmatched};
 pub use rank_cache::{CacheId, RankCache};
 pub use shared_openings::SharedOpenings;

@@ -43,6 +43,11 @@ pub fn round_down(blocks: usize) -> usize {
     blocks_in(entries_in(blocks))
 }
 
+/// The first block after a match that an index would have had an entry for.
+pub fn first_unmatched(blocks: &[u64], matched: usize) -> Option<u64> {
+    blocks.get(blocks_in(entries_in(matched) + 1) - 1).copied()
+}
+
 /// The tokens that a rank is taken to hold, given what its engine reports.
 pub fn capacity(reported: Option<u64>) -> u64 {
     reported.unwrap_or(DEFAULT_CAPACITY_TOKENS).clamp(1, LARGEST_CAPACITY_TOKENS)

@@ -1,6 +1,8 @@
 //! Who is registered, how healthy each is, and which can pair. No I/O, and no clock of its own.
 
 mod address_rules;
+mod drains;
+mod engine_name;
 mod engine_report;
 mod gone;
 mod instance;
@@ -8,6 +10,8 @@ mod pairing;
 mod registry;
 
 pub use address_rules::{AddressRules, ForbiddenAddress};
+pub use drains::{DrainOrder, Service};
+pub use engine_name::EngineName;
 pub use engine_report::{CacheCounts, EngineReport, KvCapacity, RankReport};
 pub use gone::Gone;
 pub use instance::{Addresses, EngineKey, Instance, InstanceId, InstanceSettings, Model, Profile};

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::drains::{DrainOrder, DrainOrders, Service};
 use super::gone::{Gone, GoneInstances};
-use super::{Instance, InstanceId, mismatch, usable_prefill_ranks};
+use super::{EngineName, Instance, InstanceId, mismatch, usable_prefill_ranks};
 use crate::moriio::{HttpAddress, Registration, Role};
 
 /// A busy API server can miss a probe or two.
@@ -72,6 +73,11 @@ impl Member {
         }
     }
 
+    pub fn set_service(&mut self, service: Service) {
+        self.draining = service.is_drained();
+        self.moves_streams = service == Service::Emptied;
+    }
+
     pub fn record_healthy(&mut self, now: Instant) {
         self.health = Health::Healthy;
         self.last_healthy = now;
@@ -111,6 +117,7 @@ pub struct Fleet {
     /// One entry for each member.
     addresses: BTreeMap<InstanceId, HttpAddress>,
     pub gone: GoneInstances,
+    pub drains: DrainOrders,
 }
 
 impl Fleet {
@@ -125,6 +132,19 @@ impl Fleet {
 
     pub fn at(&mut self, address: &HttpAddress) -> Option<&mut Member> {
         self.members.get_mut(address)
+    }
+
+    pub fn named(&self, name: EngineName) -> Option<&Member> {
+        self.members().find(|member| EngineName::of(&member.instance) == name)
+    }
+
+    /// Notes a sibling's order. If it is the latest, gives the member that must follow it.
+    pub fn hear_drain(&mut self, order: DrainOrder) -> Option<Arc<Instance>> {
+        self.drains.hear(order).then_some(())?;
+        if let Some(gone) = self.gone.named(order.engine) {
+            gone.drained = order.service.is_drained();
+        }
+        Some(self.named(order.engine)?.instance.clone())
     }
 
     /// The member that `instance` stands for, unless a later ping has replaced it.
@@ -150,7 +170,8 @@ impl Fleet {
             self.addresses.remove(&earlier.instance.id);
         }
         self.addresses.insert(instance.id, address.clone());
-        let was_drained = self.gone.take(&address).is_some_and(|gone| gone.drained);
+        let was_drained = self.gone.take(&address).is_some_and(|gone| gone.drained)
+            || self.drains.is_drained(EngineName::at(&address));
         let member = Member {
             instance,
             health: Health::Starting,

@@ -1,13 +1,13 @@
 //! The fleet behind a lock. Every change that matters to routing reaches the scheduler as an event.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::Placer;
-use crate::fleet::{Fleet, Gone, Health, Instance, Member};
+use crate::fleet::{DrainOrder, EngineName, Fleet, Gone, Health, Instance, Member, Service};
 use crate::moriio::{HttpAddress, Registration};
 use crate::schedule::Event;
 use crate::telemetry::log_state_change;
@@ -74,7 +74,42 @@ impl LiveFleet {
         let mut fleet = self.fleet.lock();
         let gone = fleet.gone.at(address)?;
         gone.drained = drained;
-        Some(*gone)
+        let gone = *gone;
+        let service = if drained { Service::Drained } else { Service::Resumed };
+        self.record_order(&mut fleet, EngineName::at(address), service);
+        Some(gone)
+    }
+
+    /// Drains or resumes a member on every replica, in one step with a condition.
+    pub fn order_drain_if(
+        &self,
+        instance: &Instance,
+        condition: impl FnOnce(&Fleet) -> bool,
+        service: Service,
+    ) -> Option<Member> {
+        let mut fleet = self.fleet.lock();
+        condition(&fleet).then_some(())?;
+        let member =
+            self.change_locked(&mut fleet, instance, |member| member.set_service(service))?;
+        self.record_order(&mut fleet, EngineName::of(instance), service);
+        Some(member)
+    }
+
+    fn record_order(&self, fleet: &mut Fleet, engine: EngineName, service: Service) {
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        fleet.drains.give(engine, service, since_1970.as_millis() as u64);
+        self.placer.wake_teller();
+    }
+
+    pub fn take_untold_drains(&self) -> Vec<DrainOrder> {
+        self.fleet.lock().drains.take_untold()
+    }
+
+    pub fn hear_drain(&self, order: DrainOrder) {
+        let mut fleet = self.fleet.lock();
+        if let Some(instance) = fleet.hear_drain(order) {
+            self.change_locked(&mut fleet, &instance, |member| member.set_service(order.service));
+        }
     }
 
     /// Why a request has no pair, without naming addresses.
@@ -96,7 +131,16 @@ impl LiveFleet {
         change: impl FnOnce(&mut Member),
     ) -> Option<Member> {
         let mut fleet = self.fleet.lock();
-        let member = condition(&fleet).then(|| fleet.member(instance))??;
+        condition(&fleet).then(|| self.change_locked(&mut fleet, instance, change))?
+    }
+
+    fn change_locked(
+        &self,
+        fleet: &mut Fleet,
+        instance: &Instance,
+        change: impl FnOnce(&mut Member),
+    ) -> Option<Member> {
+        let member = fleet.member(instance)?;
         let before = member.clone();
         change(member);
         let routing = |x: &Member| (x.is_serving(), x.health, x.died, Arc::as_ptr(&x.instance));

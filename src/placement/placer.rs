@@ -1,7 +1,8 @@
 //! Gives the scheduler a lock and a clock, and wakes the requests that it places.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -11,7 +12,7 @@ use super::lease::{ReadWatch, StreamLease};
 use super::waiting::Waiting;
 use crate::error::ApiError;
 use crate::moriio::Role;
-use crate::schedule::Check;
+use crate::schedule::{Check, Hint, Position, ReplicaId};
 use crate::schedule::{Demand, Event, Options, Placement, Progress, Scheduler, Submitted, Ticket};
 
 /// A rank opens as its work advances, which no event announces.
@@ -72,6 +73,8 @@ pub enum Submission {
 pub struct Placer {
     locked: Mutex<Locked>,
     queued: Notify,
+    /// The thread that tells siblings, if there are any.
+    teller: OnceLock<Thread>,
     /// Wakes every attempt, a few times a second for as long as any may be waiting in vain.
     pub losses: Notify,
 }
@@ -83,7 +86,12 @@ impl Placer {
             waiters: HashMap::new(),
             streams: HashMap::new(),
         };
-        Arc::new(Self { locked: Mutex::new(locked), queued: Notify::new(), losses: Notify::new() })
+        Arc::new(Self {
+            locked: Mutex::new(locked),
+            queued: Notify::new(),
+            teller: OnceLock::new(),
+            losses: Notify::new(),
+        })
     }
 
     pub fn read<R>(&self, query: impl FnOnce(&Scheduler) -> R) -> R {
@@ -91,11 +99,51 @@ impl Placer {
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut Locked, Instant) -> R) -> R {
+        self.change_and_tell(|locked, now| {
+            let result = change(locked, now);
+            locked.wake_placed(now);
+            result
+        })
+    }
+
+    fn change_and_tell<R>(&self, change: impl FnOnce(&mut Locked, Instant) -> R) -> R {
         let mut locked = self.locked.lock();
-        let now = Instant::now();
-        let result = change(&mut locked, now);
-        locked.wake_placed(now);
+        let result = change(&mut locked, Instant::now());
+        let has_news = locked.scheduler.has_news();
+        drop(locked);
+        if has_news {
+            self.wake_teller();
+        }
         result
+    }
+
+    /// `teller` is woken whenever there is news for siblings.
+    pub fn join_replicas(&self, own: ReplicaId, teller: Thread) {
+        self.locked.lock().scheduler.join_replicas(own);
+        self.teller.get_or_init(|| teller);
+    }
+
+    pub(super) fn wake_teller(&self) {
+        self.teller.get().into_iter().for_each(Thread::unpark);
+    }
+
+    /// The news, unless some was dropped, and if wanted a recap that ends where the news does.
+    pub fn take_news(&self, wants_recap: bool) -> (Option<Vec<Hint>>, Vec<Hint>) {
+        let scheduler = &mut self.locked.lock().scheduler;
+        let recap = if wants_recap { scheduler.recap(Instant::now()) } else { Vec::new() };
+        (scheduler.take_news(), recap)
+    }
+
+    /// False if this replica needs a recap from the teller.
+    ///
+    /// All siblings hear at once of a rank that opens, and would all send it a request. So the queue
+    /// is left to the next tick, which comes at a different moment on each.
+    pub fn hear(&self, position: Position, hints: Vec<Hint>) -> bool {
+        self.change_and_tell(|locked, now| locked.scheduler.hear(position, hints, now))
+    }
+
+    pub fn set_cut_off(&self, is_cut_off: bool) {
+        self.locked.lock().scheduler.set_cut_off(is_cut_off);
     }
 
     pub fn apply(&self, event: Event) {
@@ -103,7 +151,7 @@ impl Placer {
         match event {
             // These seldom let a request go, and then the next tick finds it.
             Event::Request(_, DecodeSentEarly | HandedOff { .. } | FirstOutput | Rejected) => {
-                self.locked.lock().scheduler.apply(event, Instant::now())
+                self.change_and_tell(|locked, now| locked.scheduler.apply(event, now))
             }
             _ => self.change(|locked, now| locked.scheduler.apply(event, now)),
         }

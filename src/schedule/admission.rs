@@ -154,6 +154,8 @@ impl Scheduler {
             options: &self.options,
             least_window: self.sizes.window(),
             overtaken: None,
+            is_passed_over: false,
+            is_cut_off: self.siblings.as_ref().is_some_and(|x| x.is_cut_off()),
             claims: Vec::new(),
             now,
         }
@@ -164,6 +166,7 @@ impl Scheduler {
         self.queues.set_lacks_decode(id, matches!(finding, Err(Blocked::LacksDecode)));
         let Ready { ticket, affinity, chosen } = finding.ok()?;
         self.queues.get_mut(id)?.moved = Some(now);
+        self.siblings.iter_mut().for_each(|siblings| siblings.queue_moved());
         let queue = self.queues.get(id)?;
         let is_out_of_turn = queue.overtaken().is_some_and(|(key, _)| key.ticket == ticket);
         let waiter = self.queues.remove(ticket)?;
@@ -184,6 +187,7 @@ impl Scheduler {
         let ranks = id.route.groups.iter().map(size).max()?;
         let mut view = self.view(id, now);
         view.least_window = view.least_window.max(queue.surplus_per_rank(ranks));
+        view.is_passed_over = self.siblings.as_ref().is_some_and(|x| x.is_passed_over());
         let overtaken = queue.overtaken();
         view.overtaken = overtaken.map(|(_, waiter)| waiter.demand.standing.priority);
         let opening = match view.best_opening() {

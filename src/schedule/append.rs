@@ -9,6 +9,7 @@ use super::fleet_view::{Chosen, FleetView};
 use super::guesses::Guesses;
 use super::latency::{Latency, PromptWork};
 use super::prefill_choice::Match;
+use super::siblings::AppendCost;
 use super::{Demand, Reason};
 use crate::cache::History;
 use crate::moriio::{Mode, Role};
@@ -44,6 +45,10 @@ pub struct Append {
 impl Append {
     pub fn held_tokens(&self) -> u64 {
         self.work.tokens - self.work.uncached
+    }
+
+    pub fn cost(&self) -> AppendCost {
+        AppendCost::new(self.latency.compute_seconds(self.work), self.delay)
     }
 
     /// After this long with no first token, the decode is taken not to have held the turn.
@@ -83,6 +88,13 @@ impl Appends {
         self.budget.spend(append.delay, now);
         self.forced_share -= WEIGHT * self.forced_share;
         self.guesses.expect_hit(append.held_tokens());
+    }
+
+    /// A sibling's turn takes the rank's time and budget, but tests no guess of this replica's.
+    pub fn start_heard(&mut self, cost: AppendCost, now: Instant) {
+        let busy = self.wait(now) + f64::from(cost.compute);
+        self.busy_until = Duration::try_from_secs_f64(busy).ok().and_then(|x| now.checked_add(x));
+        self.budget.spend(cost.delay.into(), now);
     }
 
     pub fn record_append(&mut self, append: &Append, took: Duration) {

@@ -64,12 +64,18 @@ impl<'a> FleetView<'a> {
         }
         let candidates = Candidates::new(self.decodes, group.decodes.as_slice());
         let is_usable = |rank: &Decode| is_sound(rank) && self.has_room(rank, tokens);
-        self.options.decode_policy.choose(&candidates, is_usable, Some(tokens), demand.session, rng)
+        let room_for = (!self.is_passed_over).then_some(tokens);
+        self.options.decode_policy.choose(&candidates, is_usable, room_for, demand.session, rng)
     }
 
     pub fn has_room(&self, rank: &Decode, tokens: u64) -> bool {
-        rank.load.has_room(tokens, rank.capacity(), self.options.decode, self.now)
-            && !self.reserved_pools().any(|(_, other)| other.contains(rank.key))
+        rank.load.has_room(
+            tokens,
+            self.ignored(rank),
+            rank.capacity(),
+            self.options.decode,
+            self.now,
+        ) && !self.reserved_pools().any(|(_, other)| other.contains(rank.key))
     }
 
     pub fn is_in(&self, group: &Group, decode: &Decode) -> bool {
@@ -84,7 +90,10 @@ impl<'a> FleetView<'a> {
         affinity: Affinity,
         rng: &mut fastrand::Rng,
     ) -> Option<&'a Decode> {
-        let home = self.decodes.in_slot(history.decode()?)?;
+        let home = match history.decode() {
+            Some(slot) => self.decodes.in_slot(slot)?,
+            None => self.agreed_decode(demand, affinity)?,
+        };
         let tokens = decode_tokens(demand, affinity.hot);
         let groups = &self.route.groups;
         let is_usable = groups.iter().any(|group| self.is_in(group, home))
@@ -97,8 +106,12 @@ impl<'a> FleetView<'a> {
         let lightest = others.map(|rank| rank.load.tokens()).min()?;
         let may_append = self.may_append_on(home) && home.held(history) > 0;
         // A turn that may skip prefill loses far more by moving than one that gets a pair anyway.
-        let most =
-            if may_append { 2 * lightest + TURNS_OF_SLACK * tokens } else { lightest + tokens };
+        // Replicas that are cut off would each move it to a rank of their own.
+        let most = if may_append || self.is_cut_off {
+            2 * lightest + TURNS_OF_SLACK * tokens
+        } else {
+            lightest + tokens
+        };
         (home.load.tokens() <= most).then_some(home)
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::append::Appends;
 use super::ranks::Load;
+use super::siblings::Totals;
 use crate::cache::{DecodeCache, SharedOpenings};
 use crate::fleet::RankReport;
 
@@ -97,6 +98,8 @@ pub struct DecodeLoad {
     /// The tokens that legs with no output yet are adding to the cache.
     pub arriving_tokens: u64,
     pub appends: Appends,
+    /// The requests of siblings that the engine has.
+    pub siblings_in_batch: u64,
 }
 
 impl DecodeLimits {
@@ -111,6 +114,7 @@ impl DecodeLoad {
     pub fn has_room(
         &self,
         tokens: u64,
+        ignored: Totals,
         capacity: Option<u64>,
         limits: DecodeLimits,
         now: Instant,
@@ -123,8 +127,8 @@ impl DecodeLoad {
                 .range(self.latest_started + 1..)
                 .nth(OVERDUE_TO_CLOSE - 1)
                 .is_some_and(overdue);
-        let sequences = self.sequences();
-        let held = self.tokens.saturating_sub(self.openings.repeated_tokens());
+        let sequences = self.sequences().saturating_sub(ignored.sequences);
+        let held = self.tokens.saturating_sub(self.openings.repeated_tokens() + ignored.tokens);
         // What could never fit is let through, for the engine to reject, and holds up nobody.
         let full = capacity.is_some_and(|capacity| tokens <= capacity && held + tokens > capacity)
             || limits.max_sequences.is_some_and(|most| sequences >= most);
@@ -133,7 +137,7 @@ impl DecodeLoad {
 
     /// The requests that the engine has, as opposed to those whose prefill still runs.
     pub fn batch_size(&self) -> u64 {
-        self.running + self.alone + self.pending.len() as u64
+        self.running + self.alone + self.pending.len() as u64 + self.siblings_in_batch
     }
 
     pub fn start(&mut self, tokens: u64) {

@@ -1,7 +1,11 @@
 //! What one request holds of a decode rank, and how each step of its life changes that.
 
+mod heard;
+
 use std::sync::Arc;
 use std::time::Instant;
+
+pub use heard::HeardDecode;
 
 use super::affinity::Affinity;
 use super::append::Append;

@@ -12,6 +12,7 @@ use super::prefill_choice::{Match, PrefillChoice};
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, RankKey, Ranks};
 use super::route::{Group, Route};
+use super::siblings::Totals;
 use super::{Demand, Options, Reason};
 use crate::cache::{History, Holders, Homes, HotPrefixes};
 
@@ -57,6 +58,10 @@ pub struct FleetView<'a> {
     /// The priority of a request that is owed a turn. Until it has gone, no other may fill a window
     /// beyond what it could itself.
     pub overtaken: Option<i32>,
+    /// Siblings have kept taking the room that this queue waits for.
+    pub is_passed_over: bool,
+    /// A sibling may be placing requests that this replica does not hear of.
+    pub is_cut_off: bool,
     pub claims: Vec<Claim>,
     pub now: Instant,
 }
@@ -67,6 +72,11 @@ pub fn decode_tokens(demand: &Demand, hot: usize) -> u64 {
 }
 
 impl<'a> FleetView<'a> {
+    /// The load that does not close a rank.
+    pub fn ignored<L>(&self, rank: &Rank<L>) -> Totals {
+        if self.is_passed_over { rank.siblings } else { Totals::default() }
+    }
+
     fn penalties<'b>(&'b self, demand: &'b Demand) -> Penalties<'b> {
         let Self { prefills, decodes, pairs, now, .. } = *self;
         Penalties { prefills, decodes, pairs, avoid: &[], is_retry: false, now }.for_demand(demand)

@@ -12,15 +12,16 @@ use super::prefill_share::{PrefillShare, PrefillUse, SentPrompt};
 use super::ranks::Load;
 use super::ranks::RankKey;
 use super::{Assignment, Demand, Evidence, Placement, Progress, Scheduler, Ticket};
-use crate::cache::History;
+use crate::cache::{History, Home};
 use crate::moriio::Role;
+use crate::openai::Prompt;
 
 /// Every entry belongs to a request in flight, and goes when that ends.
 #[derive(Debug, Default)]
 pub struct Ledger {
     pub prefills: BTreeMap<Ticket, PrefillShare>,
     pub decodes: BTreeMap<Ticket, DecodeShare>,
-    /// How many of the prefills' shares have each priority.
+    /// How many of the prefills' shares have each priority, with those of siblings.
     priorities: BTreeMap<i32, usize>,
     /// The `computed_by` of single requests, until it has passed.
     singles_due: BTreeSet<(Instant, Ticket)>,
@@ -33,7 +34,11 @@ impl Ledger {
         i32::try_from(priority).is_ok_and(|priority| worst > Some(priority))
     }
 
-    fn forget_priority(&mut self, priority: i32) {
+    pub fn holds(&self, ticket: Ticket) -> bool {
+        self.prefills.contains_key(&ticket) || self.decodes.contains_key(&ticket)
+    }
+
+    pub fn forget_priority(&mut self, priority: i32) {
         match self.priorities.get_mut(&priority) {
             Some(shares @ 2..) => *shares -= 1,
             _ => drop(self.priorities.remove(&priority)),
@@ -66,6 +71,7 @@ impl Scheduler {
             (prefill, decode) => Assignment::Single { rank: prefill.or(decode)? },
         };
         self.placements += 1;
+        self.tell_placed(ticket, demand, history, affinity.hot, chosen, now);
         self.start_decode(ticket, demand, history, affinity, chosen, now);
         let uncached = self.start_prefill(ticket, demand, affinity, chosen, now);
         let uncached = uncached.or(chosen.append.map(|append| append.work.uncached));
@@ -112,14 +118,33 @@ impl Scheduler {
         now: Instant,
     ) -> Option<u64> {
         let key = chosen.prefill?;
-        let prompt = &demand.prompt;
         let priority = demand.standing.priority;
+        let is_leg = chosen.decode.is_some();
+        let (share, uncached) =
+            self.open_prefill_share(key, is_leg, &demand.prompt, priority, affinity.home, now)?;
+        if let PrefillUse::Single { computed_by } = share.usage {
+            self.ledger.singles_due.insert((computed_by, ticket));
+        }
+        self.ledger.prefills.insert(ticket, share);
+        Some(uncached)
+    }
+
+    /// Counts the latest placement on its prefill. Also gives the tokens that it should compute.
+    pub(super) fn open_prefill_share(
+        &mut self,
+        key: RankKey,
+        is_leg: bool,
+        prompt: &Prompt,
+        priority: i32,
+        home: Option<Home>,
+        now: Instant,
+    ) -> Option<(PrefillShare, u64)> {
         let number = self.placements;
         let is_tracked = self.options.is_cache_aware() && !prompt.blocks.is_empty();
         let (share, uncached) = self.prefills.update(key, |rank| {
             let cache = &mut rank.load.cache;
             let matched = cache.matched(&prompt.blocks);
-            let once_sent = cache.once_sent(affinity.home);
+            let once_sent = cache.once_sent(home);
             let uncached = prompt.uncached(cache.expected_blocks(matched, once_sent));
             let part = |blocks| prompt.tokens_in(blocks) as f64 / prompt.tokens.max(1) as f64;
             let sent = (is_tracked && rank.at.instance.caches_prefixes()).then(|| SentPrompt {
@@ -136,7 +161,7 @@ impl Scheduler {
             });
             let work = PromptWork { tokens: prompt.tokens, uncached };
             let timed = (rank.load.tokens() == 0).then_some((now, work));
-            let usage = if chosen.decode.is_some() {
+            let usage = if is_leg {
                 rank.load.start_leg(number, uncached, priority, now);
                 PrefillUse::Leg
             } else {
@@ -161,13 +186,9 @@ impl Scheduler {
         if is_tracked && self.prefills.len() > LARGEST_SCANNED_POOL {
             self.holders.record(&prompt.blocks, key.slot);
         }
-        if let PrefillUse::Single { computed_by } = share.usage {
-            self.ledger.singles_due.insert((computed_by, ticket));
-        }
-        self.ledger.prefills.insert(ticket, share);
         *self.ledger.priorities.entry(priority).or_default() += 1;
         self.work_clock += uncached as f64 / self.prefills.len() as f64;
-        Some(uncached)
+        Some((share, uncached))
     }
 
     /// A share whose rank has left the fleet has nothing to give back, but still ends.

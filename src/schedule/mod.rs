@@ -10,6 +10,7 @@
 //! | Placing it at once, or from the queue | `admission`, with `queue` and `fair_shares` |
 //! | Counting it as load until its events have freed it | `ledger` |
 //! | Keeping it from ranks that have hung and pairs that fail | `watchdog` and `pairs`, with `pair_choice` |
+//! | Telling other replicas of it, and counting their requests | `siblings` |
 
 mod admission;
 mod affinity;
@@ -43,6 +44,7 @@ mod ranks;
 mod reason;
 mod route;
 mod scheduler;
+mod siblings;
 mod sizes;
 mod slab;
 mod standing;
@@ -61,5 +63,6 @@ pub use policy::Policy;
 pub use ranks::RankLoad;
 pub use reason::Reason;
 pub use scheduler::Scheduler;
+pub use siblings::{Hint, Position, ReplicaId, TIME_TO_LIVE};
 pub use standing::{Standing, TenantId};
 pub use watchdog::Loss;

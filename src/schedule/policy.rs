@@ -82,7 +82,7 @@ impl Policy {
 }
 
 /// Rendezvous hashing. It goes by address, so that replicas agree and restarts change nothing.
-fn by_session<'a, L>(
+pub(super) fn by_session<'a, L>(
     ranks: impl Iterator<Item = &'a Rank<L>>,
     session: u64,
 ) -> Option<&'a Rank<L>> {

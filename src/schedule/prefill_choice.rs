@@ -13,6 +13,9 @@ use super::ranks::{Load, Rank, RankKey, Turn};
 
 /// A recomputed prefix delays its own request and everyone behind it.
 pub const RECOMPUTE_WEIGHT: u64 = 8;
+/// The same, on the rank that replicas agree on while cut off. It is as likely as not that a sibling
+/// has sent the prompt there, or will send its next turn.
+const AGREED_WEIGHT: u64 = RECOMPUTE_WEIGHT / 2;
 /// No request waits longer than this for a better rank while another is open, unless that rank has
 /// its prefix and is working. To recompute a long prefix slows all that wait, so that they give up
 /// theirs too, and the fleet collapses.
@@ -74,16 +77,18 @@ impl<'a> PrefillChoice<'a> {
 }
 
 impl<'a> FleetView<'a> {
-    fn is_open(&self, load: &PrefillLoad, remaining: u64) -> bool {
-        remaining <= load.window().max(self.least_window)
+    fn is_open(&self, rank: &Prefill, remaining: u64) -> bool {
+        let remaining = remaining.saturating_sub(self.ignored(rank).tokens);
+        remaining <= rank.load.window().max(self.least_window)
     }
 
     /// Work of a worse priority closes no rank, or the engine's own scheduler would never see both.
-    fn is_open_to(&self, demand: &Demand, load: &PrefillLoad, remaining: u64) -> bool {
+    fn is_open_to(&self, demand: &Demand, rank: &Prefill, remaining: u64) -> bool {
+        let load = &rank.load;
         let own = demand.standing.priority;
         let behind = load.tokens_behind(self.overtaken.map_or(own, |overtaken| overtaken.max(own)));
         let most = WINDOWS_PASSED * load.window().max(self.least_window);
-        self.is_open(load, remaining.saturating_sub(behind.min(most)))
+        self.is_open(rank, remaining.saturating_sub(behind.min(most)))
     }
 
     fn claimed(&self, prefill: RankKey) -> u64 {
@@ -130,7 +135,7 @@ impl<'a> FleetView<'a> {
             return Some(0);
         }
         let opening = |rank: &Prefill| {
-            Some(rank.load.remaining(self.now)).filter(|left| self.is_open(&rank.load, *left))
+            Some(rank.load.remaining(self.now)).filter(|left| self.is_open(rank, *left))
         };
         let prefills = self.all_prefills();
         if prefills.is_large() {
@@ -233,7 +238,7 @@ impl<'a> FleetView<'a> {
         let closed = |holder: &Holder| {
             let rank = self.prefills.get(holder.rank?)?;
             let remaining = rank.load.remaining(self.now);
-            (!self.is_open_to(demand, &rank.load, remaining)).then_some((rank, remaining))
+            (!self.is_open_to(demand, rank, remaining)).then_some((rank, remaining))
         };
         let [best, others @ ..] = &affinity.holders;
         let Some((rank, remaining)) = closed(best) else { return false };
@@ -266,10 +271,11 @@ impl<'a> FleetView<'a> {
         since: Instant,
         is_usable: impl Fn(&Prefill) -> bool,
     ) -> PrefillChoice<'a> {
+        let agreed = self.agreed_prefill(demand, affinity);
         let score = |found: &Match<'a>| {
             let load = &found.rank.load;
             let remaining = load.remaining(self.now);
-            let is_closed = !demand.retry && !self.is_open_to(demand, load, remaining);
+            let is_closed = !demand.retry && !self.is_open_to(demand, found.rank, remaining);
             let matched = found.expected_blocks(affinity);
             let has_prefix = matched > affinity.hot;
             let ahead = match is_closed {
@@ -278,8 +284,10 @@ impl<'a> FleetView<'a> {
                 true if has_prefix => remaining + self.claimed(found.rank.key),
                 true => MARGIN_TO_WAIT * (remaining + self.claimed(found.rank.key)),
             };
+            let weight =
+                if agreed == Some(found.rank.key) { AGREED_WEIGHT } else { RECOMPUTE_WEIGHT };
             let score = PrefillScore {
-                cost: ahead + RECOMPUTE_WEIGHT * demand.prompt.uncached(matched.max(affinity.hot)),
+                cost: ahead + weight * demand.prompt.uncached(matched.max(affinity.hot)),
                 is_closed,
                 matched: Reverse(matched),
                 requests: load.requests(),

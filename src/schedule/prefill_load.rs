@@ -16,6 +16,8 @@ enum Timing {
     Single,
     /// It waits behind a single prompt, whose end no reply marks.
     BehindSingle,
+    /// It is a sibling's, and word of its start or of its end was held up.
+    HeardLate,
 }
 
 #[derive(Debug)]
@@ -114,6 +116,13 @@ impl PrefillLoad {
         Some(prompt)
     }
 
+    pub fn distrust_timing(&mut self, number: u64) {
+        if let Some(prompt) = self.backlog.get_mut(&number).filter(|x| x.timing == Timing::Telling)
+        {
+            prompt.timing = Timing::HeardLate;
+        }
+    }
+
     /// Keeps counting the request, but not its tokens.
     pub fn discount(&mut self, number: u64) {
         self.take(number);
@@ -126,7 +135,7 @@ impl PrefillLoad {
             Timing::Telling => {
                 self.throughput.record_reply(prompt.tokens, prompt.sent, held_back, now)
             }
-            Timing::BehindSingle => self.throughput.skip_reply(now),
+            Timing::BehindSingle | Timing::HeardLate => self.throughput.skip_reply(now),
             Timing::Single => {}
         }
     }

@@ -66,6 +66,29 @@ impl PrefillShare {
     ) {
         let is_single = matches!(self.usage, PrefillUse::Single { .. });
         match progress {
+            Progress::Prefilled(_) => {
+                rank.breaker.succeed();
+                rank.pulse.record_answer(now);
+            }
+            Progress::FirstOutput if is_single => rank.pulse.record_answer(now),
+            Progress::Advanced if is_single => rank.pulse.record_progress(now),
+            Progress::Completed(Role::Prefill) => rank.breaker.succeed(),
+            _ => {}
+        }
+        self.apply_to_load(progress, rank, homes, held_back, now);
+    }
+
+    /// Leaves the rank's health alone, which each replica judges by its own requests.
+    pub fn apply_to_load(
+        &mut self,
+        progress: Progress,
+        rank: &mut Rank<PrefillLoad>,
+        homes: &mut Homes,
+        held_back: bool,
+        now: Instant,
+    ) {
+        let is_single = matches!(self.usage, PrefillUse::Single { .. });
+        match progress {
             Progress::Prefilled(usage) => {
                 if let Some((sent, cached)) = self.sent.as_ref().zip(usage.cached_share()) {
                     rank.load.cache.record_hit(sent.forgotten.clone(), cached);
@@ -77,16 +100,12 @@ impl PrefillShare {
                 self.index_prompt(rank, homes);
                 rank.load.record_reply(self.number, held_back, now);
                 rank.load.finish(self.number);
-                rank.breaker.succeed();
-                rank.pulse.record_answer(now);
             }
             Progress::FirstOutput if is_single => {
                 self.index_prompt(rank, homes);
                 rank.load.discount(self.number);
-                rank.pulse.record_answer(now);
                 self.has_output = true;
             }
-            Progress::Advanced if is_single => rank.pulse.record_progress(now),
             Progress::Unread if is_single => rank.load.discount(self.number),
             // It may be the decode that refused, and the prefill may yet compute the prompt. So
             // the share keeps it, for `Prefilled` to index.
@@ -98,9 +117,6 @@ impl PrefillShare {
             Progress::Completed(Role::Prefill)
             | Progress::Ended(Role::Prefill)
             | Progress::Cancelled => {
-                if matches!(progress, Progress::Completed(_)) {
-                    rank.breaker.succeed();
-                }
                 self.sent.take_if(|sent| sent.was_rejected);
                 self.index_prompt(rank, homes);
                 rank.load.finish(self.number);

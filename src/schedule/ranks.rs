@@ -8,6 +8,7 @@ use super::breaker::Breaker;
 use super::orders::{Orders, Standing, Weight};
 use super::pools::{LARGEST_SCANNED_POOL, PoolKey, Pools};
 use super::pulse::Pulse;
+use super::siblings::Totals;
 use super::slab::{Key, Slab};
 use super::{Policy, RankRef};
 use crate::fleet::{InstanceId, Member};
@@ -38,6 +39,9 @@ pub struct RankLoad {
     pub ejected: bool,
     #[serde(default)]
     pub hung: bool,
+    /// Those of other replicas, which `requests` and `tokens` leave out.
+    #[serde(default)]
+    pub sibling_requests: usize,
 }
 
 #[derive(Debug)]
@@ -45,6 +49,8 @@ pub struct Rank<L> {
     pub key: RankKey,
     pub at: RankRef,
     pub load: L,
+    /// The part of `load` that other replicas have told of.
+    pub siblings: Totals,
     /// The number of the placement that it was last chosen for.
     pub last_used: u64,
     pub breaker: Breaker,
@@ -79,7 +85,7 @@ impl<L: Load> Rank<L> {
     pub fn penalty(&self, avoid: &[InstanceId], now: Instant) -> usize {
         let failed_here = avoid.iter().filter(|id| **id == self.at.instance.id).count();
         let is_set_aside = self.breaker.is_ejected(now)
-            || (self.breaker.is_on_probation(now) && self.load.requests() > 0);
+            || (self.breaker.is_on_probation(now) && self.own_requests() > 0);
         let hung = if self.pulse.hung_since.is_some() { HUNG_PENALTY } else { 0 };
         2 * failed_here + usize::from(is_set_aside) + hung
     }
@@ -249,6 +255,7 @@ impl<L: Load> Ranks<L> {
                 key,
                 at: RankRef { instance: instance.clone(), rank },
                 load: L::default(),
+                siblings: Totals::default(),
                 last_used: 0,
                 breaker: Breaker::default(),
                 pulse: Pulse::default(),
@@ -308,8 +315,9 @@ impl<L: Load> Ranks<L> {
     pub fn loads(&self, id: InstanceId, now: Instant) -> Vec<RankLoad> {
         let load = |rank: &Rank<L>| RankLoad {
             rank: rank.at.rank,
-            requests: rank.load.requests(),
-            tokens: rank.load.tokens(),
+            requests: rank.own_requests(),
+            tokens: rank.load.tokens().saturating_sub(rank.siblings.tokens),
+            sibling_requests: rank.siblings.requests,
             ejected: rank.breaker.is_ejected(now),
             hung: rank.pulse.hung_since.is_some(),
         };

@@ -13,6 +13,7 @@ use super::ranks::HUNG_PENALTY;
 use super::ranks::Ranks;
 use super::route::Route;
 use super::route::Router;
+use super::siblings::{Hint, Siblings};
 use super::sizes::Sizes;
 use super::token_scales::TokenScales;
 use super::{Demand, Event, Options, Progress, RankLoad, RankRef, Ticket};
@@ -37,6 +38,8 @@ pub struct Scheduler {
     pub(super) holders: Holders,
     pub(super) sizes: Sizes,
     pub(super) token_scales: TokenScales,
+    /// `None` unless the proxy has peers.
+    pub(super) siblings: Option<Box<Siblings>>,
     /// Counts the demands submitted.
     pub(super) tickets: u64,
     /// Counts the demands placed, which is not in the order of their tickets.
@@ -66,6 +69,7 @@ impl Scheduler {
             holders: Holders::default(),
             sizes: Sizes::default(),
             token_scales: TokenScales::default(),
+            siblings: None,
             tickets: 0,
             placements: 0,
             fleet_version: 0,
@@ -84,6 +88,7 @@ impl Scheduler {
                     self.queues.remove(ticket);
                 }
                 self.record_progress(ticket, progress, now);
+                self.tell_progress(ticket, progress, now);
             }
             Event::MemberChanged(member) => {
                 let has_changed = match member.instance.registration.role {
@@ -91,12 +96,14 @@ impl Scheduler {
                     Role::Decode => self.decodes.sync_member(member),
                 };
                 self.pairs.sync_member(member, now);
+                self.siblings.iter_mut().for_each(|siblings| siblings.sync_member(member));
                 self.fleet_version += u64::from(has_changed);
             }
             Event::MemberRemoved(id) => {
                 self.prefills.remove_member(id);
                 self.decodes.remove_member(id);
                 self.pairs.remove_member(id);
+                self.siblings.iter_mut().for_each(|siblings| siblings.remove_member(id));
                 self.fleet_version += 1;
             }
             Event::Report { instance, report, read } => self.observe(instance, report, read),
@@ -114,13 +121,14 @@ impl Scheduler {
                 }
             }
             Event::Checked(check, finding) => self.record_finding(check, finding, now),
-            Event::Tick => self.look_for_stalls(now),
+            Event::Tick => {
+                self.look_for_stalls(now);
+                self.age_siblings(now);
+                self.tell_of_pairs(now);
+            }
             Event::PrefixesReset => {
-                self.homes = Homes::default();
-                self.holders = Holders::default();
-                self.prefills.for_each(|rank| rank.load.cache.clear());
-                self.decodes.for_each(|rank| rank.load.cache.clear());
-                self.fleet_version += 1;
+                self.forget_prefixes();
+                self.siblings.iter_mut().for_each(|siblings| siblings.tell(Hint::PrefixesReset));
             }
         }
         // A route names pools and not ranks, so it changes only when a pool comes or goes.
@@ -128,6 +136,15 @@ impl Scheduler {
             let router = Router { prefills: self.prefills.pools(), decodes: self.decodes.pools() };
             self.queues.reroute(|demand| router.route(demand));
         }
+    }
+
+    pub(super) fn forget_prefixes(&mut self) {
+        self.homes = Homes::default();
+        self.holders = Holders::default();
+        self.prefills.for_each(|rank| rank.load.cache.clear());
+        self.decodes.for_each(|rank| rank.load.cache.clear());
+        self.siblings.iter_mut().for_each(|siblings| siblings.forget_prompts(|_| true));
+        self.fleet_version += 1;
     }
 
     fn pools_version(&self) -> u64 {

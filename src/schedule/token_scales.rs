@@ -9,7 +9,7 @@ use crate::openai::{Basis, Prompt};
 /// In a shorter prompt, the template's own tokens outweigh the text.
 const FEWEST_TELLING_TOKENS: u64 = 256;
 /// From 32 bytes a token to half a byte. A count outside this is not of the prompt that was sent.
-const BELIEVABLE: RangeInclusive<f32> = 0.125..=8.0;
+pub const BELIEVABLE: RangeInclusive<f32> = 0.125..=8.0;
 /// The weight that earlier prompts keep at each reply.
 const MEMORY: f32 = 0.95;
 /// Only a name that an engine has served gets here, but adapters come and go.

@@ -268,6 +268,9 @@ impl Scheduler {
                     finding => finding,
                 };
                 self.pairs.record_finding([prefill, decode], *why, finding, is_void, now);
+                if let Some(siblings) = &mut self.siblings {
+                    siblings.tell_finding([prefill, decode], *why, finding);
+                }
                 if finding == Finding::WrongText {
                     // So that no turn is appended to KV that came by this pair.
                     self.decodes.update_at(decode, |rank| rank.load.cache.clear());

@@ -15,11 +15,13 @@ const FAILURES_COUNT_FOR: Duration = Duration::from_secs(60);
 pub(super) struct Link {
     /// The failures since the last success, on any of its ranks.
     pub failures: u32,
-    has_met: bool,
+    pub has_met: bool,
     /// The last tick at which one of its pairs was suspect or out.
     last_doubt: Option<Instant>,
     /// When KV last got across, in the present lives of both engines.
     pub last_success: Option<Instant>,
+    /// When a check, on any replica, last found its text right.
+    pub last_right_text: Option<Instant>,
     /// Its checks in rotation so far, and when it was last checked for any reason.
     pub turns: u32,
     pub last_checked: Option<Instant>,
@@ -39,6 +41,8 @@ pub struct PairBook {
     /// Sound pairs that share a rank with one that gave wrong text.
     pub(super) urgent: BTreeSet<PairId>,
     pub(super) next_rotation: Option<Instant>,
+    /// The pairs that were out when siblings were last told.
+    pub(super) told: BTreeMap<PairId, Cause>,
 }
 
 impl PairBook {
@@ -85,7 +89,10 @@ impl PairBook {
 
     /// Both have had a leg of one transfer, and so have shaken hands.
     pub fn record_meeting(&mut self, prefill: &RankRef, decode: &RankRef) {
-        let id = PairId::of(prefill, decode);
+        self.meet(PairId::of(prefill, decode));
+    }
+
+    pub(super) fn meet(&mut self, id: PairId) {
         if !std::mem::replace(&mut self.links.entry(id.link()).or_default().has_met, true) {
             self.record_handshake(id, false);
         }

@@ -10,7 +10,7 @@ use crate::schedule::RankRef;
 
 const MOST_AT_ONCE: usize = 4;
 const MOST_URGENT: usize = 256;
-const FIRST_WAIT: Duration = Duration::from_secs(2);
+pub(super) const FIRST_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// A WRITE decode that cannot be told of a lost push keeps the blocks of each failed check.
 const LONGER_IF_IT_LEAKS: u32 = 10;
@@ -176,7 +176,7 @@ impl PairBook {
             self.clear(id.link());
         }
         let cause = match finding {
-            Finding::Sound => return self.pass(id, why != Why::Failing),
+            Finding::Sound => return self.pass(id, why != Why::Failing, now),
             Finding::Inconclusive => return began_in.map(|_| self.leave_open(id, decode, now)),
             Finding::Failed => Cause::Failing,
             Finding::WrongText => Cause::WrongText,
@@ -199,7 +199,10 @@ impl PairBook {
         }
     }
 
-    fn pass(&mut self, pair: PairId, judged_text: bool) -> Option<()> {
+    pub(super) fn pass(&mut self, pair: PairId, judged_text: bool, now: Instant) -> Option<()> {
+        if judged_text {
+            self.links.entry(pair.link()).or_default().last_right_text = Some(now);
+        }
         for id in [pair, pair.link()] {
             match self.cause(id) {
                 Some(Cause::Unproven) => {}

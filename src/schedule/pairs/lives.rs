@@ -35,6 +35,8 @@ pub(super) struct Engine {
     pub is_drained: bool,
     /// The first checks that it has been in. They take its ranks in turn.
     pub first_checks: u32,
+    /// When its present life was first seen, if an earlier one was.
+    pub restarted: Option<Instant>,
     died: Option<Instant>,
     /// What `/metrics` last said of its start and of its HTTP requests.
     started: Option<u64>,
@@ -130,6 +132,7 @@ impl PairBook {
             is_up: true,
             is_drained: member.draining,
             first_checks: 0,
+            restarted: earlier.map(|_| now),
             died: member.died,
             handshakes,
         };

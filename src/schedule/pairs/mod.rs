@@ -6,9 +6,10 @@
 
 mod book;
 mod checks;
+mod hearsay;
 mod lives;
 mod trouble;
 
 pub use book::PairBook;
 pub use checks::{Check, Finding, Why};
-pub use trouble::{BrokenPair, Cause};
+pub use trouble::{BrokenPair, Cause, PairId};

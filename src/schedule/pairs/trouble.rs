@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::fleet::{EngineKey, Instance};
-use crate::moriio::Mode;
+use crate::moriio::{Mode, Role};
 use crate::schedule::RankRef;
 
 /// Two ranks, or with no `ranks` a whole link.
@@ -26,6 +26,18 @@ impl PairId {
         Self { prefill: prefill.key, decode: decode.key, ranks: None }
     }
 
+    /// `None` unless they have those roles and those ranks.
+    pub fn checked(
+        prefill: &Instance,
+        decode: &Instance,
+        ranks: Option<(u32, u32)>,
+    ) -> Option<Self> {
+        let roles = [prefill, decode].map(|instance| instance.registration.role);
+        let has_ranks = ranks.is_none_or(|ranks| ranks.0 < prefill.ranks && ranks.1 < decode.ranks);
+        (roles == [Role::Prefill, Role::Decode] && has_ranks)
+            .then(|| Self { ranks, ..Self::between(prefill, decode) })
+    }
+
     pub fn link(self) -> Self {
         Self { ranks: None, ..self }
     }
@@ -36,7 +48,9 @@ impl PairId {
 }
 
 /// Why a pair gets no requests. The worst is last.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub enum Cause {
     Unproven,
     Failing,
@@ -85,11 +99,13 @@ pub struct Trouble {
     /// When to check it next.
     pub due: Option<Instant>,
     pub failed_checks: u32,
+    /// It is out on the word of another replica.
+    pub is_hearsay: bool,
 }
 
 impl Trouble {
     pub fn new(state: State, due: Option<Instant>, now: Instant) -> Self {
-        Self { state, since: now, due, failed_checks: 0 }
+        Self { state, since: now, due, failed_checks: 0, is_hearsay: false }
     }
 
     pub fn cause(&self) -> Option<Cause> {

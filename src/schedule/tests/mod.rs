@@ -11,6 +11,7 @@ mod policies;
 mod prefixes;
 mod shapes;
 mod shares;
+mod siblings;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -1,0 +1,104 @@
+//! What replicas tell each other of pairs.
+//!
+//! A pair that a sibling has put out is out here too, and from then on is checked like any other.
+//! So it comes back even if that sibling is never heard from again.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::PairBook;
+use super::checks::FIRST_WAIT;
+use super::trouble::{Cause, PairId, Trouble};
+use crate::fleet::EngineName;
+use crate::schedule::siblings::{Hint, PairName};
+
+/// Past this many troubles, siblings add none. It also bounds the handshakes in a recap.
+const MOST_PAIRS: usize = 4096;
+
+/// Each replica makes its own first checks.
+fn fault_in(trouble: &Trouble) -> Option<Cause> {
+    trouble.cause().filter(|cause| *cause != Cause::Unproven)
+}
+
+impl PairBook {
+    fn name(&self, id: PairId) -> Option<PairName> {
+        let name = |key| self.engines.get(&key).map(|engine| EngineName::of(&engine.instance));
+        Some(PairName { prefill: name(id.prefill)?, decode: name(id.decode)?, ranks: id.ranks })
+    }
+
+    fn hint_of(&self, id: PairId, trouble: &Trouble, now: Instant) -> Option<Hint> {
+        Some(Hint::Broken {
+            pair: self.name(id)?,
+            cause: fault_in(trouble)?,
+            age: now.saturating_duration_since(trouble.since),
+            may_check: trouble.due.is_some(),
+        })
+    }
+
+    /// How the pairs that are out have changed since the last call.
+    pub fn take_news(&mut self, now: Instant) -> Vec<Hint> {
+        let out = self.troubles.iter().filter_map(|(id, x)| Some((*id, fault_in(x)?)));
+        let out: BTreeMap<_, _> = out.collect();
+        let before = std::mem::replace(&mut self.told, out);
+        let withdrawn = before.keys().filter(|id| !self.told.contains_key(id));
+        let withdrawn = withdrawn.filter_map(|id| self.name(*id)).map(Hint::Withdrawn);
+        let found = self
+            .troubles
+            .iter()
+            .filter(|(id, trouble)| !trouble.is_hearsay && before.get(id) != self.told.get(id));
+        withdrawn.chain(found.filter_map(|(id, x)| self.hint_of(*id, x, now))).collect()
+    }
+
+    /// Hearsay is passed on too, so that it outlives the replica that found it.
+    pub fn recap(&self, now: Instant) -> Vec<Hint> {
+        let met = self.links.iter().filter(|(_, link)| link.has_met).take(MOST_PAIRS);
+        let met = met.filter_map(|(id, _)| self.name(*id)).map(Hint::Met);
+        self.troubles.iter().filter_map(|(id, x)| self.hint_of(*id, x, now)).chain(met).collect()
+    }
+
+    /// A sibling may already be using the next life of an engine that is still down here.
+    fn are_up(&self, id: PairId) -> bool {
+        [id.prefill, id.decode].iter().all(|key| self.engines.get(key).is_some_and(|x| x.is_up))
+    }
+
+    pub fn hear_met(&mut self, id: PairId) -> Option<()> {
+        self.are_up(id).then(|| self.meet(id))
+    }
+
+    pub fn hear_broken(
+        &mut self,
+        id: PairId,
+        cause: Cause,
+        age: Duration,
+        may_check: bool,
+        now: Instant,
+    ) -> Option<()> {
+        let found = now.checked_sub(age);
+        let is_later = |time: Option<Instant>| time.is_some() && time > found;
+        let engines = [self.engines.get(&id.prefill)?, self.engines.get(&id.decode)?];
+        let has_restarted = engines.iter().any(|engine| is_later(engine.restarted));
+        // KV that gets across says nothing of the text, and no restart mends hardware.
+        let is_outdated = match (cause, self.links.get(&id.link())) {
+            (Cause::WrongText, link) => link.is_some_and(|link| is_later(link.last_right_text)),
+            (_, link) => has_restarted || link.is_some_and(|link| is_later(link.last_success)),
+        };
+        let known = self.troubles.get(&id).and_then(Trouble::cause);
+        if is_outdated || known >= Some(cause) || self.troubles.len() >= MOST_PAIRS {
+            return None;
+        }
+        // The sibling is checking it too, and says so if it passes.
+        let due = (may_check || cause == Cause::Failing).then_some(now + FIRST_WAIT);
+        self.put_out(id, cause, due, found.unwrap_or(now));
+        self.troubles.get_mut(&id).map(|trouble| trouble.is_hearsay = true)
+    }
+
+    pub fn hear_withdrawn(&mut self, id: PairId) {
+        if self.troubles.get(&id).is_some_and(|trouble| trouble.is_hearsay) {
+            self.clear(id);
+        }
+    }
+
+    pub fn hear_passed(&mut self, id: PairId, judged_text: bool, now: Instant) -> Option<()> {
+        self.are_up(id).then(|| self.pass(id, judged_text, now))?
+    }
+}

@@ -1,0 +1,51 @@
+//! Gives a conversation the same ranks on replicas that cannot hear each other.
+//!
+//! Each replica takes the first turn that it sees for a new prompt. What those turns have in
+//! common, and no other conversation has, is their first block after the shared opening. So a hash
+//! of that block picks the ranks, and from then on each replica keeps the conversation where it is.
+
+use crate::cache::{FEWEST_BLOCKS, first_unmatched};
+use crate::schedule::Demand;
+use crate::schedule::affinity::Affinity;
+use crate::schedule::candidates::Candidates;
+use crate::schedule::decode_choice::Decode;
+use crate::schedule::fleet_view::FleetView;
+use crate::schedule::policy::by_session;
+use crate::schedule::ranks::RankKey;
+
+impl<'a> FleetView<'a> {
+    /// `None` unless this replica is cut off, and the prompt is long enough to be worth a home.
+    fn conversation_key(&self, demand: &Demand, affinity: Affinity) -> Option<u64> {
+        let blocks = &demand.prompt.blocks;
+        if !self.is_cut_off || blocks.len() < FEWEST_BLOCKS {
+            return None;
+        }
+        demand.conversation.or_else(|| first_unmatched(blocks, affinity.matched()))
+    }
+
+    /// The prefill that a sibling would choose too. One that alone has the prefix needs no rival.
+    pub(in crate::schedule) fn agreed_prefill(
+        &self,
+        demand: &Demand,
+        affinity: Affinity,
+    ) -> Option<RankKey> {
+        let key = self.conversation_key(demand, affinity)?;
+        let [best, next, ..] = affinity.holders;
+        if best.blocks > next.blocks.max(affinity.hot).max(FEWEST_BLOCKS) {
+            return None;
+        }
+        let prefills = Candidates::new(self.prefills, &self.route.prefills);
+        by_session(prefills.all(), key).map(|rank| rank.key)
+    }
+
+    pub(in crate::schedule) fn agreed_decode(
+        &self,
+        demand: &Demand,
+        affinity: Affinity,
+    ) -> Option<&'a Decode> {
+        let key = self.conversation_key(demand, affinity)?;
+        self.options.follows_conversations().then_some(())?;
+        let pools = self.route.groups.iter().map(|group| group.decodes.as_slice());
+        by_session(pools.flat_map(|pool| Candidates::new(self.decodes, pool).all()), key)
+    }
+}
