@@ -1,5 +1,7 @@
 //! Request and transfer ids. Every attempt gets fresh ones.
 
+mod parse;
+
 use std::fmt;
 
 use bytes::Bytes;

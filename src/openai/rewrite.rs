@@ -1,5 +1,7 @@
 //! Keeps cluster addresses out of replies.
 
+mod listing;
+
 use std::ops::Range;
 use std::sync::LazyLock;
 

@@ -33,7 +33,7 @@ pub use fan_out::serve;
 pub use job::Job;
 pub use notifier::Notifier;
 pub use poison::Losses;
-use stored::StoredResponses;
+pub use stored::{ResponseNote, StoredResponses};
 
 use crate::fleet::{AddressRules, Outage};
 use crate::placement::{LiveFleet, Placer};

@@ -1,20 +1,28 @@
 //! Remembers which instance holds each `/v1/responses` reply, and under what id.
 
+mod note;
+
+use std::collections::VecDeque;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
 
 use http::StatusCode;
 use lru::LruCache;
 use parking_lot::Mutex;
 
+pub use note::ResponseNote;
+
 use super::Upstream;
 use crate::error::ApiError;
-use crate::fleet::Instance;
+use crate::fleet::{EngineName, Instance};
 use crate::moriio::RequestId;
 use crate::openai::IdRewrite;
 use crate::schedule::TenantId;
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+/// The most that siblings are told of at once. It makes about 10 MB.
+const MOST_TOLD: usize = 1 << 15;
 
 #[derive(Debug, Clone)]
 pub struct Stored {
@@ -35,40 +43,112 @@ impl Stored {
     }
 }
 
+#[derive(Debug, Clone)]
+enum Holder {
+    Known(Arc<Instance>),
+    /// A sibling's word, which may come before the engine's first ping.
+    Named(EngineName),
+}
+
+/// A `Stored` whose instance has still to be found in the fleet.
+#[derive(Debug, Clone)]
+struct Entry {
+    holder: Holder,
+    tenant: TenantId,
+    id: RequestId,
+    prefix: &'static str,
+    ids: IdRewrite,
+}
+
 impl Upstream {
     /// Finds a response by the id that its client knows. Its instance is still in the fleet.
     pub fn stored_response(&self, public_id: &str, tenant: TenantId) -> Result<Stored, ApiError> {
-        let stored = self.stored.find(public_id, tenant)?;
-        let current = self.fleet.read_member(&stored.instance, |member| member.instance.clone());
-        // Another engine at the same address has neither the response nor, perhaps, the same version.
-        let same = current.filter(|now| now.capabilities == stored.instance.capabilities);
+        let Entry { holder, tenant, id, prefix, ids } = self.stored.find(public_id, tenant)?;
+        let instance = match holder {
+            Holder::Known(then) => {
+                let now = self.fleet.read_member(&then, |member| member.instance.clone());
+                // Another engine at the same address has neither the response nor, perhaps, the same version.
+                now.filter(|now| now.capabilities == then.capabilities)
+            }
+            Holder::Named(name) => self.fleet.read(|x| Some(x.named(name)?.instance.clone())),
+        };
         let gone = "The instance that stored this response has left the fleet.";
-        let instance = same.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, gone))?;
-        Ok(Stored { instance, ..stored })
+        let instance = instance.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, gone))?;
+        Ok(Stored { instance, tenant, id, prefix, ids })
+    }
+
+    pub fn stored_responses(&self) -> &StoredResponses {
+        &self.stored
     }
 }
 
 #[derive(Debug)]
-pub struct StoredResponses(Mutex<LruCache<String, Stored>>);
+pub struct StoredResponses {
+    entries: Mutex<LruCache<String, Entry>>,
+    /// The thread that tells siblings, if there are any.
+    teller: OnceLock<Thread>,
+    untold: Mutex<VecDeque<Entry>>,
+}
 
 impl Default for StoredResponses {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(REMEMBERED)))
+        Self {
+            entries: Mutex::new(LruCache::sparse(REMEMBERED)),
+            teller: OnceLock::new(),
+            untold: Mutex::default(),
+        }
     }
 }
 
 impl StoredResponses {
     pub fn remember(&self, public_id: &[u8], stored: Stored) {
-        self.0.lock().put(String::from_utf8_lossy(public_id).into(), stored);
+        let Stored { instance, tenant, id, prefix, ids } = stored;
+        let entry = Entry { holder: Holder::Known(instance), tenant, id, prefix, ids };
+        let for_siblings = self.teller.get().map(|teller| (teller, entry.clone()));
+        self.entries.lock().put(String::from_utf8_lossy(public_id).into(), entry);
+        if let Some((teller, entry)) = for_siblings {
+            let mut untold = self.untold.lock();
+            if untold.len() >= MOST_TOLD {
+                untold.pop_front();
+            }
+            untold.push_back(entry);
+            teller.unpark();
+        }
     }
 
-    fn find(&self, public_id: &str, tenant: TenantId) -> Result<Stored, ApiError> {
-        self.0.lock().get(public_id).filter(|x| x.tenant == tenant).cloned().ok_or_else(|| {
-            let id: String = public_id.chars().take(128).collect();
-            let message = format!(
-                "Response with id '{id}' not found. Only the replica that served it knows it."
-            );
-            ApiError::new(StatusCode::NOT_FOUND, message).about("response_id")
-        })
+    fn find(&self, public_id: &str, tenant: TenantId) -> Result<Entry, ApiError> {
+        self.entries.lock().get(public_id).filter(|x| x.tenant == tenant).cloned().ok_or_else(
+            || {
+                let id: String = public_id.chars().take(128).collect();
+                let message = format!("Response with id '{id}' not found.");
+                ApiError::new(StatusCode::NOT_FOUND, message).about("response_id")
+            },
+        )
+    }
+
+    /// `teller` is woken whenever `take_untold` has something to give.
+    pub fn join_replicas(&self, teller: Thread) {
+        self.teller.get_or_init(|| teller);
+    }
+
+    pub fn take_untold(&self) -> Vec<ResponseNote> {
+        let untold = std::mem::take(&mut *self.untold.lock());
+        untold.iter().map(ResponseNote::of).collect()
+    }
+
+    /// Those that were used last, whichever replica served them. The oldest is first.
+    pub fn recap(&self) -> Vec<ResponseNote> {
+        let latest: Vec<_> =
+            self.entries.lock().iter().take(MOST_TOLD).map(|(_, entry)| entry.clone()).collect();
+        latest.iter().rev().map(ResponseNote::of).collect()
+    }
+
+    /// A response never changes hands, so a note of one that is known is passed over.
+    pub fn hear(&self, note: &ResponseNote) {
+        let Some((public_id, entry)) = note.entry() else { return };
+        let mut entries = self.entries.lock();
+        if !entries.contains(public_id) {
+            entries.put(public_id.into(), entry);
+        }
     }
 }
