@@ -10,7 +10,7 @@ use http::request::Parts;
 use super::Server;
 use super::{WorkerStatus, auth};
 use crate::error::ApiError;
-use crate::fleet::{Fleet, Health, Member, mismatch, usable_prefill_ranks};
+use crate::fleet::{Fleet, Health, Member, Service, mismatch, usable_prefill_ranks};
 use crate::moriio::Role;
 use crate::placement::LiveFleet;
 use crate::request::Target;
@@ -49,10 +49,12 @@ fn set_draining(
     let before = find(&server.fleet, address)?;
     let harmless = drain.is_none_or(|drain| drain.force) || !before.is_serving();
     let allowed = |fleet: &Fleet| harmless || fleet.has_stand_in(&before.instance);
-    let member = server.fleet.change_member_if(&before.instance, allowed, |member| {
-        member.draining = draining;
-        member.moves_streams = drain.is_some_and(|drain| drain.moves_streams);
-    });
+    let service = match drain {
+        None => Service::Resumed,
+        Some(Drain { moves_streams: false, .. }) => Service::Drained,
+        Some(Drain { moves_streams: true, .. }) => Service::Emptied,
+    };
+    let member = server.fleet.order_drain_if(&before.instance, allowed, service);
     let message = "No other instance can take its place, so requests would fail. To drain it anyway, use --force or ?force=true.";
     let member = member.ok_or_else(|| ApiError::new(StatusCode::CONFLICT, message))?;
     Ok(Json(WorkerStatus::of(server, &member)))
