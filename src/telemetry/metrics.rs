@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::{Metric, Registry};
 
@@ -31,6 +32,10 @@ pub struct Metrics {
     resumed: Family<Labels<1>, Counter>,
     unresumed: Family<Labels<1>, Counter>,
     pub rejected_pings: Counter,
+    pub rejected_hints: Counter,
+    pub hint_bytes: Counter,
+    pub linked_peers: Gauge,
+    pub silent_peers: Gauge,
     pub dropped_log_lines: Counter,
     pub(super) prompt_tokens: Counter,
     pub(super) expected_hit_tokens: Counter,
@@ -91,6 +96,15 @@ impl Metrics {
                 Family::default(),
             ),
             rejected_pings: add(r, "rejected_pings", "Pings that were dropped", Counter::default()),
+            rejected_hints: add(
+                r,
+                "rejected_hints",
+                "Batches of hints that were dropped",
+                Counter::default(),
+            ),
+            hint_bytes: add(r, "hint_bytes", "Bytes of hints sent to peers", Counter::default()),
+            linked_peers: add(r, "linked_peers", "Peers that get hints", Gauge::default()),
+            silent_peers: add(r, "silent_peers", "Peers that do not answer", Gauge::default()),
             dropped_log_lines: add(
                 r,
                 "dropped_log_lines",
