@@ -83,6 +83,11 @@ impl Replicas {
         }
     }
 
+    /// Where the peers are now, as far as the allow list lets them be dialled.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.peers.lock().keys().copied().collect()
+    }
+
     pub fn forward(&self, origin: Option<IpAddr>, payload: &[u8]) {
         let origin = origin.map_or("unknown".into(), |ip| ip.to_string());
         for socket in self.peers.lock().values() {

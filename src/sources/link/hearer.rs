@@ -1,0 +1,84 @@
+//! Checks the batches that arrive, and hands their items to those whom they concern.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use super::Link;
+use super::wire::{self, Answer, Header, Item, Malformed};
+use crate::fleet::ForbiddenAddress;
+
+const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+enum Refusal {
+    #[error("their sender {0}")]
+    ForbiddenSender(#[from] ForbiddenAddress),
+    #[error("their sender cannot be checked against --allow-instance")]
+    UnknownSender,
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+}
+
+pub struct Hearer {
+    link: Link,
+    warned: Option<Instant>,
+}
+
+impl Hearer {
+    pub fn new(link: Link) -> Self {
+        Self { link, warned: None }
+    }
+
+    /// The body of a message, if it is a batch and not a ping.
+    pub fn body_of(frames: &[Vec<u8>]) -> Option<&[u8]> {
+        match frames {
+            [marker, body, _] if marker == wire::MARKER => Some(body),
+            _ => None,
+        }
+    }
+
+    /// Returns the answer, if one is wanted.
+    pub fn hear(&mut self, sender: Option<IpAddr>, body: &[u8]) -> Option<Vec<u8>> {
+        let (header, items) = self.read(sender, body).map_err(|x| self.reject(sender, &x)).ok()?;
+        // A peer name may resolve to this replica too.
+        let is_up_to_date = header.position.from == self.link.own || self.take(header, items);
+        header.wants_answer.then(|| {
+            let mut answer = Vec::new();
+            let number = header.position.number;
+            wire::write(&mut answer, &Answer { from: self.link.own, number, is_up_to_date });
+            answer
+        })
+    }
+
+    fn read(&self, sender: Option<IpAddr>, body: &[u8]) -> Result<(Header, Vec<Item>), Refusal> {
+        match sender {
+            Some(ip) => self.link.rules.check(ip)?,
+            None if self.link.rules.is_open() => {}
+            None => return Err(Refusal::UnknownSender),
+        }
+        Ok(wire::unpack(body)?)
+    }
+
+    /// Drains and responses mean the same in any order, so they count even after a gap.
+    fn take(&self, header: Header, items: Vec<Item>) -> bool {
+        let mut hints = Vec::new();
+        for item in items {
+            match item {
+                Item::Hint(hint) => hints.push(hint),
+                Item::Drain(order) => self.link.fleet.hear_drain(order),
+                Item::Response(note) => self.link.upstream.stored_responses().hear(&note),
+            }
+        }
+        self.link.placer.hear(header.position, hints)
+    }
+
+    fn reject(&mut self, sender: Option<IpAddr>, refusal: &Refusal) {
+        self.link.telemetry.metrics.rejected_hints.inc();
+        if self.warned.is_none_or(|then| then.elapsed() >= REPEAT_WARNING_AFTER) {
+            self.warned = Some(Instant::now());
+            let sender =
+                sender.map_or("an unknown sender".into(), |x| x.to_canonical().to_string());
+            tracing::warn!("dropped hints from {sender}: {refusal}");
+        }
+    }
+}
