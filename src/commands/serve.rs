@@ -90,6 +90,7 @@ async fn start_discovery(server: &Server, zmq: &zmq::Context) -> Result<SocketAd
         rules: server.config.address_rules(),
         fleet: server.fleet.clone(),
         placer: server.placer.clone(),
+        upstream: server.upstream.clone(),
         rejections: server.rejections.clone(),
         telemetry: server.telemetry.clone(),
     };

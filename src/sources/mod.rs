@@ -2,6 +2,7 @@
 
 mod gate;
 mod intake;
+pub mod link;
 mod listed;
 mod monitor;
 mod probe;
@@ -24,6 +25,7 @@ use crate::config::LiveConfig;
 use crate::fleet::AddressRules;
 use crate::placement::{LiveFleet, Placer};
 use crate::telemetry::Telemetry;
+use crate::upstream::Upstream;
 
 /// What discovery goes by, and where it puts what it learns.
 pub struct Discovery {
@@ -31,6 +33,7 @@ pub struct Discovery {
     pub rules: AddressRules,
     pub fleet: Arc<LiveFleet>,
     pub placer: Arc<Placer>,
+    pub upstream: Arc<Upstream>,
     pub rejections: Arc<Mutex<Rejections>>,
     pub telemetry: Arc<Telemetry>,
 }
@@ -38,10 +41,13 @@ pub struct Discovery {
 impl Discovery {
     /// Binds the discovery port and returns its address. The tasks run on the current runtime.
     pub fn start(self, zmq: &zmq::Context, address: SocketAddr) -> io::Result<SocketAddr> {
-        let (bound, messages) = socket::listen(zmq, address, &self.rules)?;
+        let link = link::Link::of(&self);
+        let hearer = link.clone().map(link::Hearer::new);
+        let (bound, messages) = socket::listen(zmq, address, &self.rules, hearer)?;
         let prober = probe::Prober::new(self.config.clone())?;
         let replicas =
             replicas::Replicas::start(&self.config.get().settings.peer, &self.rules, zmq);
+        link.map(|link| link.start(replicas.clone(), zmq)).transpose()?;
         let registrar = registrar::Registrar::new(Arc::new(self), prober);
         tokio::spawn(listed::Listed::new(registrar.clone()).run());
         tokio::spawn(intake::Intake::new(registrar, replicas).run(messages));

@@ -1,4 +1,4 @@
-//! The ZMQ ROUTER that engines ping, read on a thread of its own.
+//! The ZMQ ROUTER that engines ping and siblings send hints to, read on a thread of its own.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use tokio::sync::mpsc;
 
 use super::gate;
+use super::link::Hearer;
 use crate::fleet::AddressRules;
 
 /// libzmq drops the connection of a larger message without a word. Smaller ones that are over
@@ -21,9 +22,11 @@ pub struct Message {
     pub frames: Vec<Vec<u8>>,
 }
 
-fn receive(router: &zmq::Socket) -> zmq::Result<Message> {
+/// With the name of its connection.
+fn receive(router: &zmq::Socket) -> zmq::Result<(zmq::Message, Message)> {
     let mut message = Message { sender: None, frames: Vec::new() };
-    let mut more = router.recv_msg(0)?.get_more();
+    let identity = router.recv_msg(0)?;
+    let mut more = identity.get_more();
     while more {
         let mut frame = router.recv_msg(0)?;
         more = frame.get_more();
@@ -32,18 +35,34 @@ fn receive(router: &zmq::Socket) -> zmq::Result<Message> {
             message.frames.push(frame.to_vec());
         }
     }
-    Ok(message)
+    Ok((identity, message))
+}
+
+/// Hints are taken on this thread, so that they take no place in the backlog of pings.
+fn next_ping(router: &zmq::Socket, hearer: &mut Option<Hearer>) -> zmq::Result<Message> {
+    loop {
+        let (identity, message) = receive(router)?;
+        let Some((hearer, body)) = hearer.as_mut().zip(Hearer::body_of(&message.frames)) else {
+            return Ok(message);
+        };
+        if let Some(answer) = hearer.hear(message.sender, body) {
+            // A peer that misses this asks again.
+            let _ = router.send_multipart([&identity[..], &answer], zmq::DONTWAIT);
+        }
+    }
 }
 
 pub fn listen(
     zmq: &zmq::Context,
     address: SocketAddr,
     rules: &AddressRules,
+    mut hearer: Option<Hearer>,
 ) -> io::Result<(SocketAddr, mpsc::Receiver<Message>)> {
     let router = zmq.socket(zmq::ROUTER)?;
     router.set_ipv6(address.is_ipv6())?;
     router.set_maxmsgsize(LARGEST_FRAME)?;
     router.set_rcvhwm(BACKLOG as i32)?;
+    router.set_sndhwm(BACKLOG as i32)?;
     router.set_linger(0)?;
     // Or a node that lost power would hold its connection for good.
     router.set_tcp_keepalive(1)?;
@@ -57,7 +76,7 @@ pub fn listen(
 
     std::thread::Builder::new().name("discovery".into()).spawn(move || {
         loop {
-            match receive(&router).map(|message| sender.blocking_send(message)) {
+            match next_ping(&router, &mut hearer).map(|message| sender.blocking_send(message)) {
                 Ok(Ok(())) | Err(zmq::Error::EINTR) => {}
                 Ok(Err(_)) | Err(zmq::Error::ETERM) => return,
                 Err(error) => tracing::warn!("cannot read a ping: {error}"),
