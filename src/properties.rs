@@ -1,5 +1,7 @@
 //! What must hold for any input to the parsers. proptest and the targets in `fuzz/` both check it.
 
+mod hints;
+
 use bytes::Bytes;
 use serde_json::Value;
 
@@ -33,6 +35,17 @@ pub fn ping(payload: &[u8]) {
         Ok(None) => {}
         Err(error) => assert!(!error.to_string().contains('\n')),
     }
+}
+
+/// Takes the input for a body, and then for places in a sound one and the bytes to put there.
+pub fn hints(input: &[u8]) {
+    hints::survives(input);
+    let mut body = hints::sound_body();
+    let length = body.len();
+    for [high, low, byte] in input.as_chunks().0 {
+        body[usize::from(u16::from_be_bytes([*high, *low])) % length] = *byte;
+    }
+    hints::survives(&body);
 }
 
 pub fn address(text: &str) {
@@ -124,6 +137,11 @@ mod tests {
 
     const HOST: &str = r"([a-f0-9.:_\[\],-]|___|_addr_|___decode_addr_|[0-9a-f]{16}){0,8}";
 
+    #[test]
+    fn undamaged_hints_are_taken() {
+        assert!(super::hints::survives(&super::hints::sound_body()));
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(1000) })]
 
@@ -163,6 +181,11 @@ mod tests {
             let mut ping = include_bytes!("../tests/fixtures/read_ping_prefill.msgpack").to_vec();
             damage.into_iter().for_each(|(at, byte)| *at.get_mut(&mut ping) = byte);
             super::ping(&ping);
+        }
+
+        #[test]
+        fn damaged_hints_are_refused_or_safe(damage in prop::collection::vec(any::<u8>(), 3..12)) {
+            super::hints(&damage);
         }
 
         #[test]

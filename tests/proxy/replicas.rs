@@ -1,5 +1,8 @@
 //! Several proxies, of which the engines ping one.
 
+mod group;
+mod hints;
+
 use serde_json::json;
 
 use crate::support::*;

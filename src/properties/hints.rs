@@ -1,0 +1,136 @@
+//! Whatever a sibling sends, a scheduler goes on placing requests and is rid of it in the end.
+
+use std::time::{Duration, Instant};
+
+use crate::fleet::{Addresses, EngineName, Fleet, Instance, InstanceId, Member, Profile, Service};
+use crate::moriio::{Role, parse_ping};
+use crate::openai::{Basis, Prompt, PromptUsage, bytes_in};
+use crate::schedule::{AppendOnDecode, Assignment, Check, Demand, Event, Finding, Options, Policy};
+use crate::schedule::{
+    Position, Progress, ReplicaId, Scheduler, Shape, Submitted, TIME_TO_LIVE, Why,
+};
+use crate::sources::link::wire::{self, Header, Item};
+use crate::upstream::StoredResponses;
+
+const PINGS: [&[u8]; 2] = [
+    include_bytes!("../../tests/fixtures/read_ping_prefill.msgpack"),
+    include_bytes!("../../tests/fixtures/read_ping_decode.msgpack"),
+];
+
+fn replica(id: u64, now: Instant) -> (Scheduler, Fleet) {
+    let policies = (Policy::CacheAware, Policy::CacheAware);
+    let options = Options::new(policies, AppendOnDecode::Auto, 8, None, Duration::from_secs(60));
+    let mut scheduler = Scheduler::new(options, 1);
+    scheduler.join_replicas(ReplicaId(id));
+    let mut fleet = Fleet::default();
+    for (number, ping) in (0..).zip(PINGS) {
+        let ping = parse_ping(ping).unwrap().unwrap();
+        let addresses = Addresses { http: ([127, 0, 0, 1], 1).into(), nodes: vec![None] };
+        let profile = Profile { version: Some("0.35.0".into()), ..Profile::default() };
+        let instance = Instance::new(InstanceId(number), ping, None, addresses, profile, None);
+        fleet.register(instance.into(), now);
+    }
+    for mut member in fleet.members().cloned() {
+        Member::record_healthy(&mut member, now);
+        scheduler.apply(Event::MemberChanged(&member), now);
+    }
+    (scheduler, fleet)
+}
+
+fn turn(blocks: u64) -> Demand {
+    let length = bytes_in(blocks as usize);
+    let hashes: Vec<_> = (1..=blocks).map(|x| x.wrapping_mul(0x9e37_79b9_7f4a_7c15)).collect();
+    let prompt = Prompt {
+        blocks: hashes.into(),
+        whole: blocks,
+        length,
+        basis: Basis::Text,
+        nominal_tokens: length / 4,
+        tokens: length / 4,
+    };
+    Demand {
+        model: None,
+        prompt,
+        text: None,
+        standing: Default::default(),
+        session: 0,
+        conversation: Some(1),
+        output_tokens: 300,
+        shows_first_token: true,
+        shapes: &[Shape::Pair],
+        pair_rule: None,
+        pin: None,
+        avoid: Vec::new(),
+        retry: false,
+    }
+}
+
+/// A body with items of most kinds. Random bytes would hardly ever name an engine of the fleet.
+pub fn sound_body() -> Vec<u8> {
+    let now = Instant::now();
+    let (mut scheduler, mut fleet) = replica(1, now);
+    let usage = PromptUsage { tokens: Some(1500), cached: Some(700) };
+    for blocks in [17, 18, 19] {
+        let Submitted::Placed(placement) = scheduler.submit(&turn(blocks), now) else { panic!() };
+        let steps = [
+            Progress::Prefilled(usage),
+            Progress::HandedOff { streamed: true },
+            Progress::FirstOutput,
+            if blocks == 17 { Progress::Completed(Role::Decode) } else { Progress::Unread },
+        ];
+        for step in steps {
+            scheduler.apply(Event::Request(placement.ticket, step), now);
+        }
+    }
+    let Submitted::Placed(last) = scheduler.submit(&turn(2), now) else { panic!() };
+    let Assignment::Pair { prefill, decode } = last.assignment else { panic!() };
+    let drain = fleet.drains.give(EngineName::of(&decode.instance), Service::Drained, 1 << 40);
+    let check = Check::Pair { prefill, decode, why: Why::Rotation };
+    for finding in [Finding::Sound, Finding::Failed] {
+        scheduler.apply(Event::Checked(&check, finding), now);
+    }
+    let news = scheduler.take_news().unwrap();
+    let hints = news.into_iter().chain(scheduler.recap(now)).map(Item::Hint);
+    let position = Position { from: ReplicaId(1), number: 1, starts_recap: true };
+    let mut body = Vec::new();
+    wire::write(&mut body, &Header { position, wants_answer: true });
+    body.extend(wire::pack(hints.chain([Item::Drain(drain)])).concat());
+    let kv = "host:127.0.0.1,handshake:1,notify:2";
+    let id = format!("___prefill_addr_{kv}___decode_addr_{kv}_{:032}", 7);
+    wire::write(&mut body, &serde_json::json!({"Response": [1, 2, true, [[id, "resp_7"]]]}));
+    body
+}
+
+/// False if the body was refused.
+pub fn survives(body: &[u8]) -> bool {
+    let Ok((header, items)) = wire::unpack(body) else { return false };
+    let now = Instant::now();
+    let (mut scheduler, mut fleet) = replica(2, now);
+    let stored = StoredResponses::default();
+    let mut hints = Vec::new();
+    for item in items {
+        match item {
+            Item::Hint(hint) => hints.push(hint),
+            Item::Drain(order) => drop(fleet.hear_drain(order)),
+            Item::Response(note) => stored.hear(&note),
+        }
+    }
+    scheduler.hear(header.position, hints, now);
+    scheduler.submit(&turn(20), now);
+    scheduler.poll_placements(now);
+    // What it passes on to a new replica must be sound too.
+    let recap = scheduler.recap(now).into_iter().map(Item::Hint);
+    for batch in wire::pack(recap.chain(stored.recap().into_iter().map(Item::Response))) {
+        let mut body = Vec::new();
+        wire::write(&mut body, &header);
+        body.extend(batch);
+        assert!(wire::unpack(&body).is_ok());
+    }
+    let later = now + 2 * TIME_TO_LIVE;
+    scheduler.apply(Event::Tick, later);
+    for load in fleet.members().flat_map(|member| scheduler.loads(&member.instance, later)) {
+        assert!(load.sibling_requests == 0 && load.requests <= 1);
+        assert!(load.requests == 1 || load.tokens == 0);
+    }
+    true
+}
