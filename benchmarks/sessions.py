@@ -2,9 +2,10 @@
 
     benchmarks/run sessions vllm-router-hash ours append-on-decode --trace kv-cache-tester/traces
 
-A name is a proxy, or a rule that is simulated with no proxy. "ours-x2" is two replicas that share
-the requests, and "ours-never" never serves a turn on a decode alone. Each round has other
-sessions, so compare within a round. Exits 1 if a request failed.
+A name is a proxy, or a rule that is simulated with no proxy. "ours-never" never serves a turn on
+a decode alone. "ours-x2" and "ours-x4" are replicas that get the requests in turn. With "-cut"
+after either, no hint crosses the link between them. Each round has other sessions, so compare
+within a round. Exits 1 if a request failed.
 """
 
 import asyncio
@@ -20,16 +21,25 @@ from agents import live, offline, trace, workload
 from agents.engine import BLOCK, Clock, Engine, Spec
 from figures import Column, Result, print_results, publish, with_medians
 from procfs import machine_busy
-from rig import POLICIES, Ports, free_ports, parser_for, prepare, proxy_running, scratch_directory
+from rig import (
+    POLICIES,
+    REPLICAS,
+    Ports,
+    free_ports,
+    parser_for,
+    prepare,
+    proxy_running,
+    scratch_directory,
+)
 
-NAMES = (*POLICIES, "ours", "ours-never", "ours-x2", *offline.RULES)
+NAMES = (*POLICIES, "ours", "ours-never", *REPLICAS, *offline.RULES)
 PREFILL_STEP_TOKENS = 8192
 COLUMNS: list[Column] = [
     ("TTFT mean s", "ttft_s.mean", 1), ("p50", "ttft_s.p50", 1), ("p90", "ttft_s.p90", 1),
     ("p99", "ttft_s.p99", 1), ("TPOT mean ms", "tpot_ms.mean", 1), ("p99", "tpot_ms.p99", 1),
     ("turns/min", "turns_per_min", 1), ("good turns/min", "good_turns_per_min", 1),
     ("computed / unavoidable", "computed", 1), ("on decode alone %", "alone_percent", 1),
-    ("machine cores", "machine_cores", 1),
+    ("machine cores", "machine_cores", 1), ("link B/request", "link_bytes", 1),
 ]  # fmt: skip
 
 
@@ -84,7 +94,8 @@ async def measure(name: str, seed: int, ports: Ports, opts: Namespace) -> Result
         async with aiohttp.ClientSession(connector=connector, timeout=timeout) as http:
             began, busy = time.monotonic(), machine_busy()
             run = await fleet.play(lambda turn: live.call(http, next(fronts), turn, header), seed)
-        return run | {"machine_cores": (machine_busy() - busy) / (time.monotonic() - began)}
+        cores = (machine_busy() - busy) / (time.monotonic() - began)
+        return run | {"machine_cores": cores, "link_bytes": proxy.link_bytes()}
 
 
 def options() -> Namespace:

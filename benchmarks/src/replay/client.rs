@@ -16,8 +16,8 @@ use tokio::{net::TcpStream, task::spawn_local};
 type Token = (Instant, f64);
 
 pub async fn run(mut args: Args) -> Result<(), Box<dyn Error>> {
-    let first_port: u16 = args.required("--port");
-    let ports = [first_port, args.or("--second-port", first_port)];
+    let ports: String = args.required("--port");
+    let ports = ports.split(',').map(str::parse).collect::<Result<Vec<u16>, _>>()?;
     let speed: f64 = args.required("--speed");
     let limit = Duration::from_secs_f64(args.or("--timeout", 120.0));
     let extra_tokens: usize = args.or("--extra-tokens", 0);
