@@ -13,6 +13,10 @@ use crate::schedule::fleet_view::FleetView;
 use crate::schedule::policy::by_session;
 use crate::schedule::ranks::RankKey;
 
+/// A conversation is on one prefill, or on two if it has moved. So what this many have of a prompt
+/// is its opening, and the key stays the same from turn to turn.
+const HOLDERS_OF_AN_OPENING: usize = 3;
+
 impl<'a> FleetView<'a> {
     /// `None` unless this replica is cut off, and the prompt is long enough to be worth a home.
     fn conversation_key(&self, demand: &Demand, affinity: Affinity) -> Option<u64> {
@@ -20,7 +24,10 @@ impl<'a> FleetView<'a> {
         if !self.is_cut_off || blocks.len() < FEWEST_BLOCKS {
             return None;
         }
-        demand.conversation.or_else(|| first_unmatched(blocks, affinity.matched()))
+        let has_only_opening =
+            affinity.holders[..self.prefills.len().clamp(1, HOLDERS_OF_AN_OPENING)].last()?;
+        let opening = has_only_opening.blocks.max(affinity.hot);
+        demand.conversation.or_else(|| first_unmatched(blocks, opening))
     }
 
     /// The prefill that a sibling would choose too. One that alone has the prefix needs no rival.

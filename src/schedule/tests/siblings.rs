@@ -311,7 +311,12 @@ fn replicas_that_are_cut_off_choose_the_same_homes() {
         }
         let ranks = |x: &Placement| (prefill_of(x), decode_of(x));
         let [a, b] = &mut both;
-        (0..32).filter(|x| ranks(&a.answer(&turn(*x, 0))) == ranks(&b.answer(&turn(*x, 1)))).count()
+        // A turn that adds very much is not known for one, even by the replica that saw the last.
+        let agree = |x: &u64| {
+            let first = ranks(&a.answer(&turn(*x, 0)));
+            [1, 200].iter().all(|number| ranks(&b.answer(&turn(*x, *number))) == first)
+        };
+        (0..32).filter(agree).count()
     };
     assert!(agreed(true) >= 28 && agreed(false) < 16, "{} and {}", agreed(true), agreed(false));
 }
