@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Placer;
-use crate::moriio::Role;
+use crate::moriio::{Nonce, Role};
 use crate::openai::PromptUsage;
 use crate::schedule::{Event, Progress, Ticket};
 
@@ -26,16 +26,19 @@ pub struct StreamLease {
 /// Sees from outside whether a stream's client reads. A stream that is not read is never polled,
 /// so it cannot say so itself.
 pub(super) struct ReadWatch {
+    /// The sequences of one request have one client.
+    pub request: Nonce,
     awaited: Arc<AtomicU32>,
     last_seen: u32,
     last_batch: u32,
 }
 
 impl ReadWatch {
-    /// True if the stream waits for its client just as it did at the last call.
-    pub fn has_stalled(&mut self) -> bool {
+    /// `None` if the stream has moved since the last call. Otherwise, whether it waits for its client.
+    pub fn has_stalled(&mut self) -> Option<bool> {
         let awaited = self.awaited.load(Relaxed);
-        std::mem::replace(&mut self.last_seen, awaited) == awaited && awaited & AWAITING_ENGINE == 0
+        let is_still = std::mem::replace(&mut self.last_seen, awaited) == awaited;
+        is_still.then_some(awaited & AWAITING_ENGINE == 0)
     }
 
     /// True if the engine has sent more since the last call.
@@ -46,11 +49,20 @@ impl ReadWatch {
 }
 
 impl StreamLease {
-    pub(super) fn new(placer: Arc<Placer>, ticket: Ticket, role: Role) -> (Self, ReadWatch) {
+    pub(super) fn new(
+        placer: Arc<Placer>,
+        ticket: Ticket,
+        role: Role,
+        request: Nonce,
+    ) -> (Self, ReadWatch) {
         let batch = 1;
         let awaited = Arc::new(AtomicU32::new(batch));
-        let watch =
-            ReadWatch { awaited: awaited.clone(), last_seen: AWAITING_ENGINE, last_batch: batch };
+        let watch = ReadWatch {
+            request,
+            awaited: awaited.clone(),
+            last_seen: AWAITING_ENGINE,
+            last_batch: batch,
+        };
         (Self { placer, ticket, role, is_complete: false, batch, awaited }, watch)
     }
 

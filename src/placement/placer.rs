@@ -1,6 +1,6 @@
 //! Gives the scheduler a lock and a clock, and wakes the requests that it places.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use tokio::sync::{Notify, oneshot};
 use super::lease::{ReadWatch, StreamLease};
 use super::waiting::Waiting;
 use crate::error::ApiError;
-use crate::moriio::Role;
+use crate::moriio::{Nonce, Role};
 use crate::schedule::{Check, Hint, Position, ReplicaId};
 use crate::schedule::{Demand, Event, Options, Placement, Progress, Scheduler, Submitted, Ticket};
 
@@ -55,7 +55,18 @@ impl Locked {
 
     /// vLLM generates on whether or not it is read, so an unread stream soon holds no blocks.
     fn discount_unread(&mut self, now: Instant) {
-        for (ticket, _) in self.streams.extract_if(|_, watch| watch.has_stalled()) {
+        let still = self
+            .streams
+            .iter_mut()
+            .filter_map(|(ticket, watch)| Some((*ticket, watch.request, watch.has_stalled()?)));
+        let still: Vec<_> = still.collect();
+        // A merged sequence that was waiting for its engine when the client stopped still says so.
+        let unread = still.iter().filter(|(_, _, awaits_client)| *awaits_client);
+        let unread: HashSet<_> = unread.map(|(_, request, _)| request.as_str()).collect();
+        for &(ticket, ..) in
+            still.iter().filter(|(_, request, _)| unread.contains(request.as_str()))
+        {
+            self.streams.remove(&ticket);
             self.scheduler.apply(Event::Request(ticket, Progress::Unread), now);
         }
     }
@@ -186,8 +197,8 @@ impl Placer {
     }
 
     /// Hands one rank's share of a ticket to the stream that the rank is sending.
-    pub fn lease(self: &Arc<Self>, ticket: Ticket, role: Role) -> StreamLease {
-        let (lease, watch) = StreamLease::new(self.clone(), ticket, role);
+    pub fn lease(self: &Arc<Self>, ticket: Ticket, role: Role, request: Nonce) -> StreamLease {
+        let (lease, watch) = StreamLease::new(self.clone(), ticket, role, request);
         self.locked.lock().streams.insert(ticket, watch);
         lease
     }

@@ -279,7 +279,7 @@ impl Driver {
             reply.body = ids.apply(prefill_usage.unwrap_or_default().apply(reply.body));
             return Some(Served::Whole(reply));
         }
-        let lease = Some(job.upstream.placer.lease(leg.ticket, leg.role));
+        let lease = Some(job.upstream.placer.lease(leg.ticket, leg.role, job.trace.id));
         let stream = self.opened.take()?;
         job.remember_response(&rank, &id, &stream.first);
         let prefill = prefill_usage.map(PrefillResult::Known).unwrap_or_else(|| {
