@@ -3,8 +3,6 @@ kind: Service
 metadata:
   name: moriio-proxy
 spec:
-  # A replica routes best when it sees all of a client's load and prefixes.
-  sessionAffinity: ClientIP
   selector: {app.kubernetes.io/name: moriio-proxy}
   ports:
     - {name: http, port: 10001, targetPort: http}
