@@ -155,7 +155,7 @@ impl Scheduler {
             least_window: self.sizes.window(),
             overtaken: None,
             is_passed_over: false,
-            is_cut_off: self.siblings.as_ref().is_some_and(|x| x.is_cut_off()),
+            agreement: self.siblings.as_ref().map_or(0.0, |x| x.agreement()),
             claims: Vec::new(),
             now,
         }

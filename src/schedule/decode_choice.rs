@@ -107,7 +107,7 @@ impl<'a> FleetView<'a> {
         let may_append = self.may_append_on(home) && home.held(history) > 0;
         // A turn that may skip prefill loses far more by moving than one that gets a pair anyway.
         // Replicas that are cut off would each move it to a rank of their own.
-        let most = if may_append || self.is_cut_off {
+        let most = if may_append || self.agreement >= 1.0 {
             2 * lightest + TURNS_OF_SLACK * tokens
         } else {
             lightest + tokens

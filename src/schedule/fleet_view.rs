@@ -60,8 +60,9 @@ pub struct FleetView<'a> {
     pub overtaken: Option<i32>,
     /// Siblings have kept taking the room that this queue waits for.
     pub is_passed_over: bool,
-    /// A sibling may be placing requests that this replica does not hear of.
-    pub is_cut_off: bool,
+    /// The share of a new prompt that counts as cached on the rank that replicas agree on. It is 0
+    /// unless a sibling may be placing requests that this replica does not hear of.
+    pub agreement: f64,
     pub claims: Vec<Claim>,
     pub now: Instant,
 }

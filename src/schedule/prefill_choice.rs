@@ -13,9 +13,6 @@ use super::ranks::{Load, Rank, RankKey, Turn};
 
 /// A recomputed prefix delays its own request and everyone behind it.
 pub const RECOMPUTE_WEIGHT: u64 = 8;
-/// The same, on the rank that replicas agree on while cut off. It is as likely as not that a sibling
-/// has sent the prompt there, or will send its next turn.
-const AGREED_WEIGHT: u64 = RECOMPUTE_WEIGHT / 2;
 /// No request waits longer than this for a better rank while another is open, unless that rank has
 /// its prefix and is working. To recompute a long prefix slows all that wait, so that they give up
 /// theirs too, and the fleet collapses.
@@ -277,17 +274,18 @@ impl<'a> FleetView<'a> {
             let remaining = load.remaining(self.now);
             let is_closed = !demand.retry && !self.is_open_to(demand, found.rank, remaining);
             let matched = found.expected_blocks(affinity);
-            let has_prefix = matched > affinity.hot;
+            let agreement = if agreed == Some(found.rank.key) { self.agreement } else { 0.0 };
+            let has_prefix = matched > affinity.hot || agreement >= 1.0;
             let ahead = match is_closed {
                 false => remaining,
                 true if !self.may_wait(demand, since, load, has_prefix) => return None,
                 true if has_prefix => remaining + self.claimed(found.rank.key),
                 true => MARGIN_TO_WAIT * (remaining + self.claimed(found.rank.key)),
             };
-            let weight =
-                if agreed == Some(found.rank.key) { AGREED_WEIGHT } else { RECOMPUTE_WEIGHT };
+            let uncached = demand.prompt.uncached(matched.max(affinity.hot));
+            let spared = (agreement * uncached as f64) as u64;
             let score = PrefillScore {
-                cost: ahead + weight * demand.prompt.uncached(matched.max(affinity.hot)),
+                cost: ahead + RECOMPUTE_WEIGHT * uncached.saturating_sub(spared),
                 is_closed,
                 matched: Reverse(matched),
                 requests: load.requests(),

@@ -21,6 +21,7 @@ pub use part::Totals;
 
 use super::{RankRef, Scheduler, Ticket};
 use crate::fleet::{EngineName, Health, Instance, InstanceId, Member};
+use agreement::Returns;
 use hearing::Sibling;
 use journal::Journal;
 use telling::Told;
@@ -45,13 +46,15 @@ pub struct Siblings {
     journal: Journal,
     /// Some peer does not answer, and so may be placing requests that nobody hears of.
     is_cut_off: bool,
+    returns: Returns,
     /// The prefills that siblings have started since this replica's queue last moved.
     overtaken: usize,
 }
 
 impl Siblings {
-    pub(super) fn is_cut_off(&self) -> bool {
-        self.is_cut_off
+    /// From 0 to 1, how much a new prompt should keep to the ranks that replicas agree on.
+    pub(super) fn agreement(&self) -> f64 {
+        if self.is_cut_off { self.returns.later_turns().min(1.0) } else { 0.0 }
     }
 
     pub(super) fn is_passed_over(&self) -> bool {
@@ -126,6 +129,7 @@ impl Scheduler {
             has_dropped_news: false,
             journal: Journal::default(),
             is_cut_off: false,
+            returns: Returns::default(),
             overtaken: 0,
         }));
     }

@@ -100,6 +100,7 @@ impl Scheduler {
     ) -> Option<()> {
         let siblings = self.siblings.as_mut()?;
         let prompt = &demand.prompt;
+        siblings.returns.record(prompt, &history);
         let prefill = chosen.prefill.and_then(|key| self.prefills.get(key));
         let decode = chosen.decode.and_then(|key| self.decodes.get(key));
         let placed = Placed {
