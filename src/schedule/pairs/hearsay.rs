@@ -40,8 +40,14 @@ impl PairBook {
         let out = self.troubles.iter().filter_map(|(id, x)| Some((*id, fault_in(x)?)));
         let out: BTreeMap<_, _> = out.collect();
         let before = std::mem::replace(&mut self.told, out);
-        let withdrawn = before.keys().filter(|id| !self.told.contains_key(id));
-        let withdrawn = withdrawn.filter_map(|id| self.name(*id)).map(Hint::Withdrawn);
+        // To forget an engine mends nothing, and each replica sees the cure of a restart for itself.
+        let is_member = |key| self.engines.get(&key).is_some_and(|engine| engine.is_member);
+        let withdrawn = before.iter().filter(|(id, cause)| {
+            let is_mended =
+                is_member(id.prefill) && is_member(id.decode) && **cause != Cause::Restart;
+            is_mended && !self.told.contains_key(id)
+        });
+        let withdrawn = withdrawn.filter_map(|(id, _)| self.name(*id)).map(Hint::Withdrawn);
         let found = self
             .troubles
             .iter()
@@ -85,6 +91,9 @@ impl PairBook {
         let known = self.troubles.get(&id).and_then(Trouble::cause);
         if is_outdated || known >= Some(cause) || self.troubles.len() >= MOST_PAIRS {
             return None;
+        }
+        if cause == Cause::Restart {
+            self.record_stale_handshake(id, !may_check);
         }
         // The sibling is checking it too, and says so if it passes.
         let due = (may_check || cause == Cause::Failing).then_some(now + FIRST_WAIT);

@@ -194,12 +194,23 @@ impl PairBook {
 
     /// Only a check, with `is_proved`, overrules an earlier handshake.
     pub(super) fn record_handshake(&mut self, id: PairId, is_proved: bool) -> Option<()> {
+        let life = self.mover_and_peer(id)?.1.life;
+        self.file_handshake(id, life, is_proved)
+    }
+
+    /// With a life of the peer that only a sibling saw. Lives are numbered from 1.
+    pub(super) fn record_stale_handshake(&mut self, id: PairId, is_certain: bool) -> Option<()> {
+        let present = self.mover_and_peer(id)?.1.life;
+        let last_certain = if is_certain { 0 } else { present.last_certain };
+        self.file_handshake(id, Life { number: 0, last_certain }, true)
+    }
+
+    fn file_handshake(&mut self, id: PairId, life: Life, overrules: bool) -> Option<()> {
         let (mover, peer) = self.mover_and_peer(id)?;
         let address = peer.handshake_address();
-        let life = peer.life;
         let mover = mover.instance.key;
         let handshakes = &mut self.engines.get_mut(&mover)?.handshakes;
-        if is_proved || !handshakes.contains_key(&address) {
+        if overrules || !handshakes.contains_key(&address) {
             if handshakes.len() >= MOST_HANDSHAKES {
                 handshakes.pop_first();
             }

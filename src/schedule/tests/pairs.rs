@@ -314,3 +314,13 @@ fn a_check_that_fails_in_a_full_decodes_queue_puts_no_pair_out() {
     assert_eq!(rig.check(|_| Finding::Failed), [FIRST]);
     assert!(rig.scheduler.has_working_pair(rig.now));
 }
+
+#[test]
+fn a_restart_that_a_sibling_saw_outlasts_the_next_one() {
+    let mut rig = Rig::of(Policy::CacheAware, Mode::Write, 2, 1, None);
+    let link = crate::schedule::pairs::PairId::of(&rig.rank(1, 0), &rig.rank(2, 0)).link();
+    rig.scheduler.pairs.hear_broken(link, Cause::Restart, Duration::ZERO, false, rig.now);
+    rig.restart(engine(2, Mode::Write, 1, Some(2)));
+    assert!(rig.check(|_| Finding::Sound).is_empty());
+    assert_eq!(rig.causes(), [Cause::Restart]);
+}
