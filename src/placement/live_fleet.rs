@@ -80,6 +80,16 @@ impl LiveFleet {
         Some(gone)
     }
 
+    /// Takes back a drain that was no operator's order. Any that is one stands.
+    pub fn undo_own_drain(&self, address: &HttpAddress) {
+        let mut fleet = self.fleet.lock();
+        let is_ordered = fleet.drains.is_drained(EngineName::at(address));
+        fleet.gone.at(address).into_iter().for_each(|gone| gone.drained = is_ordered);
+        if let Some(instance) = fleet.at(address).map(|member| member.instance.clone()) {
+            self.change_locked(&mut fleet, &instance, |member| member.draining = is_ordered);
+        }
+    }
+
     /// Drains or resumes a member on every replica, in one step with a condition.
     pub fn order_drain_if(
         &self,

@@ -113,10 +113,7 @@ impl Listed {
             }
             // A drain outlives its member, and this one must not meet the engine when it is back.
             if std::mem::take(&mut unheard.is_retiring) {
-                fleet.set_gone_drained(address, false);
-                if let Some(member) = fleet.member_at(address) {
-                    fleet.change_member(&member.instance, |member| member.draining = false);
-                }
+                fleet.undo_own_drain(address);
             }
             member.is_some() && self.listings.contains_key(address)
         });
