@@ -83,6 +83,9 @@ impl FileMistake {
         let line_start = before.rfind('\n').map_or(0, |end| end + 1);
         let line = text[line_start..].split(['\r', '\n']).next();
         let key = line.and_then(|line| line.split_once('=')).map(|(key, _)| key.trim().to_owned());
+        // A line such as `api_key: c2VjcmV0cw==` has a secret before its first `=`.
+        let key =
+            key.filter(|key| key.bytes().all(|x| x.is_ascii_lowercase() || b"_-\"".contains(&x)));
         Self { line: before.matches('\n').count() + 1, key, problem }
     }
 
@@ -252,6 +255,14 @@ mod tests {
         ] {
             let error = ConfigFile::parse(text).unwrap_err().to_string();
             assert!(error.starts_with(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_key_on_a_malformed_line_is_not_shown() {
+        for line in ["api_key: \"c2VjcmV0cw==\"", "c2VjcmV0cw=="] {
+            let message = ConfigFile::parse(line).unwrap_err().to_string();
+            assert!(message.starts_with("line 1") && !message.contains("c2Vj"), "{message}");
         }
     }
 
