@@ -115,7 +115,7 @@ async fn prepare(
     }
     let mut earlier_ids = IdRewrite::default();
     if let Some(public_id) = request.previous_response() {
-        let stored = server.upstream.stored_response(&public_id, trace.tenant_id())?;
+        let stored = server.upstream.stored_response(&public_id, trace.tenant_id()).await?;
         earlier_ids = earlier_ids.with(&stored.id, public_id.into());
         target = Target::StoredResponse { name: stored.name(), instance: stored.instance };
     }

@@ -219,7 +219,7 @@ pub async fn stored_response(
         "/v1/responses/{id}",
         request,
         async |Received { head, call: request, tenant, .. }| {
-            let stored = server.upstream.stored_response(&id, tenant)?;
+            let stored = server.upstream.stored_response(&id, tenant).await?;
             let action = if head.method == http::Method::POST { "/cancel" } else { "" };
             let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
             let uri = format!("/v1/responses/{}{action}{query}", stored.name()).parse();

@@ -189,7 +189,7 @@ impl WorkerStatus {
     }
 
     pub fn requests(&self) -> usize {
-        self.ranks.iter().map(|rank| rank.requests).sum()
+        self.ranks.iter().map(|rank| rank.requests + rank.sibling_requests).sum()
     }
 }
 

@@ -6,10 +6,13 @@ use std::collections::VecDeque;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, OnceLock};
 use std::thread::Thread;
+use std::time::Duration;
 
 use http::StatusCode;
 use lru::LruCache;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
 
 pub use note::ResponseNote;
 
@@ -23,6 +26,8 @@ use crate::schedule::TenantId;
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 /// The most that siblings are told of at once. It makes about 10 MB.
 const MOST_TOLD: usize = 1 << 15;
+/// A client can come from a sibling sooner than that sibling's word of its response.
+const WAIT_FOR_SIBLINGS: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone)]
 pub struct Stored {
@@ -62,8 +67,13 @@ struct Entry {
 
 impl Upstream {
     /// Finds a response by the id that its client knows. Its instance is still in the fleet.
-    pub fn stored_response(&self, public_id: &str, tenant: TenantId) -> Result<Stored, ApiError> {
-        let Entry { holder, tenant, id, prefix, ids } = self.stored.find(public_id, tenant)?;
+    pub async fn stored_response(
+        &self,
+        public_id: &str,
+        tenant: TenantId,
+    ) -> Result<Stored, ApiError> {
+        let Entry { holder, tenant, id, prefix, ids } =
+            self.stored.wait_for(public_id, tenant).await?;
         let instance = match holder {
             Holder::Known(then) => {
                 let now = self.fleet.read_member(&then, |member| member.instance.clone());
@@ -88,6 +98,7 @@ pub struct StoredResponses {
     /// The thread that tells siblings, if there are any.
     teller: OnceLock<Thread>,
     untold: Mutex<VecDeque<Entry>>,
+    heard: Notify,
 }
 
 impl Default for StoredResponses {
@@ -96,6 +107,7 @@ impl Default for StoredResponses {
             entries: Mutex::new(LruCache::sparse(REMEMBERED)),
             teller: OnceLock::new(),
             untold: Mutex::default(),
+            heard: Notify::new(),
         }
     }
 }
@@ -126,6 +138,20 @@ impl StoredResponses {
         )
     }
 
+    /// Another tenant's response takes as long to be refused as one that does not exist.
+    async fn wait_for(&self, public_id: &str, tenant: TenantId) -> Result<Entry, ApiError> {
+        let deadline = Instant::now() + WAIT_FOR_SIBLINGS;
+        loop {
+            let heard = self.heard.notified();
+            let found = self.find(public_id, tenant);
+            let is_final =
+                found.is_ok() || self.teller.get().is_none() || Instant::now() >= deadline;
+            if is_final || timeout_at(deadline, heard).await.is_err() {
+                return found;
+            }
+        }
+    }
+
     /// `teller` is woken whenever `take_untold` has something to give.
     pub fn join_replicas(&self, teller: Thread) {
         self.teller.get_or_init(|| teller);
@@ -149,6 +175,7 @@ impl StoredResponses {
         let mut entries = self.entries.lock();
         if !entries.contains(public_id) {
             entries.put(public_id.into(), entry);
+            self.heard.notify_waiters();
         }
     }
 }

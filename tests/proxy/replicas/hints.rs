@@ -110,13 +110,37 @@ async fn a_stored_response_is_its_tenants_alone_on_every_replica() {
         previous = answer.json()["id"].take();
         let url = there.url(&format!("/v1/responses/{}", previous.as_str().unwrap()));
         let fetch = async |key| Answer::to(there.client.get(&url).bearer_auth(key)).await;
-        eventually("the sibling has it", async || fetch("key-a").await.status == 200).await;
         let fetched = fetch("key-a").await;
         assert_eq!((&fetched.json()["id"], fetched.text()), (&previous, answer.text()));
         assert!(!fetched.body.contains("_addr_"));
         assert_eq!(fetch("key-b").await.status, 404);
         replicas.reverse();
     }
+}
+
+#[tokio::test]
+async fn a_request_for_a_response_waits_for_a_siblings_word_of_it() {
+    let (_network, fleet, sibling) = two().await;
+    // With both the request and the hint waiting for it, it may take either first.
+    for _ in 0..10 {
+        sibling.signal("STOP");
+        let id = fleet.post("/v1/responses", &json!({"input": "a"})).await.json()["id"].take();
+        let next = json!({"input": "b", "previous_response_id": id});
+        let answer = tokio::spawn(Answer::to(sibling.request("/v1/responses", &next)));
+        fleet.assert_completes(json!({})).await;
+        sibling.signal("CONT");
+        assert_eq!(answer.await.unwrap().status, 200);
+    }
+}
+
+#[tokio::test]
+async fn drain_waits_for_the_requests_of_siblings() {
+    let (_network, fleet, sibling) = two().await;
+    let (_held, busy) = occupy_a_decode(&fleet).await;
+    sibling.sees_sibling_requests(1).await;
+    let address = fleet.decodes[busy].address.to_string();
+    let (is_drained, said) = sibling.cli(&["drain", &address, "--timeout-secs=1"]).await;
+    assert!(!is_drained && said.contains("has 1 to finish"), "{said}");
 }
 
 #[tokio::test]
