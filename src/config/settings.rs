@@ -46,7 +46,7 @@ pub struct Settings {
     /// Threads that serve requests [default: one for every two cores, at most 16]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024), help_heading = "Listening")]
     pub threads: Option<u16>,
-    /// Discovery address of sibling replicas, to which pings are relayed
+    /// Discovery address of sibling replicas, with which pings, load and drains are shared
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', help_heading = "Listening")]
     pub peer: Vec<HttpAddress>,
 

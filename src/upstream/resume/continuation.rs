@@ -129,7 +129,7 @@ impl Resumer {
             earlier_ids: job.earlier_ids.clone(),
             trace: job.trace.clone(),
             keep_alives: job.keep_alives.clone(),
-            buffer: buffer,
+            buffer,
         }))
     }
 }
