@@ -119,7 +119,6 @@ def first_of(fleet, role):
     return {"prefill": fleet.prefills, "decode": fleet.decodes}[role][0]
 
 
-@pytest.mark.quick
 @pytest.mark.destructive
 @pytest.mark.only.with_args(lambda _minor, mode: mode == "write")
 def test_nothing_is_pushed_to_a_restarted_decode(fleet, plain):
