@@ -40,14 +40,9 @@ impl PairBook {
         let out = self.troubles.iter().filter_map(|(id, x)| Some((*id, fault_in(x)?)));
         let out: BTreeMap<_, _> = out.collect();
         let before = std::mem::replace(&mut self.told, out);
-        // To forget an engine mends nothing, and each replica sees the cure of a restart for itself.
-        let is_member = |key| self.engines.get(&key).is_some_and(|engine| engine.is_member);
-        let withdrawn = before.iter().filter(|(id, cause)| {
-            let is_mended =
-                is_member(id.prefill) && is_member(id.decode) && **cause != Cause::Restart;
-            is_mended && !self.told.contains_key(id)
-        });
-        let withdrawn = withdrawn.filter_map(|(id, _)| self.name(*id)).map(Hint::Withdrawn);
+        // A trouble also goes when its engine is forgotten or replaced, which mends nothing.
+        let withdrawn = before.keys().filter(|id| !self.told.contains_key(id) && self.are_up(**id));
+        let withdrawn = withdrawn.filter_map(|id| self.name(*id)).map(Hint::Withdrawn);
         let found = self
             .troubles
             .iter()
@@ -102,9 +97,11 @@ impl PairBook {
     }
 
     pub fn hear_withdrawn(&mut self, id: PairId) {
-        if self.troubles.get(&id).is_some_and(|trouble| trouble.is_hearsay) {
-            self.clear(id);
+        let Some(trouble) = self.troubles.get(&id).filter(|x| x.is_hearsay) else { return };
+        if trouble.cause() == Some(Cause::Restart) {
+            self.record_handshake(id, true);
         }
+        self.clear(id);
     }
 
     pub fn hear_passed(&mut self, id: PairId, judged_text: bool, now: Instant) -> Option<()> {
