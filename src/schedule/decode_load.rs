@@ -224,10 +224,13 @@ impl DecodeLoad {
         !self.awaits_pushes && self.pending.get(&handoff).is_some_and(|leg| !leg.streamed)
     }
 
-    /// Whether its queue has lasted long enough to explain a leg that timed out in it.
+    /// Whether its queue has lasted long enough to explain a leg that timed out in it. A rank that
+    /// has hung repeats its last queue for good, so it must also be working.
     pub fn is_crowded(&self, limits: DecodeLimits, now: Instant) -> bool {
-        self.queueing_since
-            .is_some_and(|since| now.saturating_duration_since(since) > limits.longest_stop)
+        self.idle.is_none()
+            && self
+                .queueing_since
+                .is_some_and(|since| now.saturating_duration_since(since) > limits.longest_stop)
     }
 
     /// Whether a hand-off seems not to have started, and not for want of room or of its turn.

@@ -313,6 +313,11 @@ fn a_check_that_fails_in_a_full_decodes_queue_puts_no_pair_out() {
     (0..3).for_each(|_| rig.fail_pair(FIRST));
     assert_eq!(rig.check(|_| Finding::Failed), [FIRST]);
     assert!(rig.scheduler.has_working_pair(rig.now));
+    // The same figures again are those of a decode that has hung.
+    rig.observe(2, RankReport { waiting: Some(40), ..figures(1, 0) });
+    rig.pass(2000);
+    assert_eq!(rig.check(|_| Finding::Failed), [FIRST]);
+    assert!(!rig.scheduler.has_working_pair(rig.now));
 }
 
 #[test]
