@@ -233,19 +233,25 @@ impl Stream for Relay {
         if this.phase == Phase::Broken {
             return Poll::Ready(None);
         }
-        let next = this.poll_batch(cx);
-        let Poll::Ready(Some(batch)) = &next else {
+        let mut next = this.poll_batch(cx);
+        let Poll::Ready(Some(batch)) = &mut next else {
             this.source.lease.iter().for_each(StreamLease::awaits_engine);
             return next;
         };
         this.source.lease.iter_mut().for_each(StreamLease::awaits_client);
-        match batch.state {
+        match &mut batch.state {
             StreamState::Continues => {}
             StreamState::Complete => {
                 this.phase = Phase::Complete;
                 this.source.lease.iter_mut().for_each(StreamLease::complete);
             }
-            StreamState::Broken(_) => this.phase = Phase::Broken,
+            StreamState::Broken(reason) => {
+                this.phase = Phase::Broken;
+                // Only the operator reads this. The client's event names no address.
+                let RankRef { instance, rank } = &this.source.rank;
+                let (role, name) = (instance.registration.role.name(), instance.name());
+                *reason = format!("a stream from {role} {name} rank {rank} broke. {reason}");
+            }
         }
         next
     }
