@@ -50,6 +50,7 @@ fn metrics(life: &Life) -> String {
         ),
         ("num_requests_running{", life.running.load(Relaxed).saturating_sub(unscheduled)),
         ("generation_tokens_total{", life.generated.load(Relaxed)),
+        ("prompt_tokens_total{", life.prompt_tokens.load(Relaxed)),
         ("prefix_cache_queries_total{", cache.queries),
         ("prefix_cache_hits_total{", cache.hits),
     ];

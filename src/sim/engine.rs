@@ -85,6 +85,7 @@ pub struct Life {
     pub deferred_for_others: AtomicU64,
     pub running: AtomicU64,
     pub generated: AtomicU64,
+    pub prompt_tokens: AtomicU64,
 }
 
 pub(super) fn remember<T>(log: &Mutex<VecDeque<T>>, entry: T) {
@@ -164,6 +165,7 @@ impl Engine {
             deferred_for_others: AtomicU64::default(),
             running: AtomicU64::default(),
             generated: AtomicU64::default(),
+            prompt_tokens: AtomicU64::default(),
         });
         let server = tokio::spawn(serve(listener, life.clone()));
         let listener = Some(sockets::serve(&zmq, &life, listeners, proxy, &ping)?);

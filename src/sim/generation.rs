@@ -230,6 +230,10 @@ impl Generation {
         }
         let _ = self.life.hung.subscribe().wait_for(|hung| !hung).await;
         self.life.generated.fetch_add(1, Relaxed);
+        // vLLM counts a whole prompt, cached or handed over, with its first token.
+        if self.sent == 0 {
+            self.life.prompt_tokens.fetch_add(self.envelope.prompt_tokens, Relaxed);
+        }
         self.sent += 1;
         let id = self.sampler.as_mut().map_or(0, Sampler::next_id);
         self.detokenizer.push(id);
