@@ -11,6 +11,7 @@ mod hot_prefixes;
 mod landmarks;
 mod prefix_index;
 mod rank_cache;
+mod seen;
 mod shared_openings;
 
 pub use conversations::{Conversations, FEWEST_BLOCKS, History, Lineage};
@@ -20,4 +21,5 @@ pub use homes::{Home, Homes};
 pub use hot_prefixes::HotPrefixes;
 pub use prefix_index::{capacity, first_unmatched};
 pub use rank_cache::{CacheId, RankCache};
+pub use seen::SeenPrefixes;
 pub use shared_openings::SharedOpenings;

@@ -18,6 +18,20 @@ pub struct RankReport {
     /// Billionths of its KV cache. Of a long prompt, nothing else shows each chunk.
     pub kv_usage: Option<u64>,
     pub cache: Option<CacheCounts>,
+    /// The two parts of `work_done`. A decode counts the prompts that it was handed, too.
+    pub prompt_tokens: Option<u64>,
+    pub generation_tokens: Option<u64>,
+    /// Prompt tokens that a connector supplied: a host cache on a prefill, a transfer on a decode.
+    pub external_hits: u64,
+    /// Steps that gave output.
+    pub steps: Option<u64>,
+}
+
+impl RankReport {
+    /// How much of its KV cache is in use, from 0 to 1.
+    pub fn kv_share(&self) -> Option<f64> {
+        self.kv_usage.map(|billionths| (billionths as f64 / 1e9).min(1.0))
+    }
 }
 
 /// The prompt tokens that a rank has looked up in its own prefix cache so far, and those it found.
@@ -103,12 +117,16 @@ impl EngineReport {
                 "prefix_cache_hits_total" => {
                     report.rank(labels).cache.get_or_insert_default().hits = value
                 }
-                "generation_tokens_total" | "prompt_tokens_total" => {
-                    let work_done = report.rank(labels).work_done.get_or_insert(0);
-                    *work_done = work_done.wrapping_add(value);
-                }
+                "external_prefix_cache_hits_total" => report.rank(labels).external_hits = value,
+                "iteration_tokens_total_count" => report.rank(labels).steps = Some(value),
+                "prompt_tokens_total" => report.rank(labels).prompt_tokens = Some(value),
+                "generation_tokens_total" => report.rank(labels).generation_tokens = Some(value),
                 _ => {}
             }
+        }
+        for rank in report.ranks.values_mut() {
+            let parts = [rank.prompt_tokens, rank.generation_tokens];
+            rank.work_done = parts.into_iter().flatten().reduce(u64::wrapping_add);
         }
         report
     }
@@ -134,6 +152,7 @@ mod tests {
              vllm:prefix_cache_hits_total{engine=\"1\"} 4.0\n\
              vllm:external_prefix_cache_hits_total{engine=\"1\"} 5.0\n\
              vllm:prompt_tokens_total{engine=\"1\"} 7.0\n\
+             vllm:iteration_tokens_total_count{engine=\"1\"} 6.0\n\
              vllm:generation_tokens_total{engine=\"0\"} 1.5e+06\n",
         );
         let second = RankReport {
@@ -143,6 +162,10 @@ mod tests {
             running: Some(5),
             work_done: Some(7),
             cache: Some(CacheCounts { queries: 9, hits: 4 }),
+            prompt_tokens: Some(7),
+            generation_tokens: None,
+            external_hits: 5,
+            steps: Some(6),
         };
         assert_eq!(report.ranks[&1], second);
         assert_eq!(report.ranks[&0].waiting, None);

@@ -137,6 +137,12 @@ impl Instance {
         self.profile.models.iter().flatten().map(|model| model.id.as_str())
     }
 
+    /// Its first name, as in vLLM's own metrics. Empty if the list of models is hidden.
+    pub fn base_model(&self) -> &str {
+        let base = self.profile.models.iter().flatten().find(|model| model.parent.is_none());
+        base.map_or("", |model| &model.id)
+    }
+
     pub fn may_serve(&self, model: &str) -> bool {
         self.profile.models.is_none() || self.model_names().any(|name| name == model)
     }

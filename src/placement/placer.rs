@@ -12,7 +12,7 @@ use super::lease::{ReadWatch, StreamLease};
 use super::waiting::Waiting;
 use crate::error::ApiError;
 use crate::moriio::{Nonce, Role};
-use crate::schedule::{Check, Hint, Position, ReplicaId};
+use crate::schedule::{Check, Hint, Position, ReplicaId, Sample};
 use crate::schedule::{Demand, Event, Options, Placement, Progress, Scheduler, Submitted, Ticket};
 
 /// A rank opens as its work advances, which no event announces.
@@ -213,6 +213,10 @@ impl Placer {
     /// The next check that is due. It must be answered by an `Event::Checked`.
     pub fn take_check(&self) -> Option<Check> {
         self.locked.lock().scheduler.take_check(Instant::now())
+    }
+
+    pub fn sample(&self, seconds: f64) -> Sample {
+        self.locked.lock().scheduler.sample(seconds, Instant::now())
     }
 
     pub async fn watch_for_stalls(self: Arc<Self>) {

@@ -128,11 +128,16 @@ impl DecodeLoad {
                 .nth(OVERDUE_TO_CLOSE - 1)
                 .is_some_and(overdue);
         let sequences = self.sequences().saturating_sub(ignored.sequences);
-        let held = self.tokens.saturating_sub(self.openings.repeated_tokens() + ignored.tokens);
+        let held = self.held_tokens().saturating_sub(ignored.tokens);
         // What could never fit is let through, for the engine to reject, and holds up nobody.
         let full = capacity.is_some_and(|capacity| tokens <= capacity && held + tokens > capacity)
             || limits.max_sequences.is_some_and(|most| sequences >= most);
         sequences == 0 || !(full || backed_up)
+    }
+
+    /// An opening that requests share is held once.
+    pub fn held_tokens(&self) -> u64 {
+        self.tokens.saturating_sub(self.openings.repeated_tokens())
     }
 
     /// The requests that the engine has, as opposed to those whose prefill still runs.

@@ -101,6 +101,8 @@ pub struct Placement {
     pub reason: Reason,
     pub prompt_tokens: u64,
     pub expected_hit_tokens: u64,
+    /// Those that an earlier prompt had too, on any rank.
+    pub reusable_tokens: u64,
     /// For an appended turn: with no first token after this long, its decode lacked it or is stuck.
     pub patience: Option<Duration>,
 }

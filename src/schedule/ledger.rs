@@ -76,12 +76,17 @@ impl Scheduler {
         let uncached = self.start_prefill(ticket, demand, affinity, chosen, now);
         let uncached = uncached.or(chosen.append.map(|append| append.work.uncached));
         let prompt_tokens = demand.prompt.tokens;
+        let expected_hit_tokens = uncached.map_or(0, |x| prompt_tokens.saturating_sub(x));
+        // A retry would find its own first attempt.
+        let seen = if demand.retry { 0 } else { self.seen.record(&demand.prompt.blocks) };
+        let shared = seen.max(history.shared).max(affinity.matched());
         Some(Placement {
             ticket,
             assignment,
             reason: chosen.reason,
             prompt_tokens,
-            expected_hit_tokens: uncached.map_or(0, |x| prompt_tokens.saturating_sub(x)),
+            expected_hit_tokens,
+            reusable_tokens: demand.prompt.tokens_in(shared).max(expected_hit_tokens),
             patience: chosen.append.filter(|_| demand.shows_first_token).map(|x| x.patience()),
         })
     }

@@ -11,6 +11,7 @@
 //! | Counting it as load until its events have freed it | `ledger` |
 //! | Keeping it from ranks that have hung and pairs that fail | `watchdog` and `pairs`, with `pair_choice` |
 //! | Telling other replicas of it, and counting their requests | `siblings` |
+//! | Showing operators how full the fleet is | `sample`, with `meter` |
 
 mod admission;
 mod affinity;
@@ -28,6 +29,7 @@ mod fleet_view;
 mod guesses;
 mod latency;
 mod ledger;
+mod meter;
 mod options;
 mod orders;
 mod pair_choice;
@@ -40,9 +42,11 @@ mod prefill_load;
 mod prefill_share;
 mod pulse;
 mod queue;
+mod rank_load;
 mod ranks;
 mod reason;
 mod route;
+mod sample;
 mod scheduler;
 mod siblings;
 mod sizes;
@@ -57,11 +61,13 @@ mod watchdog;
 pub use decode_load::Evidence;
 pub use demand::{Assignment, Demand, PairRule, Pin, Placement, RankRef, Shape, Submitted, Ticket};
 pub use event::{Event, Progress};
+pub use meter::StepSums;
 pub use options::{AppendOnDecode, Options};
 pub use pairs::{BrokenPair, Cause, Check, Finding, Why};
 pub use policy::Policy;
-pub use ranks::RankLoad;
+pub use rank_load::RankLoad;
 pub use reason::Reason;
+pub use sample::{ModelSample, RoleLoad, RoleSize, Sample};
 pub use scheduler::Scheduler;
 pub use siblings::{Hint, Position, ReplicaId, TIME_TO_LIVE};
 pub use standing::{Standing, TenantId};

@@ -199,6 +199,14 @@ impl Queues {
         self.get(&self.places.get(&ticket)?.0)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (&QueueId, &ModelQueue)> {
+        self.queues.iter()
+    }
+
+    pub fn next_for_decode(&self) -> Option<&QueueId> {
+        self.next_for_decode.as_ref()
+    }
+
     /// The queues that have somewhere to go.
     pub fn routed(&self) -> Vec<QueueId> {
         self.queues.keys().filter(|id| id.route.exists()).cloned().collect()

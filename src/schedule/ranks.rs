@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::breaker::Breaker;
+use super::meter::Meter;
 use super::orders::{Orders, Standing, Weight};
 use super::pools::{LARGEST_SCANNED_POOL, PoolKey, Pools};
 use super::pulse::Pulse;
 use super::siblings::Totals;
 use super::slab::{Key, Slab};
-use super::{Policy, RankRef};
+use super::{Policy, RankLoad, RankRef};
 use crate::fleet::{InstanceId, Member};
 
 pub type RankKey = Key;
@@ -31,19 +32,6 @@ pub trait Load: Default {
     fn restarted(&mut self);
 }
 
-#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub struct RankLoad {
-    pub rank: u32,
-    pub requests: usize,
-    pub tokens: u64,
-    pub ejected: bool,
-    #[serde(default)]
-    pub hung: bool,
-    /// Those of other replicas, which `requests` and `tokens` leave out.
-    #[serde(default)]
-    pub sibling_requests: usize,
-}
-
 #[derive(Debug)]
 pub struct Rank<L> {
     pub key: RankKey,
@@ -55,6 +43,7 @@ pub struct Rank<L> {
     pub last_used: u64,
     pub breaker: Breaker,
     pub pulse: Pulse,
+    pub meter: Meter,
     /// As its instance is. A rank that is beyond hope is in no pool even so.
     pub is_serving: bool,
     pub is_down: bool,
@@ -259,6 +248,7 @@ impl<L: Load> Ranks<L> {
                 last_used: 0,
                 breaker: Breaker::default(),
                 pulse: Pulse::default(),
+                meter: Meter::default(),
                 is_serving: false,
                 is_down: false,
                 class: None,
@@ -313,14 +303,6 @@ impl<L: Load> Ranks<L> {
     }
 
     pub fn loads(&self, id: InstanceId, now: Instant) -> Vec<RankLoad> {
-        let load = |rank: &Rank<L>| RankLoad {
-            rank: rank.at.rank,
-            requests: rank.own_requests(),
-            tokens: rank.load.tokens().saturating_sub(rank.siblings.tokens),
-            sibling_requests: rank.siblings.requests,
-            ejected: rank.breaker.is_ejected(now),
-            hung: rank.pulse.hung_since.is_some(),
-        };
-        self.of_instance(id).map(load).collect()
+        self.of_instance(id).map(|rank| RankLoad::of(rank, now)).collect()
     }
 }

@@ -17,7 +17,7 @@ use super::siblings::{Hint, Siblings};
 use super::sizes::Sizes;
 use super::token_scales::TokenScales;
 use super::{Demand, Event, Options, Progress, RankLoad, RankRef, Ticket};
-use crate::cache::{Conversations, Holders, Homes, HotPrefixes};
+use crate::cache::{Conversations, Holders, Homes, HotPrefixes, SeenPrefixes};
 use crate::fleet::{EngineReport, Instance, InstanceId};
 use crate::moriio::Role;
 
@@ -36,6 +36,7 @@ pub struct Scheduler {
     pub(super) homes: Homes,
     pub(super) conversations: Conversations,
     pub(super) holders: Holders,
+    pub(super) seen: SeenPrefixes,
     pub(super) sizes: Sizes,
     pub(super) token_scales: TokenScales,
     /// `None` unless the proxy has peers.
@@ -67,6 +68,7 @@ impl Scheduler {
             homes: Homes::default(),
             conversations: Conversations::default(),
             holders: Holders::default(),
+            seen: SeenPrefixes::default(),
             sizes: Sizes::default(),
             token_scales: TokenScales::default(),
             siblings: None,
@@ -141,6 +143,7 @@ impl Scheduler {
     pub(super) fn forget_prefixes(&mut self) {
         self.homes = Homes::default();
         self.holders = Holders::default();
+        self.seen = SeenPrefixes::default();
         self.prefills.for_each(|rank| rank.load.cache.clear());
         self.decodes.for_each(|rank| rank.load.cache.clear());
         self.siblings.iter_mut().for_each(|siblings| siblings.forget_prompts(|_| true));
@@ -163,11 +166,15 @@ impl Scheduler {
             self.decodes.update(key, |rank| {
                 rank.load.observe(figures(&rank.at), read.clone());
                 rank.pulse.observe(figures(&rank.at), read.end);
+                rank.meter.observe(figures(&rank.at), read.end);
             });
         }
         let keys: Vec<_> = self.prefills.of_instance(id).map(|rank| rank.key).collect();
         for key in keys {
-            self.prefills.update(key, |rank| rank.pulse.observe(figures(&rank.at), read.end));
+            self.prefills.update(key, |rank| {
+                rank.pulse.observe(figures(&rank.at), read.end);
+                rank.meter.observe(figures(&rank.at), read.end);
+            });
         }
     }
 
@@ -176,7 +183,7 @@ impl Scheduler {
     }
 
     /// That of the soundest way to serve a route. `None` if there is none, or every pair is out.
-    fn least_penalty(&self, route: &Route, now: Instant) -> Option<usize> {
+    pub(super) fn least_penalty(&self, route: &Route, now: Instant) -> Option<usize> {
         let Self { prefills, decodes, pairs, .. } = self;
         let penalties = Penalties { prefills, decodes, pairs, avoid: &[], is_retry: false, now };
         route.groups.iter().filter_map(|group| penalties.least(group)).min()
@@ -207,6 +214,12 @@ impl Scheduler {
     /// When a request last left the queue in which this one waits.
     pub fn queue_moved(&self, ticket: Ticket) -> Option<Instant> {
         self.queues.holding(ticket)?.moved
+    }
+
+    /// Whether an instance has had work since its last report, which is therefore out of date.
+    pub fn has_unreported_work(&self, id: InstanceId) -> bool {
+        self.decodes.of_instance(id).any(|rank| rank.meter.has_unreported_work())
+            || self.prefills.of_instance(id).any(|rank| rank.meter.has_unreported_work())
     }
 
     /// Whether an instance has legs that only its own `/metrics` can show to have started, or to

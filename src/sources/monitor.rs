@@ -18,6 +18,8 @@ const PROBE_EVERY: Duration = Duration::from_secs(1);
 const PROBE_WHEN_DOWN_EVERY: Duration = Duration::from_millis(250);
 /// Adapters are loaded and unloaded while an engine runs.
 const RELEARN_EVERY: Duration = Duration::from_secs(10);
+/// For the report's counts. vLLM renders `/metrics` in the process that streams its tokens.
+const REPORT_WHEN_WORKING_EVERY: Duration = Duration::from_secs(5);
 /// Any client can make the proxy ask for models, by naming one that does not exist.
 const LEAST_TIME_BETWEEN_LISTS: Duration = Duration::from_millis(100);
 
@@ -134,6 +136,7 @@ impl Monitor {
         if now - self.learnt >= RELEARN_EVERY {
             let _ = self.learn(addresses, self.instance.profile.clone()).await;
         } else if self.progress_is_old(now)
+            || self.counts_are_old(now)
             || self.discovery.placer.read(|x| x.wants_report(self.instance.id, now))
         {
             let _ = self.read_report(&addresses).await;
@@ -145,6 +148,11 @@ impl Monitor {
     fn progress_is_old(&self, now: Instant) -> bool {
         let deadline = self.discovery.config.get().settings.first_token_timeout_secs.0;
         self.last_report.is_none_or(|(then, _)| now - then > deadline / 4)
+    }
+
+    fn counts_are_old(&self, now: Instant) -> bool {
+        self.last_report.is_some_and(|(then, _)| now - then >= REPORT_WHEN_WORKING_EVERY)
+            && self.discovery.placer.read(|x| x.has_unreported_work(self.instance.id))
     }
 
     /// It may have come back at another address, or as another version or model.

@@ -240,6 +240,7 @@ impl Run {
             patience: None,
             prompt_tokens: 3,
             expected_hit_tokens: 0,
+            reusable_tokens: 0,
         }));
     }
 

@@ -88,12 +88,10 @@ fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
     ] {
         let now = since + Duration::from_secs(second);
         let report = RankReport {
-            kv_usage: None,
             waiting: Some(waiting),
-            deferred: 0,
             running: Some(running + 1),
             work_done: Some(work_done),
-            cache: None,
+            ..RankReport::default()
         };
         load.observe(report, now..now);
         let started = legs.map(|leg| load.evidence(leg, limits).started_by.is_some());

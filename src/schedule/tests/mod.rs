@@ -9,6 +9,7 @@ mod hangs;
 mod pairs;
 mod policies;
 mod prefixes;
+mod samples;
 mod shapes;
 mod shares;
 mod siblings;
