@@ -15,6 +15,7 @@ mod moriio;
 mod openai;
 mod placement;
 mod proof;
+mod report;
 mod request;
 mod schedule;
 mod server;

@@ -5,8 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// These decide things, so they must run in model time and give the same result each time.
-const CORE: [&str; 8] =
-    ["error", "json", "moriio", "openai", "fleet", "cache", "schedule", "request"];
+const CORE: [&str; 9] =
+    ["error", "json", "moriio", "openai", "fleet", "cache", "schedule", "report", "request"];
 const OUTSIDE_WORLD: [&str; 8] = [
     "tokio",
     "hyper::",

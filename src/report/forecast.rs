@@ -1,0 +1,117 @@
+//! What another fleet would serve, if clients kept as many requests in flight as they did.
+//!
+//! All is relative to the fleet that was measured, so no speed of an engine is assumed.
+
+use super::tally::Tally;
+use crate::schedule::{RoleSize, StepSums};
+
+/// The first guess at `load_share` counts as much as this many seconds at twice the usual batch.
+const WEIGHT_OF_THE_GUESS: f64 = 5.0;
+/// A step always reads the weights, whatever its batch.
+const LARGEST_LOAD_SHARE: f64 = 0.9;
+const LARGEST_RATE: f64 = 1024.0;
+const HALVINGS: usize = 32;
+
+/// Numbers of instances.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Layout {
+    pub prefills: u64,
+    pub decodes: u64,
+}
+
+impl std::fmt::Display for Layout {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{}P{}D", self.prefills, self.decodes)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Forecast {
+    pub measured: Layout,
+    prefill_ranks: f64,
+    pub prefill_full: f64,
+    pub decode_full: f64,
+    /// The mean number of sequences on decodes, and in all.
+    decoding: f64,
+    in_flight: f64,
+    /// The share of a decode's step that grows with its batch.
+    load_share: f64,
+}
+
+/// The slope of a step's time over its batch, both as shares of their means. A steady load shows
+/// no slope, so it starts from a guess: a full KV cache takes as long to read as the weights do.
+fn load_share(sums: StepSums, decode_full: f64) -> f64 {
+    let guess = decode_full / (1.0 + decode_full);
+    if sums.batch <= 0.0 || sums.step <= 0.0 {
+        return guess;
+    }
+    let (batch, step) = (sums.batch / sums.seconds, sums.step / sums.seconds);
+    let variance = sums.batch_squared / (batch * batch) - sums.seconds;
+    let covariance = sums.batch_by_step / (batch * step) - sums.seconds;
+    let slope = (covariance + WEIGHT_OF_THE_GUESS * guess) / (variance + WEIGHT_OF_THE_GUESS);
+    slope.clamp(0.0, LARGEST_LOAD_SHARE)
+}
+
+impl Forecast {
+    /// `None` unless both roles have instances.
+    pub fn of(tally: &Tally, prefills: RoleSize, decodes: RoleSize) -> Option<Self> {
+        let decode_full = tally.decode.fullness();
+        (prefills.instances > 0 && decodes.instances > 0).then(|| Self {
+            measured: Layout { prefills: prefills.instances, decodes: decodes.instances },
+            prefill_ranks: tally.mean(tally.prefill.ranks),
+            prefill_full: tally.prefill.fullness(),
+            decode_full,
+            decoding: tally.mean(tally.decode.served),
+            in_flight: tally.in_flight(),
+            load_share: load_share(tally.decode.steps, decode_full),
+        })
+    }
+
+    /// How full the prefills of a layout would be at `rate` times the measured requests a second.
+    pub fn prefill_full_at(&self, layout: Layout, rate: f64) -> f64 {
+        self.prefill_full * rate * self.measured.prefills as f64 / layout.prefills as f64
+    }
+
+    /// The same, for its decodes.
+    pub fn decode_full_at(&self, layout: Layout, rate: f64) -> f64 {
+        self.batch_at(layout, rate).map_or(f64::INFINITY, |batch| self.decode_full * batch)
+    }
+
+    /// A decode's batch, as a multiple of the measured one. A larger batch has slower steps, which
+    /// keep its sequences longer and so make it larger still. `None` if that never settles.
+    fn batch_at(&self, layout: Layout, rate: f64) -> Option<f64> {
+        let arrivals = rate * self.measured.decodes as f64 / layout.decodes as f64;
+        let room = 1.0 - arrivals * self.load_share;
+        (room > 0.0).then(|| arrivals * (1.0 - self.load_share) / room)
+    }
+
+    /// The sequences in flight that a rate takes. `None` if a side cannot keep up with it.
+    fn in_flight_at(&self, layout: Layout, rate: f64) -> Option<f64> {
+        let full = self.prefill_full_at(layout, rate);
+        if full >= 1.0 || self.decode_full_at(layout, rate) > 1.0 {
+            return None;
+        }
+        let computing = self.prefill_full * rate * self.prefill_ranks;
+        // The prefills share one queue, whose length is Pollaczek and Khinchine's for even work.
+        let queued = full * full / (2.0 * (1.0 - full));
+        let decodes = layout.decodes as f64 / self.measured.decodes as f64;
+        Some(computing + queued + self.decoding * decodes * self.batch_at(layout, rate)?)
+    }
+
+    fn rate_of(&self, layout: Layout) -> f64 {
+        let (mut low, mut high) = (0.0, LARGEST_RATE);
+        for _ in 0..HALVINGS {
+            let rate = f64::midpoint(low, high);
+            match self.in_flight_at(layout, rate) {
+                Some(needed) if needed <= self.in_flight => low = rate,
+                _ => high = rate,
+            }
+        }
+        high
+    }
+
+    /// Against the forecast for the measured layout, so that the model's own errors mostly cancel.
+    pub fn gain(&self, layout: Layout) -> f64 {
+        self.rate_of(layout) / self.rate_of(self.measured)
+    }
+}

@@ -1,0 +1,16 @@
+//! Where recent requests' time went, and what to add. No I/O, and no clock of its own.
+//!
+//! A [`History`] gathers samples of the fleet and the stages of requests. `document` sums a window
+//! of it, and `advice` asks `forecast` what other fleets would serve. `docs/report.md` has the method.
+
+mod advice;
+mod document;
+mod forecast;
+mod history;
+mod tally;
+#[cfg(test)]
+mod tests;
+
+pub use document::{Report, Side, Stages};
+pub use history::{History, LONGEST_WINDOW};
+pub use tally::StageTimes;

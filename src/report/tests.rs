@@ -1,0 +1,136 @@
+//! Reports of made-up samples, in model time.
+
+use std::time::Duration;
+
+use super::advice::Limit;
+use super::*;
+use crate::fleet::test_instance;
+use crate::moriio::Role;
+use crate::schedule::{ModelSample, RoleLoad, RoleSize, Sample, StepSums};
+
+/// Instances of 8 GPUs, how full they are, and the sequences that they serve and that wait.
+type Load = (u64, f64, f64, f64);
+
+fn second((count, full, served, waiting): Load) -> (RoleSize, RoleLoad) {
+    let ranks = count as f64;
+    let load = RoleLoad { ranks, full_ranks: full * ranks, served, ..RoleLoad::default() };
+    (RoleSize { instances: count, gpus: 8 * count }, RoleLoad { waiting_in_proxy: waiting, ..load })
+}
+
+fn model(prefill: Load, decode: Load) -> ModelSample {
+    let ((prefills, prefill), (decodes, decode)) = (second(prefill), second(decode));
+    ModelSample { prefills, decodes, prefill, decode }
+}
+
+fn pass(history: &mut History, seconds: usize, model: ModelSample) {
+    let name = test_instance(1, Role::Prefill, "0.35.0", |_| ()).base_model().to_owned();
+    let sample = Sample { seconds: 1.0, models: [(name, model)].into(), waiting_for_pair: 0.0 };
+    (0..seconds).for_each(|_| history.record_sample(&sample));
+}
+
+fn report(history: &History) -> Report {
+    Report::of(history, Duration::from_secs(300), None, |key| Some(format!("{key:?}")))
+}
+
+fn advise(model: ModelSample) -> (Limit, Option<(u64, u64)>, f64) {
+    let mut history = History::default();
+    pass(&mut history, 60, model);
+    let advice = report(&history).advice;
+    (advice.limit, advice.prefills.zip(advice.decodes), advice.gain.unwrap_or(1.0))
+}
+
+const PREFILL_BOUND: (Load, Load) = ((2, 1.0, 6.0, 50.0), (2, 0.1, 8.0, 0.0));
+const IDLE: (Load, Load) = ((2, 0.0, 0.0, 0.0), (2, 0.0, 0.0, 0.0));
+
+#[test]
+fn the_full_side_is_named_with_the_smallest_change_that_helps() {
+    for (prefill, decode, limit, layout, gain) in [
+        (PREFILL_BOUND.0, PREFILL_BOUND.1, Limit::Prefill, Some((3, 1)), 1.45..1.55),
+        // One decode could not take the load, so no split helps.
+        (PREFILL_BOUND.0, (2, 0.5, 8.0, 0.0), Limit::Prefill, Some((3, 2)), 1.45..1.55),
+        ((3, 0.2, 1.0, 0.0), (1, 1.0, 100.0, 100.0), Limit::Decode, Some((2, 2)), 1.9..2.01),
+        ((1, 0.95, 3.0, 0.0), (1, 1.0, 50.0, 150.0), Limit::Both, Some((2, 2)), 1.9..2.1),
+        ((2, 0.1, 0.3, 0.0), (2, 0.4, 20.0, 0.0), Limit::Neither, Some((1, 2)), 1.0..1.01),
+        ((1, 0.1, 0.3, 0.0), (1, 0.1, 2.0, 0.0), Limit::Neither, None, 1.0..1.01),
+        (PREFILL_BOUND.0, (0, 0.0, 0.0, 0.0), Limit::NoPair, None, 1.0..1.01),
+        (IDLE.0, IDLE.1, Limit::NoRequests, None, 1.0..1.01),
+    ] {
+        let advice = advise(model(prefill, decode));
+        assert_eq!((advice.0, advice.1), (limit, layout), "{prefill:?} {decode:?}");
+        assert!(gain.contains(&advice.2), "{prefill:?} {decode:?}: {}", advice.2);
+    }
+}
+
+#[test]
+fn no_gain_is_promised_that_the_clients_would_not_take() {
+    let advice = advise(model((4, 0.82, 3.3, 0.0), (4, 0.1, 400.0, 0.0)));
+    assert_eq!((advice.0, advice.1), (Limit::Prefill, None));
+}
+
+#[test]
+fn a_split_keeps_the_number_of_gpus() {
+    let mut fleet = model(PREFILL_BOUND.0, PREFILL_BOUND.1);
+    fleet.decodes.gpus *= 2;
+    assert_eq!(advise(fleet).1, Some((4, 1)));
+}
+
+#[test]
+fn a_decode_whose_steps_slow_with_its_batch_is_not_taken_away() {
+    for (load_share, layout) in [(0.05, (3, 1)), (0.6, (3, 2))] {
+        let mut fleet = model(PREFILL_BOUND.0, PREFILL_BOUND.1);
+        for batch in [0.5, 1.5] {
+            let step = 1.0 - load_share + load_share * batch;
+            fleet.decode.steps += StepSums::of(1.0, 8.0 * batch, 0.02 * step);
+        }
+        assert_eq!(advise(fleet).1, Some(layout), "{load_share}");
+    }
+}
+
+#[test]
+fn pauses_and_an_earlier_fleet_are_left_out() {
+    let mut history = History::default();
+    pass(&mut history, 60, model((3, 0.1, 1.0, 0.0), (1, 1.0, 100.0, 100.0)));
+    pass(&mut history, 30, model(PREFILL_BOUND.0, PREFILL_BOUND.1));
+    pass(&mut history, 100, model((2, 0.01, 0.1, 0.0), (2, 0.01, 1.0, 0.0)));
+    pass(&mut history, 20, model(IDLE.0, (1, 0.0, 0.0, 0.0)));
+    let Report { busy_secs, in_flight, prefill, advice, .. } = report(&history);
+    assert_eq!((busy_secs, in_flight, prefill.full), (30.0, 64.0, 1.0));
+    assert_eq!(advice.limit, Limit::Prefill);
+
+    pass(&mut history, 300, model(IDLE.0, IDLE.1));
+    assert_eq!(report(&history).advice.limit, Limit::NoRequests);
+}
+
+#[test]
+fn nothing_is_kept_for_longer_than_an_hour() {
+    let mut history = History::default();
+    pass(&mut history, 5, model(IDLE.0, IDLE.1));
+    assert_eq!(history.recent(Duration::MAX).count(), 1);
+    history.record_sample(&Sample { seconds: 3600.0, ..Sample::default() });
+    assert_eq!(history.recent(Duration::MAX).count(), 0);
+}
+
+#[test]
+fn the_slowest_pair_is_not_one_that_has_only_made_its_handshake() {
+    let mut history = History::default();
+    pass(&mut history, 1, model(PREFILL_BOUND.0, PREFILL_BOUND.1));
+    let prefill = test_instance(1, Role::Prefill, "0.35.0", |_| ());
+    let decodes = [2, 3, 4].map(|number| test_instance(number, Role::Decode, "0.35.0", |_| ()));
+    for (decode, (count, millis)) in decodes.iter().zip([(9, 250), (5, 500), (1, 2750)]) {
+        (0..count)
+            .for_each(|_| history.record_handoff(&prefill, decode, Duration::from_millis(millis)));
+    }
+    let pair = report(&history).slowest_pair.unwrap();
+    assert_eq!(pair.decode, format!("{:?}", decodes[1].key));
+    assert_eq!((pair.handoffs, pair.handoff_secs, pair.others_handoff_secs), (5, 0.5, Some(0.5)));
+}
+
+#[test]
+fn saturation_passes_one_with_a_queue_and_falls_when_the_load_does() {
+    let mut history = History::default();
+    let figures = |history: &History| history.saturation().iter().map(|x| x.2).collect::<Vec<_>>();
+    pass(&mut history, 60, model((2, 1.0, 6.0, 50.0), (2, 0.25, 8.0, 0.0)));
+    assert_eq!(figures(&history), [2.0, 0.25]);
+    pass(&mut history, 60, model((2, 0.5, 1.0, 0.0), (2, 0.25, 8.0, 0.0)));
+    assert_eq!(figures(&history), [0.5, 0.25]);
+}
