@@ -18,7 +18,7 @@ use crate::proof::{CheckCounter, Prover, Sender};
 use crate::server::listener::{self, Acceptor};
 use crate::server::shutdown::{self, Signals};
 use crate::server::tls::{self, LiveCertificate};
-use crate::server::{Server, Threads, routes};
+use crate::server::{Server, Threads, routes, sample_fleet};
 use crate::sources::{self, Discovery};
 use crate::telemetry::{ANNOUNCE, Telemetry};
 use crate::upstream::{BufferBudget, Notifier, Upstream};
@@ -144,6 +144,7 @@ impl Proxy {
         let server = assemble(config.clone(), telemetry, Notifier::start(zmq.clone())?);
         tokio::spawn(server.placer.clone().tick_while_requests_wait());
         tokio::spawn(server.placer.clone().watch_for_stalls());
+        tokio::spawn(sample_fleet(server.clone()));
         let prover = start_prover(server.clone(), checks, Notifier::start(zmq.clone())?)?;
         let discovery = start_discovery(&server, &zmq).await?;
 

@@ -13,6 +13,7 @@ use crate::json::Object;
 /// Starts `"cached_tokens"` and Anthropic's `"cache_read_input_tokens"`.
 static CACHE_KEY: LazyLock<Finder> = LazyLock::new(|| Finder::new("\"cache"));
 
+static ANY_COUNT: LazyLock<Finder> = LazyLock::new(|| Finder::new("_tokens\":"));
 static COMPLETION_TOKENS: LazyLock<FinderRev> =
     LazyLock::new(|| FinderRev::new("\"completion_tokens\":"));
 static OUTPUT_TOKENS: LazyLock<FinderRev> = LazyLock::new(|| FinderRev::new("\"output_tokens\":"));
@@ -44,13 +45,14 @@ const MESSAGES: CacheKeys = CacheKeys {
     written: "cache_creation_input_tokens",
 };
 
-/// The tokens that a whole reply says were generated.
-pub fn generated_tokens(reply: &[u8]) -> u64 {
-    let after = |key: &FinderRev| Some(&reply[key.rfind(reply)? + key.needle().len()..]);
-    let rest = after(&COMPLETION_TOKENS).or_else(|| after(&OUTPUT_TOKENS));
-    let digits =
-        rest.unwrap_or_default().trim_ascii_start().iter().take_while(|x| x.is_ascii_digit());
-    digits.take(12).fold(0, |number, digit| number * 10 + u64::from(digit - b'0'))
+/// The tokens that a whole reply, or the last usage in some events, says were generated.
+pub fn generated_tokens(text: &[u8]) -> Option<u64> {
+    // Only the forward search is vectorized, and most events of a stream have no usage.
+    ANY_COUNT.find(text)?;
+    let after = |key: &FinderRev| Some(&text[key.rfind(text)? + key.needle().len()..]);
+    let rest = after(&COMPLETION_TOKENS).or_else(|| after(&OUTPUT_TOKENS))?;
+    let digits = rest.trim_ascii_start().iter().take_while(|x| x.is_ascii_digit());
+    Some(digits.take(12).fold(0, |number, digit| number * 10 + u64::from(digit - b'0')))
 }
 
 /// What an engine says of a prompt.
@@ -64,11 +66,20 @@ pub struct PromptUsage {
 impl PromptUsage {
     /// `None` unless a whole reply, or the data of an event, says how much was cached.
     pub fn in_reply(reply: &Bytes) -> Option<Self> {
-        let whole =
-            PrefillUsage::is_mentioned(reply).then(|| Object::parse(reply.clone()))?.ok()?;
+        let usage = PrefillUsage::is_mentioned(reply).then(|| Self::any_in_reply(reply))??;
+        usage.cached.map(|_| usage)
+    }
+
+    /// `None` unless it says anything of the prompt.
+    pub fn any_in_reply(reply: &Bytes) -> Option<Self> {
+        let whole = Object::parse(reply.clone()).ok()?;
         let wrapped = WRAPPERS.iter().find_map(|key| whole.child(key));
         let usage = PrefillUsage::of_reply(wrapped.as_ref().unwrap_or(&whole), None).prompt;
-        usage.cached.map(|_| usage)
+        (usage != Self::default()).then_some(usage)
+    }
+
+    pub fn any_in_events(run: &Bytes) -> Option<Self> {
+        sse::events(run).filter_map(|x| Self::any_in_reply(&run.slice_ref(x.data()?))).last()
     }
 
     pub fn in_events(run: &Bytes) -> Option<Self> {

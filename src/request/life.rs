@@ -184,15 +184,7 @@ impl Life {
             return self.move_to_prefill(placement, context);
         }
         if !self.model_is_unlisted {
-            let Placement { reason, prompt_tokens, expected_hit_tokens, .. } = placement;
-            let shape = placement.assignment.shape_name();
-            context.note(Note::Placed {
-                shape,
-                reason,
-                waited,
-                prompt_tokens,
-                expected_hit_tokens,
-            });
+            context.note(Note::Placed { placement: placement.clone(), waited });
         }
         let ticket = placement.ticket;
         self.state = match placement.assignment {

@@ -7,8 +7,8 @@ use super::losses::SentLeg;
 use super::{Blame, Failure, LegError, Reply};
 use crate::error::ApiError;
 use crate::moriio::{HandoffError, RequestId, Role};
-use crate::openai::{Leg, PrefillUsage, Sequence};
-use crate::schedule::{Assignment, Demand, Placement, Progress, RankRef, Reason, Ticket};
+use crate::openai::{Leg, PrefillUsage, PromptUsage, Sequence};
+use crate::schedule::{Assignment, Demand, Placement, Progress, RankRef, Ticket};
 
 /// An attempt is known by its ticket from the scheduler, and has at most one leg for each role.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -114,21 +114,22 @@ pub struct Accusation {
 #[derive(Debug)]
 pub enum Note {
     Placed {
-        shape: &'static str,
-        reason: Reason,
+        placement: Placement,
         waited: Duration,
-        prompt_tokens: u64,
-        expected_hit_tokens: u64,
     },
     Attempt {
         id: RequestId,
         assignment: Assignment,
     },
     Prefilled {
+        at: RankRef,
+        usage: PromptUsage,
         took: Duration,
     },
     /// From prefill's reply to a stream's first token.
     FirstToken {
+        prefill: RankRef,
+        decode: RankRef,
         took: Duration,
     },
     LegFailed {

@@ -197,7 +197,11 @@ impl PairAttempt {
         if matches!(output, Output::Stream) {
             let replied =
                 if prefill_usage.is_some() { transfer.prefill_ended } else { context.now };
-            context.note(Note::FirstToken { took: context.now.saturating_duration_since(replied) });
+            context.note(Note::FirstToken {
+                prefill: transfer.prefill_rank.clone(),
+                decode: transfer.decode_rank.clone(),
+                took: context.now.saturating_duration_since(replied),
+            });
         }
         Answered {
             leg: transfer.leg(Role::Decode),

@@ -265,7 +265,8 @@ impl Transfer {
             Ok(prefilled) => {
                 let usage = prefilled.usage;
                 context.report(self.ticket, Progress::Prefilled(usage.prompt));
-                context.note(Note::Prefilled { took });
+                let at = self.prefill_rank.clone();
+                context.note(Note::Prefilled { at, usage: usage.prompt, took });
                 self.prefill = PrefillLeg::HandedOver(Box::new(prefilled));
                 Ok(usage)
             }

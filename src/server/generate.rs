@@ -18,9 +18,9 @@ use super::{
 };
 use crate::config::{Config, Settings};
 use crate::error::ApiError;
-use crate::openai::{IdRewrite, Request, Route, generated_tokens};
+use crate::openai::{IdRewrite, Request, Route};
 use crate::request::{Failure, Target};
-use crate::telemetry::{Observation, RequestTrace};
+use crate::telemetry::Observation;
 use crate::upstream::{self, Answer, EventBatch, Job, Losses};
 
 /// A larger body is parsed off the serving thread, whose streams would stall.
@@ -32,7 +32,7 @@ pub async fn generate(server: Arc<Server>, route: Route, mut request: HttpReques
     let pinned = request.headers().contains_key(PIN_HEADER);
     let deadline = config.settings.request_timeout_secs.map(|limit| Instant::now() + limit.0);
     let prepared = match admit(&server, &config, &observation) {
-        Ok(()) => prepare(server, config, route, request, trace.clone()).await,
+        Ok(()) => prepare(server, config, route, request, &mut observation).await,
         Err(error) => {
             body::discard(request);
             Err(error)
@@ -46,7 +46,7 @@ pub async fn generate(server: Arc<Server>, route: Route, mut request: HttpReques
         Err(error) => Err(error.into()),
     };
     if let Ok(Answer::Whole(reply)) = &result {
-        observation.count_output(generated_tokens(&reply.body));
+        observation.count_reply(&reply.body);
     }
     let mut response = respond::finish(observation, result, route.dialect());
     if let Some(shape) = trace.notes().served_by().filter(|_| response.status().is_success()) {
@@ -93,14 +93,16 @@ async fn prepare(
     config: Arc<Config>,
     route: Route,
     request: HttpRequest,
-    trace: Arc<RequestTrace>,
+    observation: &mut Observation,
 ) -> Result<Arc<Job>, ApiError> {
+    let trace = observation.trace.clone();
     let (head, body) = request.into_parts();
     let (body, mut buffer) = body::read(&config.settings, &server.buffers, body).await?;
     let mut target = admin::target(&server, &head)?;
     server.upstream.check_quarantine(&body)?;
     let losses = Arc::new(Losses::new(body.clone()));
     let mut request = parse(&config.settings, route, body.clone()).await?;
+    observation.describe(&request, body.len());
     let mut headers = headers::for_engines(&config, &head.headers, trace.tenant.is_some());
     if let Some(tenant) = &trace.tenant
         && let Some(body) =

@@ -1,18 +1,82 @@
 //! Gauges of the fleet. They are built for each scrape, so an instance's series go when it does.
 
+use std::sync::atomic::AtomicU64;
+
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use super::Server;
-use super::Status;
-use crate::schedule::Cause;
-use crate::telemetry::PREFIX;
+use super::{Status, WorkerStatus};
+use crate::schedule::{Cause, RankLoad};
+use crate::telemetry::{PREFIX, add};
 
-type Gauges = Family<Vec<(&'static str, String)>, Gauge>;
+type Labels = Vec<(&'static str, String)>;
+type Gauges = Family<Labels, Gauge>;
+type Shares = Family<Labels, Gauge<f64, AtomicU64>>;
+/// A metric's name, its help, and a rank's value if it has one.
+type OfRank<T> = (&'static str, &'static str, fn(&RankLoad) -> Option<T>);
+
+const RANK_GAUGES: [OfRank<u64>; 7] = [
+    ("rank_requests", "Legs in flight on a DP rank", |x| Some(x.requests as u64)),
+    (
+        "rank_tokens",
+        "Uncached tokens outstanding on a prefill, or tokens in flight on a decode",
+        |x| Some(x.tokens),
+    ),
+    ("rank_ejected", "1 while a DP rank is set aside for failing", |x| Some(x.ejected.into())),
+    ("rank_hung", "1 while a DP rank has work and shows no progress", |x| Some(x.hung.into())),
+    ("rank_kv_capacity_tokens", "Tokens that its KV cache holds", |x| x.engine.kv_capacity_tokens),
+    ("rank_engine_running", "Requests that it says are running", |x| x.engine.running),
+    ("rank_engine_waiting", "Requests that it says are waiting", |x| x.engine.waiting),
+];
+const RANK_SHARES: [OfRank<f64>; 2] = [
+    ("rank_utilization", "How full a DP rank has lately been", |x| Some(x.utilization)),
+    ("rank_kv_cache_usage", "The share of its KV cache in use", |x| x.engine.kv_cache_usage),
+];
+const RANK_COUNTERS: [OfRank<u64>; 4] = [
+    ("rank_prompt_tokens", "Prompt tokens, as it counts them", |x| x.engine.prompt_tokens),
+    ("rank_generation_tokens", "Tokens that it has generated", |x| x.engine.generation_tokens),
+    ("rank_prefix_cache_queries", "Tokens that it looked up", |x| x.engine.prefix_cache_queries),
+    ("rank_prefix_cache_hits", "Of those, the ones it had", |x| x.engine.prefix_cache_hits),
+];
 
 const STATES: [&str; 5] = ["starting", "serving", "draining", "down", "unusable"];
+
+/// Not `instance`, which Prometheus uses for the proxy itself.
+fn labels_of(worker: &WorkerStatus, more: Option<(&'static str, String)>) -> Labels {
+    [("role", worker.role.clone()), ("address", worker.address.clone())]
+        .into_iter()
+        .chain(more)
+        .collect()
+}
+
+fn add_ranks(registry: &mut Registry, workers: &[WorkerStatus]) {
+    let ranks = workers.iter().flat_map(|worker| {
+        worker.ranks.iter().map(|x| (labels_of(worker, Some(("rank", x.rank.to_string()))), x))
+    });
+    let ranks: Vec<_> = ranks.collect();
+    for (name, help, of) in RANK_GAUGES {
+        let family = add(registry, name, help, Gauges::default());
+        for (labels, value) in ranks.iter().filter_map(|(labels, x)| Some((labels, of(x)?))) {
+            family.get_or_create(labels).set(value as i64);
+        }
+    }
+    for (name, help, of) in RANK_SHARES {
+        let family = add(registry, name, help, Shares::default());
+        for (labels, value) in ranks.iter().filter_map(|(labels, x)| Some((labels, of(x)?))) {
+            family.get_or_create(labels).set(value);
+        }
+    }
+    for (name, help, of) in RANK_COUNTERS {
+        let family = add(registry, name, help, Family::<Labels, Counter>::default());
+        for (labels, value) in ranks.iter().filter_map(|(labels, x)| Some((labels, of(x)?))) {
+            family.get_or_create(labels).inc_by(value);
+        }
+    }
+}
 
 pub fn render_metrics(server: &Server) -> Result<String, std::fmt::Error> {
     let status = Status::of(server);
@@ -28,42 +92,29 @@ pub fn render_metrics(server: &Server) -> Result<String, std::fmt::Error> {
         gauge.set(value as i64);
         registry.register(name, help, gauge);
     }
-    let [states, ping_age, requests, tokens, ejected, hung, broken_pairs] = [
+    let [states, ping_age, broken_pairs] = [
         ("instance_state", "1 for the state that an instance is in"),
         ("instance_last_ping_seconds", "Time since an instance's last ping"),
-        ("rank_requests", "Legs in flight on a DP rank"),
-        (
-            "rank_tokens",
-            "Uncached tokens outstanding on a prefill, or tokens in flight on a decode",
-        ),
-        ("rank_ejected", "1 while a DP rank is set aside for failing"),
-        ("rank_hung", "1 while a DP rank has work and shows no progress"),
         ("broken_pairs", "Pairs that get no requests, by cause"),
     ]
-    .map(|(name, help)| {
-        let family = Gauges::default();
-        registry.register(name, help, family.clone());
-        family
-    });
+    .map(|(name, help)| add(&mut registry, name, help, Gauges::default()));
     for cause in Cause::ALL.map(Cause::name) {
         let pairs = status.broken_pairs.iter().filter(|pair| pair.cause == cause).count();
         broken_pairs.get_or_create(&vec![("cause", cause.into())]).set(pairs as i64);
     }
     for worker in &status.workers {
-        // Not `instance`, which Prometheus uses for the proxy itself.
-        let labels = vec![("role", worker.role.clone()), ("address", worker.address.clone())];
-        let with = |key, value: String| [labels.clone(), vec![(key, value)]].concat();
         for state in STATES {
-            states.get_or_create(&with("state", state.into())).set((worker.state == state).into());
+            let labels = labels_of(worker, Some(("state", state.into())));
+            states.get_or_create(&labels).set((worker.state == state).into());
         }
-        ping_age.get_or_create(&labels).set(worker.last_ping_secs as i64);
-        for rank in &worker.ranks {
-            let labels = with("rank", rank.rank.to_string());
-            requests.get_or_create(&labels).set(rank.requests as i64);
-            tokens.get_or_create(&labels).set(rank.tokens as i64);
-            ejected.get_or_create(&labels).set(rank.ejected.into());
-            hung.get_or_create(&labels).set(rank.hung.into());
-        }
+        ping_age.get_or_create(&labels_of(worker, None)).set(worker.last_ping_secs as i64);
+    }
+    add_ranks(&mut registry, &status.workers);
+    let help = "The share of a role that the last minute's load needs; above 1, requests queue";
+    let saturation = add(&mut registry, "saturation", help, Shares::default());
+    for (model, role, figure) in server.telemetry.history.lock().saturation() {
+        let labels = vec![("model", model), ("role", role.name().into())];
+        saturation.get_or_create(&labels).set(figure);
     }
     let mut text = String::new();
     encode_registry(&mut text, &server.telemetry.metrics.registry)?;

@@ -12,6 +12,7 @@ pub mod listener;
 mod metrics;
 mod passthrough;
 mod priority;
+mod report;
 mod respond;
 pub mod routes;
 pub mod shutdown;
@@ -21,6 +22,7 @@ mod threads;
 pub mod tls;
 
 pub use admin::{HANDOFF_HEADER, PIN_HEADER};
+pub use report::{DEFAULT_WINDOW_SECS, sample_fleet};
 pub use state::Server;
 pub use status::{Status, WorkerStatus};
 pub use threads::Threads;

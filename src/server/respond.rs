@@ -122,7 +122,7 @@ impl http_body::Body for ClientStream {
         let Some(EventBatch { bytes, outputs, state: upstream }) = batch else {
             return Poll::Ready(None);
         };
-        observation.count_events(outputs);
+        observation.count_events(&bytes, outputs);
         match upstream {
             StreamState::Continues => {}
             StreamState::Complete => observation.outcome = Outcome::Ok,

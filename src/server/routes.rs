@@ -13,7 +13,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::Server;
 use super::metrics::render_metrics;
-use super::{Status, adapters, admin, auth, body, findings, generate, passthrough};
+use super::{Status, adapters, admin, auth, body, findings, generate, passthrough, report};
 use crate::config::Config;
 use crate::error::ApiError;
 use crate::openai::Route;
@@ -56,6 +56,7 @@ fn router(server: &Arc<Server>, requires_key: bool) -> Router {
         .route("/v1/responses/{id}", get(passthrough::stored_response))
         .route("/v1/responses/{id}/cancel", post(passthrough::stored_response))
         .route("/findings/{finding}", post(findings::report))
+        .route("/report", get(report::report))
         .route("/workers", get(workers))
         .route("/workers/{address}/drain", post(admin::drain))
         .route("/workers/{address}/resume", post(admin::resume));

@@ -11,6 +11,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 use crate::openai::resume::{Cause, Refusal};
 
+use super::stages::StageMetrics;
 use super::tenants::TenantMetrics;
 
 pub const PREFIX: &str = "moriio_proxy";
@@ -46,6 +47,8 @@ pub struct Metrics {
     pub(super) prefill: Histogram,
     pub(super) handoff: Histogram,
     pub(super) per_token: Histogram,
+    pub(super) waited: Family<Labels<1>, Counter<f64, AtomicU64>>,
+    pub stages: StageMetrics,
     pub tenants: TenantMetrics,
     pub totals: Totals,
 }
@@ -58,12 +61,7 @@ pub struct Totals {
     pub first_token_micros: AtomicU64,
 }
 
-pub(super) fn add<M: Metric + Clone>(
-    registry: &mut Registry,
-    name: &str,
-    help: &str,
-    metric: M,
-) -> M {
+pub fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
     registry.register(name, help, metric.clone());
     metric
 }
@@ -126,7 +124,7 @@ impl Metrics {
             output_tokens: add(
                 r,
                 "output_tokens",
-                "Tokens relayed, counting a stream event as one",
+                "Tokens relayed: as usage says, or else one for each event of a stream",
                 Counter::default(),
             ),
             duration: add(
@@ -157,9 +155,16 @@ impl Metrics {
             per_token: add(
                 r,
                 "time_per_output_token_seconds",
-                "Mean gap between a stream's events",
+                "A stream's mean time for each token after its first",
                 Histogram::new(TOKEN_SECONDS),
             ),
+            waited: add(
+                r,
+                "waited_seconds",
+                "Time that sequences have spent in the queue, by what they lacked",
+                Family::default(),
+            ),
+            stages: StageMetrics::new(r),
             tenants: TenantMetrics::new(r),
             totals: Totals::default(),
             registry,

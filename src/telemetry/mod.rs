@@ -6,26 +6,31 @@ mod logging;
 mod metrics;
 mod observation;
 mod spans;
+mod stages;
 mod tenants;
 mod trace;
 
 use http::HeaderMap;
+use parking_lot::Mutex;
 
 pub use failures::FailureLog;
 pub use log_writer::LogWriter;
 pub use logging::{ANNOUNCE, LogLevel, log_state_change, start_logging};
-pub use metrics::PREFIX;
+pub use metrics::{PREFIX, add};
 pub use observation::{Observation, Outcome};
 pub use spans::{ExportError, LegSpan};
 pub use trace::RequestTrace;
 
 use crate::config::Settings;
+use crate::report::History;
 use crate::request::Note;
-use crate::schedule::RankRef;
+use crate::schedule::{ModelSample, Placement, RankRef, Sample};
+use stages::Stage;
 
 pub struct Telemetry {
     pub metrics: metrics::Metrics,
     pub failures: FailureLog,
+    pub history: Mutex<History>,
     spans: Option<spans::Spans>,
 }
 
@@ -33,7 +38,12 @@ impl Telemetry {
     /// Must be called outside a runtime: the span exporter starts its own.
     pub fn new(settings: &Settings) -> Result<Self, ExportError> {
         let spans = settings.otlp_endpoint.as_ref().map(spans::Spans::new).transpose()?;
-        Ok(Self { metrics: metrics::Metrics::new(), failures: FailureLog::default(), spans })
+        Ok(Self {
+            metrics: metrics::Metrics::new(),
+            failures: FailureLog::default(),
+            history: Mutex::default(),
+            spans,
+        })
     }
 
     pub fn flush(&self) {
@@ -52,11 +62,26 @@ impl Telemetry {
             .map_or_else(LegSpan::default, |(spans, parent)| spans.start_leg(parent, rank, headers))
     }
 
+    pub fn record_sample(&self, sample: &Sample) {
+        self.history.lock().record_sample(sample);
+        let sum = |of: fn(&ModelSample) -> f64| sample.models.values().map(of).sum();
+        for (reason, seconds) in [
+            ("prefill", sum(|model| model.prefill.waiting_in_proxy)),
+            ("decode", sum(|model| model.decode.waiting_in_proxy)),
+            ("no_pair", sample.waiting_for_pair),
+        ] {
+            self.metrics.waited.get_or_create(&[("reason", reason)]).inc_by(seconds);
+        }
+    }
+
     /// Counts what a sequence's machine tells of itself, and keeps it for the access log.
     pub fn record(&self, trace: &RequestTrace, note: Note) {
         let metrics = &self.metrics;
         match note {
-            Note::Placed { shape, reason, waited, prompt_tokens, expected_hit_tokens } => {
+            Note::Placed { placement, waited } => {
+                self.history.lock().record_placement(&placement);
+                let Placement { reason, prompt_tokens, expected_hit_tokens, .. } = placement;
+                let shape = placement.assignment.shape_name();
                 metrics
                     .placements
                     .get_or_create(&[("shape", shape), ("reason", reason.name())])
@@ -74,11 +99,16 @@ impl Telemetry {
                 notes.engine_id = Some(id);
                 notes.assignment = Some(assignment);
             }
-            Note::Prefilled { took } => {
+            Note::Prefilled { at, usage, took } => {
                 metrics.prefill.observe(took.as_secs_f64());
-                trace.notes().prefill_time = Some(took);
+                metrics.stages.observe(&at.instance, Stage::Prefill, took);
+                let mut notes = trace.notes();
+                notes.prefill_time = Some(took);
+                notes.prefill_usage = usage;
             }
-            Note::FirstToken { took } => {
+            Note::FirstToken { prefill, decode, took } => {
+                metrics.stages.observe(&decode.instance, Stage::Handoff, took);
+                self.history.lock().record_handoff(&prefill.instance, &decode.instance, took);
                 metrics.handoff.observe(took.as_secs_f64());
                 trace.notes().handoff_time = Some(took);
             }

@@ -8,8 +8,9 @@ use parking_lot::{Mutex, MutexGuard};
 use super::tenants::TenantSeries;
 use crate::config::Tenant;
 use crate::moriio::{Nonce, RequestId, Role};
-use crate::schedule::TenantId;
-use crate::schedule::{Assignment, RankRef, Reason};
+use crate::openai::PromptUsage;
+use crate::report::StageTimes;
+use crate::schedule::{Assignment, RankRef, Reason, TenantId};
 
 pub struct RequestTrace {
     pub id: Nonce,
@@ -31,6 +32,7 @@ pub struct Notes {
     pub queue_wait: Duration,
     pub prefill_time: Option<Duration>,
     pub handoff_time: Option<Duration>,
+    pub prefill_usage: PromptUsage,
 }
 
 impl RequestTrace {
@@ -53,6 +55,21 @@ impl RequestTrace {
 impl Notes {
     pub fn served_by(&self) -> Option<&'static str> {
         self.assignment.as_ref().map(Assignment::shape_name)
+    }
+
+    /// Splits the time to the first output. What is no engine's counts as the queue's: reading the
+    /// body, and attempts that failed.
+    pub fn stages(&self, total: Duration, is_streamed: bool) -> StageTimes {
+        let queue = self.queue_wait.min(total);
+        let rest = total - queue;
+        if !matches!(self.assignment, Some(Assignment::Pair { .. })) {
+            return StageTimes { queue, single: rest, ..StageTimes::default() };
+        }
+        // In WRITE, a first token can come before prefill's reply.
+        let prefill = self.prefill_time.unwrap_or(rest).min(rest);
+        let rest = rest - prefill;
+        let handoff = self.handoff_time.filter(|_| is_streamed).unwrap_or(rest).min(rest);
+        StageTimes { queue: total - prefill - handoff, prefill, handoff, single: Duration::ZERO }
     }
 
     /// The rank of this role that the latest attempt used, if it used one.
