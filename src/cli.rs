@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{CommandError, DemoOptions, DrainOptions, Invocation, Remote, VerifyOptions};
+use crate::commands::{
+    CommandError, DemoOptions, DrainOptions, Invocation, Remote, ReportOptions, VerifyOptions,
+};
 use crate::config::{self, ConfigSources, RouterLine, Settings, with_variables};
 
 const AFTER_HELP: &str = "\
@@ -13,6 +15,7 @@ Examples:
   moriio-proxy demo                Try it with a simulated fleet
   moriio-proxy status              See who has registered, and why not
   moriio-proxy verify              Prove that KV gets from every prefill to every decode
+  moriio-proxy report              After a benchmark: which side was the limit, and what to add
 
 Start each engine with proxy_ip set to this host and proxy_ping_port to the discovery port, in
 kv_connector_extra_config.
@@ -61,6 +64,8 @@ enum Action {
         #[arg(long, conflicts_with = "json")]
         alive: bool,
     },
+    /// Show where recent requests spent their time, which side is the limit, and what to add
+    Report(ReportOptions),
     /// Check that KV gets from every prefill to every decode; exits 1 if not
     Verify(VerifyOptions),
     /// Give an instance no new requests, and wait for those that it has
@@ -109,6 +114,7 @@ pub fn parse() -> Result<Invocation, CommandError> {
         }
         Some(Action::Status { remote, alive: true, .. }) => Invocation::Alive(remote),
         Some(Action::Status { remote, json, .. }) => Invocation::Status { remote, json },
+        Some(Action::Report(options)) => Invocation::Report(options),
         Some(Action::Verify(options)) => Invocation::Verify(options),
         Some(Action::Drain(options)) => Invocation::Drain(options),
         Some(Action::Resume { remote, address }) => Invocation::Resume { remote, address },

@@ -24,7 +24,7 @@ pub enum CommandError {
     Remote(#[from] RemoteError),
     #[error(transparent)]
     Demo(#[from] DemoError),
-    #[error("unexpected /workers: {0}")]
+    #[error("the proxy's answer is not one that this version reads: {0}")]
     UnexpectedStatus(#[source] serde_json::Error),
     #[error("{address} is still draining, with {requests} requests left")]
     StillDraining { address: String, requests: usize },

@@ -5,6 +5,7 @@ mod drain;
 mod error;
 mod reload;
 mod remote;
+mod report;
 mod serve;
 mod status;
 mod table;
@@ -21,6 +22,7 @@ pub use drain::DrainOptions;
 pub use error::CommandError;
 use reload::ReloadInputs;
 pub use remote::Remote;
+pub use report::ReportOptions;
 use serve::Proxy;
 pub use verify::VerifyOptions;
 
@@ -36,6 +38,7 @@ pub enum Invocation {
     Config(ConfigSources),
     Status { remote: Remote, json: bool },
     Alive(Remote),
+    Report(ReportOptions),
     Verify(VerifyOptions),
     Drain(DrainOptions),
     Resume { remote: Remote, address: String },
@@ -57,6 +60,7 @@ pub fn run(invocation: Invocation) -> CommandResult {
         }
         Invocation::Status { remote, json } => block_on(status::run(remote, json)),
         Invocation::Alive(remote) => block_on(status::alive(remote)),
+        Invocation::Report(options) => block_on(report::run(options)),
         Invocation::Verify(options) => block_on(verify::run(options)),
         Invocation::Drain(options) => block_on(drain::drain(options)),
         Invocation::Resume { remote, address } => block_on(drain::resume(remote, address)),

@@ -29,6 +29,7 @@ mod registration;
 mod rejections;
 mod reload;
 mod replicas;
+mod report;
 mod resume;
 mod retries;
 mod routes;
