@@ -42,14 +42,6 @@ COLUMNS: list[Column] = [
 ]  # fmt: skip
 
 
-async def saturate(client: Client, requests: Iterator[Request], end: float) -> None:
-    async def worker() -> None:
-        while time.monotonic() < end:
-            await client.send(next(requests))
-
-    await asyncio.gather(*(worker() for _ in range(int(BATCH.concurrency))))
-
-
 async def interact(client: Client, requests: Iterator[Request], rate: float, end: float) -> None:
     rng = Random(1)
     async with asyncio.TaskGroup() as group:
@@ -75,7 +67,8 @@ async def drive(fleet: Fleet, port: int, run: str, opts: Namespace) -> Result:
         end = time.monotonic() + warm_up + opts.seconds
         async with asyncio.TaskGroup() as group:
             if has_batch:
-                group.create_task(saturate(batch, BATCH.requests(fleet.setting), end))
+                bulk = BATCH.requests(fleet.setting)
+                group.create_task(batch.saturate(bulk, BATCH.concurrency, end))
             await asyncio.sleep(warm_up)
             before, start = fleet.totals("prefill")["prompt_tokens"], time.monotonic()
             if key:

@@ -58,6 +58,15 @@ class Client:
 
         await asyncio.gather(*map(in_turn, requests))
 
+    async def saturate(self, requests: Iterator[Request], concurrency: float, end: float) -> None:
+        """Keeps this many in flight until `end`, and lets the last ones finish."""
+
+        async def worker() -> None:
+            while time.monotonic() < end:
+                await self.send(next(requests))
+
+        await asyncio.gather(*(worker() for _ in range(int(concurrency))))
+
     async def converse(self, conversations: list[Iterator[Request]], seconds: float) -> None:
         """Each user thinks, sends a turn and reads the reply, until the time is up."""
         end = time.monotonic() + seconds

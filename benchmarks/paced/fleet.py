@@ -42,22 +42,25 @@ class Fleet:
             else:
                 sys.exit(f"{name} is down, or still holds blocks")
 
+    def files(self, role: str, suffix: str) -> str:
+        paths = (self.state / f"{name}.{suffix}" for name in self.ports if name.startswith(role))
+        return "".join(path.read_text(errors="replace") for path in paths)
+
+    def steps(self, role: str) -> dict[str, float]:
+        """The sums of all the steps of one role's instances."""
+        steps = [line.split() for line in self.files(role, "steps").splitlines()]
+        sums = {name: sum(float(step[at]) for step in steps) for at, name in enumerate(STEP)}
+        return sums | {"steps": len(steps)}
+
     def totals(self, role: str) -> dict[str, float]:
         """What the instances of one role have done since they started."""
-        names = [name for name in self.ports if name.startswith(role)]
-
-        def files(suffix: str) -> str:
-            paths = (self.state / f"{name}.{suffix}" for name in names)
-            return "".join(path.read_text(errors="replace") for path in paths)
-
-        metrics = "".join(fetch(self.ports[name], "/metrics") or "" for name in names)
-        steps = [line.split() for line in files("steps").splitlines()]
-        return {name: sum(float(step[at]) for step in steps) for at, name in enumerate(STEP)} | {
-            "steps": len(steps),
+        ports = (port for name, port in self.ports.items() if name.startswith(role))
+        metrics = "".join(fetch(port, "/metrics") or "" for port in ports)
+        return self.steps(role) | {
             "hits": counter(metrics, "prefix_cache_hits"),
             "queries": counter(metrics, "prefix_cache_queries"),
             "preemptions": counter(metrics, "num_preemptions"),
-            "expired": sum(map(int, re.findall(r"Reaped (\d+) deferred", files("log")))),
+            "expired": sum(map(int, re.findall(r"Reaped (\d+) deferred", self.files(role, "log")))),
         }
 
 
