@@ -12,6 +12,7 @@ use crate::fleet::{Fleet, Member};
 use crate::moriio::HttpAddress;
 use crate::schedule::RankLoad;
 use crate::schedule::{BrokenPair, Cause};
+use crate::telemetry::TenantStatus;
 
 const MOST_LISTED_PAIRS: usize = 4096;
 const MOST_DESCRIBED_PAIRS: usize = 32;
@@ -32,6 +33,8 @@ pub struct Status {
     pub rejected_pings: Vec<RejectedPing>,
     pub recent_failures: Vec<FailureStatus>,
     pub totals: Totals,
+    #[serde(default)]
+    pub tenants: Vec<TenantStatus>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -230,6 +233,13 @@ impl Status {
                     reason: x.reason,
                     age_secs: age(x.at),
                 })
+                .collect(),
+            tenants: server
+                .config
+                .get()
+                .tenants
+                .iter()
+                .map(|x| metrics.tenants.status_of(x))
                 .collect(),
             totals: Totals {
                 requests: metrics.totals.requests.load(Relaxed),

@@ -19,6 +19,7 @@ pub use logging::{ANNOUNCE, LogLevel, log_state_change, start_logging};
 pub use metrics::{PREFIX, add};
 pub use observation::{Observation, Outcome};
 pub use spans::{ExportError, LegSpan};
+pub use tenants::TenantStatus;
 pub use trace::RequestTrace;
 
 use crate::config::Settings;

@@ -9,6 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
+use serde::{Deserialize, Serialize};
 
 use super::Outcome;
 use super::metrics::{SECONDS, add};
@@ -22,6 +23,21 @@ pub struct TenantSeries {
     pub prompt_tokens: Counter,
     pub output_tokens: Counter,
     pub first_token: Histogram,
+}
+
+/// A tenant, as `/workers` shows it. The last five are totals since the proxy started.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TenantStatus {
+    name: String,
+    priority: i32,
+    weight: f64,
+    max_concurrent_requests: Option<usize>,
+    in_flight: i64,
+    requests: u64,
+    refused: u64,
+    failed: u64,
+    prompt_tokens: u64,
+    output_tokens: u64,
 }
 
 pub struct TenantMetrics {
@@ -84,6 +100,24 @@ impl TenantMetrics {
             prompt_tokens: self.prompt_tokens.get_or_create_owned(&labels),
             output_tokens: self.output_tokens.get_or_create_owned(&labels),
             first_token: self.first_token.get_or_create_owned(&labels),
+        }
+    }
+
+    pub fn status_of(&self, tenant: &Tenant) -> TenantStatus {
+        let (series, settings) = (self.of(tenant), &tenant.settings);
+        let count =
+            |outcome| self.requests.get_or_create(&outcome_labels(&settings.name, outcome)).get();
+        TenantStatus {
+            name: settings.name.to_string(),
+            priority: settings.priority,
+            weight: settings.weight,
+            max_concurrent_requests: settings.max_concurrent_requests.map(Into::into),
+            in_flight: series.in_flight.get(),
+            requests: Outcome::ALL.into_iter().map(count).sum(),
+            refused: count(Outcome::Overloaded),
+            failed: count(Outcome::Error),
+            prompt_tokens: series.prompt_tokens.get(),
+            output_tokens: series.output_tokens.get(),
         }
     }
 

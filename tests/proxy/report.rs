@@ -106,3 +106,17 @@ async fn a_broken_stream_names_its_decode_to_the_operator_alone() {
     assert!(answer.aborted && !answer.body.contains(&address));
     fleet.logged(&format!("a stream from decode {address} rank 0 broke")).await;
 }
+
+#[tokio::test]
+async fn workers_shows_each_tenants_totals_and_no_key() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "[[tenant]]\nname = 'search'\nkey = 'hunter2'\npriority = 3\n").unwrap();
+    let fleet = Fleet::of(1, READ, &["--config", file.path().to_str().unwrap()], |_| ()).await;
+    let request = fleet.request("/v1/completions", &completion(json!({})));
+    Answer::to(request.bearer_auth("hunter2")).await;
+    let workers = Answer::to(fleet.client.get(fleet.url("/workers")).bearer_auth("hunter2")).await;
+    let tenant = &workers.json()["tenants"][0];
+    let figures = ["priority", "requests", "refused", "output_tokens"].map(|key| &tenant[key]);
+    assert!(tenant["name"] == "search" && figures == [3, 1, 0, 4], "{tenant}");
+    assert!(!workers.body.contains("hunter2"));
+}
