@@ -53,10 +53,10 @@ pub struct Settings {
     /// Version to assume of an engine whose /version is a development build's or says nothing
     #[arg(long, value_name = "VERSION", help_heading = "Engines")]
     pub engine_version: Option<Versions>,
-    /// When WRITE's two legs are sent
+    /// In WRITE, whether decode is called along with prefill or after its reply
     #[arg(long, default_value = "at_once", value_name = "ORDER", help_heading = "Engines")]
     pub write_order: WriteOrder,
-    /// Split requests whose media are URLs; one that differs between two fetches can kill decode
+    /// Let a pair serve a request whose media are URLs; decode can die if its fetch differs
     #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Engines")]
     pub split_remote_media: bool,
     /// The engines' defer_timeout, after which prefill frees uncollected blocks
@@ -92,62 +92,62 @@ pub struct Settings {
     #[arg(long, help_heading = "Recovery")]
     pub verify_interval_secs: Option<Seconds>,
 
-    /// Wait for a usable pair to appear, before answering 503
+    /// How long a request waits when there is no usable pair, before it gets 503
     #[arg(long, default_value = "10", help_heading = "Deadlines")]
     pub pair_wait_secs: Seconds,
-    /// Wait in a queue that does not move at all
+    /// How long a request waits in the proxy's queue while that does not move at all
     #[arg(long, default_value = "600", value_parser = timeout, help_heading = "Deadlines")]
     pub queue_timeout_secs: Seconds,
-    /// Connect to an engine
+    /// Time allowed to connect to an engine
     #[arg(long, default_value = "3", value_parser = timeout, help_heading = "Deadlines")]
     pub connect_timeout_secs: Seconds,
-    /// Prefill's reply
+    /// Time allowed for prefill's reply
     #[arg(long, default_value = "300", value_parser = timeout, help_heading = "Deadlines")]
     pub prefill_timeout_secs: Seconds,
-    /// A stream's first token after prefill; for other requests, any sign of work in the engine
+    /// Time allowed from prefill's reply to the first token; if not streamed, to any sign of work
     #[arg(long, default_value = "300", value_parser = timeout, help_heading = "Deadlines")]
     pub first_token_timeout_secs: Seconds,
-    /// Silence in a stream, or a client that reads nothing of it
+    /// How long a stream may have no output, or its client may read nothing
     #[arg(long, default_value = "300", value_parser = timeout, help_heading = "Deadlines")]
     pub stream_idle_timeout_secs: Seconds,
     /// Send a comment on a stream that has been silent this long [default: never]
     #[arg(long, help_heading = "Deadlines")]
     pub sse_keep_alive_secs: Option<Seconds>,
-    /// A whole request, however healthy [default: none]
+    /// Time allowed for a whole request, even one that makes progress [default: none]
     #[arg(long, value_parser = timeout, help_heading = "Deadlines")]
     pub request_timeout_secs: Option<Seconds>,
-    /// A client's request to arrive, and an idle client connection
+    /// Time allowed for a client to send its request, and for its connection to be idle
     #[arg(long, default_value = "75", value_parser = timeout, help_heading = "Deadlines")]
     pub client_timeout_secs: Seconds,
     /// Keep serving this long after SIGTERM, for load balancers to notice /ready
     #[arg(long, default_value = "0", help_heading = "Deadlines")]
     pub shutdown_delay_secs: Seconds,
-    /// Running requests to finish, after that delay
+    /// Time allowed for running requests to finish, after --shutdown-delay-secs
     #[arg(long, default_value = "120", help_heading = "Deadlines")]
     pub shutdown_timeout_secs: Seconds,
 
-    /// Bytes in one request body, or in one reply that is not streamed
+    /// Most bytes in one request body, or in one reply that is not streamed
     #[arg(long, default_value = "268435456", value_name = "BYTES", help_heading = "Limits")]
     pub max_payload_size: NonZeroUsize,
-    /// Bytes of request bodies held at once
+    /// Most bytes of request bodies in memory at once
     #[arg(long, default_value = "4294967296", value_name = "BYTES", help_heading = "Limits")]
     pub max_buffered_bytes: NonZeroUsize,
-    /// Nesting of a request body
+    /// Deepest nesting of JSON in a request body
     #[arg(long, default_value = "128", value_name = "N", value_parser = value_parser!(u16).range(2..=512), help_heading = "Limits")]
     pub max_json_depth: u16,
-    /// Prompts times n in one request
+    /// Most sequences in one request: its number of prompts times n
     #[arg(long, default_value = "4096", value_name = "N", help_heading = "Limits")]
     pub max_sequences: NonZeroUsize,
-    /// Sequences waiting in the proxy
+    /// Most sequences waiting in the proxy's queue
     #[arg(long, default_value = "16384", value_name = "N", help_heading = "Limits")]
     pub max_queued_requests: NonZeroUsize,
-    /// Requests being served or waiting
+    /// Most requests at once, running or waiting
     #[arg(long, default_value = "65536", value_name = "N", help_heading = "Limits")]
     pub max_concurrent_requests: NonZeroUsize,
-    /// Registered instances
+    /// Most registered instances
     #[arg(long, default_value = "1024", value_name = "N", help_heading = "Limits")]
     pub max_instances: NonZeroUsize,
-    /// Bytes in one ping
+    /// Most bytes in one ping
     #[arg(long, default_value = "16384", value_name = "BYTES", value_parser = value_parser!(u32).range(256..=1 << 20), help_heading = "Limits")]
     pub max_ping_bytes: u32,
 
@@ -169,7 +169,7 @@ pub struct Settings {
     /// File that holds --admin-key
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub admin_key_file: Option<PathBuf>,
-    /// Network that pings may come from and name [default: any]
+    /// Network in which engines and replicas may be [default: any]
     #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',', help_heading = "Security")]
     pub allow_instance: Vec<IpNet>,
     /// PEM certificate chain, to serve HTTPS
@@ -207,7 +207,7 @@ pub struct Settings {
     /// Address for discovery, in place of --host and --service-discovery-port
     #[arg(long, value_name = "HOST:PORT", help_heading = "As in vllm-router")]
     pub vllm_discovery_address: Option<HttpAddress>,
-    /// The only connector there is
+    /// No effect: only moriio is accepted
     #[arg(long, value_name = "NAME", value_parser = ["moriio"], ignore_case = true, help_heading = "As in vllm-router")]
     pub kv_connector: Option<String>,
     /// No effect: instances register by ping, or in the config file
