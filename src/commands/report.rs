@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::table::{printable, table};
 use super::{CommandError, CommandResult, Remote, print};
-use crate::report::{LONGEST_WINDOW, Report, Side, Stages};
+use crate::report::{LONGEST_WINDOW, Limit, Report, Side, Stages};
 use crate::server::DEFAULT_WINDOW_SECS;
 
 #[derive(Debug, clap::Args)]
@@ -110,13 +110,15 @@ fn describe_findings(report: &Report) -> String {
 
 fn describe(report: &Report) -> String {
     let mut sections = Vec::new();
-    if report.busy_secs > 0.0 {
+    if report.advice.limit != Limit::NoRequests && report.busy_secs > 0.0 {
         let model = report.model.as_deref().filter(|model| !model.is_empty());
         sections.push(format!(
-            "{}: {} requests in the last {} s\nBusy for {:.0} s, at {:.1} requests a second with {:.1} in flight\n",
+            "{}: {} requests in the last {} s, on {}P{}D\nBusy for {:.0} s, at {:.1} requests a second with {:.1} in flight\n",
             printable(model.unwrap_or("The fleet")),
             report.requests,
             report.window_secs,
+            report.prefill.instances,
+            report.decode.instances,
             report.busy_secs,
             report.requests_per_sec,
             report.in_flight,

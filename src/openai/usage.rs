@@ -49,8 +49,12 @@ const MESSAGES: CacheKeys = CacheKeys {
 pub fn generated_tokens(text: &[u8]) -> Option<u64> {
     // Only the forward search is vectorized, and most events of a stream have no usage.
     ANY_COUNT.find(text)?;
-    let after = |key: &FinderRev| Some(&text[key.rfind(text)? + key.needle().len()..]);
-    let rest = after(&COMPLETION_TOKENS).or_else(|| after(&OUTPUT_TOKENS))?;
+    // Usage comes after all that is echoed of the request, so the later key is the true one.
+    let keys = [&*COMPLETION_TOKENS, &*OUTPUT_TOKENS];
+    let rest = keys.iter().fold(text, |rest, key| {
+        key.rfind(rest).map_or(rest, |at| &rest[at + key.needle().len()..])
+    });
+    (rest.len() < text.len()).then_some(())?;
     let digits = rest.trim_ascii_start().iter().take_while(|x| x.is_ascii_digit());
     Some(digits.take(12).fold(0, |number, digit| number * 10 + u64::from(digit - b'0')))
 }
@@ -211,6 +215,17 @@ mod tests {
             let expected = PromptUsage { tokens: Some(100), cached: Some(64) };
             assert_eq!(PromptUsage::in_reply(&reply.into()), Some(expected), "{usage}");
             assert_eq!(PromptUsage::in_events(&events.into()), Some(expected), "{usage}");
+        }
+    }
+
+    #[test]
+    fn generated_tokens_are_read_from_usage_and_not_from_an_echo() {
+        for (text, expected) in [
+            (r#"{"tools":[{"completion_tokens":99}],"usage":{"output_tokens":7}}"#, Some(7)),
+            (r#"{"x":{"output_tokens":99},"usage":{"completion_tokens": 7}}"#, Some(7)),
+            (r#"{"text":"\"completion_tokens\":99","usage":{"prompt_tokens":1}}"#, None),
+        ] {
+            assert_eq!(generated_tokens(text.as_bytes()), expected, "{text}");
         }
     }
 

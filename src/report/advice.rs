@@ -3,12 +3,15 @@
 use serde::{Deserialize, Serialize};
 
 use super::forecast::{Forecast, Layout};
+use crate::moriio::Role;
 use crate::schedule::RoleSize;
 
 /// A benchmark's start and end keep even a saturated side well below 1.
 const FULL: f64 = 0.8;
 /// A smaller gain is within the forecast's error.
 const WORTH_A_CHANGE: f64 = 1.15;
+/// With this share of the requests waiting for it, a side is the limit however empty it looks.
+const MANY_WAITING: f64 = 0.25;
 /// A smaller fleet is suggested only if it would be no fuller than this.
 const COMFORTABLE: f64 = 0.6;
 
@@ -72,6 +75,12 @@ impl Advice {
     pub fn of(forecast: &Forecast, prefills: RoleSize, decodes: RoleSize) -> Self {
         let now = forecast.measured;
         let (limit, verdict) = match (forecast.prefill_full >= FULL, forecast.decode_full >= FULL) {
+            (false, false) if forecast.awaiting_prefill >= MANY_WAITING => {
+                return Self::for_uneven_load(Limit::Prefill, Role::Prefill);
+            }
+            (false, false) if forecast.awaiting_decode >= MANY_WAITING => {
+                return Self::for_uneven_load(Limit::Decode, Role::Decode);
+            }
             (false, false) => return Self::for_spare_room(forecast),
             (true, false) => (Limit::Prefill, "prefill is the limit"),
             (false, true) => (Limit::Decode, "decode is the limit"),
@@ -107,6 +116,14 @@ impl Advice {
         let text =
             format!("{verdict}: {layout} would serve about {gain:.1}× as much as {now}, {means}");
         Self::plain(limit, text).with(layout, gain)
+    }
+
+    fn for_uneven_load(limit: Limit, role: Role) -> Self {
+        let text = format!(
+            "{} is the limit, though it has room at other times or on other ranks: look for bursts, broken pairs, or an adapter that few instances have",
+            role.name()
+        );
+        Self::plain(limit, text)
     }
 
     fn for_spare_room(forecast: &Forecast) -> Self {

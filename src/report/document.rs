@@ -1,12 +1,13 @@
 //! The document at `/report`, which `report` and `/ui` read.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::advice::Advice;
 use super::forecast::Forecast;
-use super::history::{History, Slice};
+use super::history::{Handoffs, History, Pair, Slice};
 use super::tally::{StageSums, Tally};
 use crate::fleet::EngineKey;
 use crate::schedule::{RoleLoad, RoleSize};
@@ -116,8 +117,9 @@ impl Stages {
 
 impl Tokens {
     fn of(Tally { prefill, decode, prompts, .. }: &Tally) -> Self {
-        let prefill_hit_share = share(prefill.tokens.hits as f64, prefill.tokens.queries as f64)
-            .or((prefill.tokens.prompt > 0).then_some(0.0));
+        // vLLM looks nothing up for prompt logprobs, or with prefix caching off.
+        let counted = prefill.tokens.queries.max(prefill.tokens.prompt);
+        let prefill_hit_share = share(prefill.tokens.hits as f64, counted as f64);
         let all = (prompts.on_prefills + prompts.on_decodes) as f64;
         // Engines count every replica's requests, and late. So only their share is used.
         let on_prefills = prefill_hit_share.or((prompts.on_prefills == 0).then_some(0.0));
@@ -135,11 +137,15 @@ impl Tokens {
 }
 
 impl SlowestPair {
-    fn of(tally: &Tally, name_of: impl Fn(EngineKey) -> Option<String>) -> Option<Self> {
-        let all = tally.handoffs.values();
+    fn of(slices: &[&Slice], name_of: impl Fn(EngineKey) -> Option<String>) -> Option<Self> {
+        let mut handoffs = BTreeMap::<Pair, Handoffs>::new();
+        for (pair, more) in slices.iter().flat_map(|slice| &slice.handoffs) {
+            handoffs.entry(*pair).or_default().add(*more);
+        }
+        let all = handoffs.values();
         let count: f64 = all.clone().map(|x| f64::from(x.count)).sum();
         let seconds: f64 = all.map(|x| f64::from(x.seconds)).sum();
-        let mut pairs: Vec<_> = tally.handoffs.iter().collect();
+        let mut pairs: Vec<_> = handoffs.iter().collect();
         // No time is negative, so their bits are in the same order.
         pairs.sort_by_key(|(_, x)| {
             (x.count >= FEWEST_TELLING_HANDOFFS, (x.seconds / x.count as f32).to_bits())
@@ -164,7 +170,9 @@ fn busy_part(tallies: &[&Tally]) -> Tally {
     };
     // As the average request found it, and not the average second.
     let usual = share(sum(|x| x * x), sum(|x| x)).unwrap_or(0.0);
-    let is_busy = |tally: &&Tally| tally.has_traffic() && tally.in_flight() >= QUIET * usual;
+    let is_busy = |tally: &&Tally| {
+        tally.in_flight() >= QUIET * usual && (tally.has_requests() || tally.in_flight() > 0.0)
+    };
     Tally::of(tallies.iter().copied().filter(is_busy))
 }
 
@@ -183,19 +191,18 @@ impl Report {
         models.sort_by_cached_key(|(_, slices)| std::cmp::Reverse(placed(slices)));
         let chosen = models.iter().position(|(name, _)| model.is_none_or(|model| model == *name));
         let (model, slices) = chosen.map(|index| models.remove(index)).unzip();
-        let slices = slices.unwrap_or_default();
+        let mut slices = slices.unwrap_or_default();
 
         // Figures of fleets of different sizes do not add up.
-        let latest = slices.iter().rfind(|slice| slice.tally.has_traffic()).or(slices.last());
+        let latest = slices.iter().rfind(|slice| slice.tally.has_requests()).or(slices.last());
         let (prefills, decodes) = latest.map(|slice| slice.size()).unwrap_or_default();
-        let alike = slices.iter().filter(|slice| slice.size() == (prefills, decodes));
-        let tallies: Vec<_> = alike.map(|slice| &slice.tally).collect();
+        slices.retain(|slice| slice.size() == (prefills, decodes));
+        let tallies: Vec<_> = slices.iter().map(|slice| &slice.tally).collect();
         let (all, busy) = (Tally::of(tallies.iter().copied()), busy_part(&tallies));
         let advice = match Forecast::of(&busy, prefills, decodes) {
-            _ if history.lacks_pair() => Advice::no_pair(),
-            _ if !all.has_traffic() => Advice::no_requests(),
-            Some(forecast) => Advice::of(&forecast, prefills, decodes),
-            None => Advice::no_pair(),
+            Some(forecast) if all.has_requests() => Advice::of(&forecast, prefills, decodes),
+            _ if all.has_requests() || history.lacks_pair() => Advice::no_pair(),
+            _ => Advice::no_requests(),
         };
         Self {
             window_secs: window.as_secs(),
@@ -210,7 +217,7 @@ impl Report {
             streamed: Stages::of(all.streamed),
             unstreamed: Stages::of(all.unstreamed),
             tokens: Tokens::of(&all),
-            slowest_pair: SlowestPair::of(&all, name_of),
+            slowest_pair: SlowestPair::of(&slices, name_of),
             advice,
         }
     }

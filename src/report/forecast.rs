@@ -34,6 +34,11 @@ pub struct Forecast {
     /// The mean number of sequences on decodes, and in all.
     decoding: f64,
     in_flight: f64,
+    /// The shares of those that wait for each side.
+    pub awaiting_prefill: f64,
+    pub awaiting_decode: f64,
+    /// Clients that wait for each answer queue less than random arrivals do. From 0 to 1.
+    burstiness: f64,
     /// The share of a decode's step that grows with its batch.
     load_share: f64,
 }
@@ -52,18 +57,30 @@ fn load_share(sums: StepSums, decode_full: f64) -> f64 {
     slope.clamp(0.0, LARGEST_LOAD_SHARE)
 }
 
+/// Pollaczek and Khinchine's length of one queue with random arrivals and even work.
+fn queue_length(full: f64) -> f64 {
+    full * full / (2.0 * (1.0 - full))
+}
+
 impl Forecast {
     /// `None` unless both roles have instances.
     pub fn of(tally: &Tally, prefills: RoleSize, decodes: RoleSize) -> Option<Self> {
-        let decode_full = tally.decode.fullness();
+        let Tally { prefill, decode, .. } = tally;
+        let (prefill_full, decode_full) = (prefill.fullness(), decode.fullness());
+        let queued = tally.mean(prefill.served + prefill.waiting() - prefill.full_ranks).max(0.0);
+        let random = queue_length(prefill_full.min(1.0));
+        let share = |waiting| tally.mean(waiting) / tally.in_flight().max(1.0);
         (prefills.instances > 0 && decodes.instances > 0).then(|| Self {
             measured: Layout { prefills: prefills.instances, decodes: decodes.instances },
-            prefill_ranks: tally.mean(tally.prefill.ranks),
-            prefill_full: tally.prefill.fullness(),
+            prefill_ranks: tally.mean(prefill.ranks),
+            prefill_full,
             decode_full,
-            decoding: tally.mean(tally.decode.served),
+            decoding: tally.mean(decode.served),
             in_flight: tally.in_flight(),
-            load_share: load_share(tally.decode.steps, decode_full),
+            awaiting_prefill: share(prefill.waiting()),
+            awaiting_decode: share(decode.waiting()),
+            burstiness: if queued < random { queued / random } else { 1.0 },
+            load_share: load_share(decode.steps, decode_full),
         })
     }
 
@@ -92,8 +109,7 @@ impl Forecast {
             return None;
         }
         let computing = self.prefill_full * rate * self.prefill_ranks;
-        // The prefills share one queue, whose length is Pollaczek and Khinchine's for even work.
-        let queued = full * full / (2.0 * (1.0 - full));
+        let queued = self.burstiness * queue_length(full);
         let decodes = layout.decodes as f64 / self.measured.decodes as f64;
         Some(computing + queued + self.decoding * decodes * self.batch_at(layout, rate)?)
     }

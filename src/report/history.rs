@@ -1,12 +1,13 @@
 //! The last hour of each model, in slices of a few seconds.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::tally::{PromptSums, StageSums, StageTimes, Tally};
-use crate::fleet::Instance;
+use crate::fleet::{EngineKey, Instance};
 use crate::moriio::Role;
-use crate::schedule::{Assignment, ModelSample, Placement, RoleLoad, RoleSize, Sample};
+use crate::schedule::{Assignment, ModelSample, Placement, RoleSize, Sample};
 
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(3600);
 const SLICE_SECONDS: f64 = 5.0;
@@ -16,13 +17,31 @@ const MOST_MODELS: usize = 64;
 /// Those of 32 prefills and 32 decodes, which takes 200 requests a second to reach.
 const MOST_PAIRS_IN_A_SLICE: usize = 1024;
 
-#[derive(Debug, Default)]
+/// Small, since a large fleet has one for each pair in each slice.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Handoffs {
+    pub count: u32,
+    pub seconds: f32,
+}
+
+impl Handoffs {
+    pub fn add(&mut self, other: Self) {
+        self.count = self.count.saturating_add(other.count);
+        self.seconds += other.seconds;
+    }
+}
+
+/// A prefill and a decode.
+pub type Pair = (EngineKey, EngineKey);
+
+#[derive(Debug, Clone, Default)]
 pub struct Slice {
     /// On the history's clock.
     began: f64,
     pub prefills: RoleSize,
     pub decodes: RoleSize,
     pub tally: Tally,
+    pub handoffs: BTreeMap<Pair, Handoffs>,
 }
 
 impl Slice {
@@ -31,23 +50,26 @@ impl Slice {
     }
 }
 
-#[derive(Debug, Default)]
+/// A clone shares its slices, so that a report is worked out with no lock held.
+#[derive(Debug, Clone, Default)]
 pub struct History {
     /// The seconds that have been sampled.
     clock: f64,
     /// Oldest first. None is empty.
-    models: BTreeMap<String, VecDeque<Slice>>,
+    models: BTreeMap<String, VecDeque<Arc<Slice>>>,
+    aliases: BTreeMap<String, String>,
     /// When a request last waited for lack of a working pair.
     lacked_pair: Option<f64>,
 }
 
-fn add_sample(slices: &mut VecDeque<Slice>, sample: &ModelSample, began: f64, seconds: f64) {
+fn add_sample(slices: &mut VecDeque<Arc<Slice>>, sample: &ModelSample, began: f64, seconds: f64) {
     let ModelSample { prefills, decodes, prefill, decode } = *sample;
-    let is_open = |x: &Slice| began < x.began + SLICE_SECONDS && x.size() == (prefills, decodes);
+    let is_open =
+        |x: &Arc<Slice>| began < x.began + SLICE_SECONDS && x.size() == (prefills, decodes);
     if !slices.back().is_some_and(is_open) {
-        slices.push_back(Slice { began, prefills, decodes, tally: Tally::default() });
+        slices.push_back(Arc::new(Slice { began, prefills, decodes, ..Slice::default() }));
     }
-    if let Some(Slice { tally, .. }) = slices.back_mut() {
+    if let Some(Slice { tally, .. }) = slices.back_mut().map(Arc::make_mut) {
         tally.seconds += seconds;
         tally.prefill += prefill;
         tally.decode += decode;
@@ -63,6 +85,7 @@ impl History {
             }
         }
         self.clock += sample.seconds;
+        self.aliases.clone_from(&sample.aliases);
         if sample.waiting_for_pair > 0.0 {
             self.lacked_pair = Some(self.clock);
         }
@@ -78,14 +101,16 @@ impl History {
         self.models.contains_key(model)
     }
 
-    fn current(&mut self, instance: &Instance) -> Option<&mut Tally> {
-        Some(&mut self.models.get_mut(instance.base_model())?.back_mut()?.tally)
+    fn current(&mut self, instance: &Instance) -> Option<&mut Slice> {
+        let name = instance.base_model();
+        let name = self.aliases.get(name).map_or(name, String::as_str);
+        self.models.get_mut(name)?.back_mut().map(Arc::make_mut)
     }
 
     pub fn record_placement(&mut self, placement: &Placement) {
         let (Assignment::Pair { prefill: first, .. } | Assignment::Single { rank: first }) =
             &placement.assignment;
-        let Some(tally) = self.current(&first.instance) else { return };
+        let Some(Slice { tally, .. }) = self.current(&first.instance) else { return };
         let reusable = placement.reusable_tokens;
         let sums = PromptSums { sequences: 1, reusable, ..PromptSums::default() };
         tally.prompts += match first.instance.registration.role {
@@ -99,18 +124,19 @@ impl History {
     }
 
     pub fn record_handoff(&mut self, prefill: &Instance, decode: &Instance, took: Duration) {
-        let Some(Tally { handoffs, .. }) = self.current(decode) else { return };
+        let Some(Slice { handoffs, .. }) = self.current(decode) else { return };
         let pair = (prefill.key, decode.key);
         if handoffs.len() < MOST_PAIRS_IN_A_SLICE || handoffs.contains_key(&pair) {
-            let sums = handoffs.entry(pair).or_default();
-            sums.count = sums.count.saturating_add(1);
-            sums.seconds += took.as_secs_f32();
+            handoffs
+                .entry(pair)
+                .or_default()
+                .add(Handoffs { count: 1, seconds: took.as_secs_f32() });
         }
     }
 
     /// For a stream's first token, or for a whole answer.
     pub fn record_answer(&mut self, from: &Instance, is_streamed: bool, times: StageTimes) {
-        let Some(tally) = self.current(from) else { return };
+        let Some(Slice { tally, .. }) = self.current(from) else { return };
         let sums = if is_streamed { &mut tally.streamed } else { &mut tally.unstreamed };
         *sums += StageSums { requests: 1, times };
     }
@@ -120,7 +146,7 @@ impl History {
         let start = self.clock - window.as_secs_f64();
         self.models.iter().map(move |(model, slices)| {
             let first = slices.partition_point(|x| x.began + x.tally.seconds <= start);
-            (model.as_str(), slices.range(first..).collect())
+            (model.as_str(), slices.range(first..).map(Arc::as_ref).collect())
         })
     }
 
@@ -130,7 +156,7 @@ impl History {
     }
 
     /// The share of each role that it would take to keep up, and to empty its queue in a minute.
-    /// It is at most 2, so that a fleet which has hung does not ask for ever more instances.
+    /// The queue at most doubles it, so that a fleet which is stuck does not ask for ever more.
     pub fn saturation(&self) -> Vec<(String, Role, f64)> {
         let mut figures = Vec::new();
         for (model, slices) in self.recent(SATURATION_WINDOW) {
@@ -138,15 +164,16 @@ impl History {
             let tally = Tally::of(slices.iter().map(|slice| &slice.tally));
             let placed =
                 tally.prompts.sequences as f64 * tally.mean(SATURATION_WINDOW.as_secs_f64());
-            let of = |load: &RoleLoad| {
-                let waiting = tally.mean(load.waiting());
-                load.fullness() * (1.0 + waiting / placed.max(waiting).max(1.0))
-            };
-            for (role, size, load) in [
-                (Role::Prefill, latest.prefills, &tally.prefill),
-                (Role::Decode, latest.decodes, &tally.decode),
+            for (role, load, now) in [
+                (Role::Prefill, &tally.prefill, &latest.tally.prefill),
+                (Role::Decode, &tally.decode, &latest.tally.decode),
             ] {
-                figures.extend((size.instances > 0).then(|| (model.to_owned(), role, of(load))));
+                let waiting = tally.mean(load.waiting());
+                let needed =
+                    tally.mean(load.full_ranks) * (1.0 + waiting / placed.max(waiting).max(1.0));
+                // An autoscaler multiplies it by the instances that there are now.
+                let ranks = latest.tally.mean(now.ranks);
+                figures.extend((ranks > 0.0).then(|| (model.to_owned(), role, needed / ranks)));
             }
         }
         figures

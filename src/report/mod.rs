@@ -11,6 +11,7 @@ mod tally;
 #[cfg(test)]
 mod tests;
 
+pub use advice::Limit;
 pub use document::{Report, Side, Stages};
 pub use history::{History, LONGEST_WINDOW};
 pub use tally::StageTimes;

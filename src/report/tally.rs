@@ -1,10 +1,8 @@
 //! Sums for one model over some time. Two of them add up to that of both their times.
 
-use std::collections::BTreeMap;
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use crate::fleet::EngineKey;
 use crate::schedule::RoleLoad;
 
 /// Where the time to an answer's first output went.
@@ -55,14 +53,7 @@ impl AddAssign for PromptSums {
     }
 }
 
-/// Small, since a large fleet has one for each pair in each slice of its history.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Handoffs {
-    pub count: u32,
-    pub seconds: f32,
-}
-
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Tally {
     pub seconds: f64,
     pub prefill: RoleLoad,
@@ -70,8 +61,6 @@ pub struct Tally {
     pub streamed: StageSums,
     pub unstreamed: StageSums,
     pub prompts: PromptSums,
-    /// By prefill and decode.
-    pub handoffs: BTreeMap<(EngineKey, EngineKey), Handoffs>,
 }
 
 impl Tally {
@@ -84,11 +73,6 @@ impl Tally {
             sum.streamed += part.streamed;
             sum.unstreamed += part.unstreamed;
             sum.prompts += part.prompts;
-            for (pair, handoffs) in &part.handoffs {
-                let total = sum.handoffs.entry(*pair).or_default();
-                total.count = total.count.saturating_add(handoffs.count);
-                total.seconds += handoffs.seconds;
-            }
         }
         sum
     }
@@ -108,7 +92,8 @@ impl Tally {
         self.streamed.requests + self.unstreamed.requests
     }
 
-    pub fn has_traffic(&self) -> bool {
-        self.prompts.sequences > 0 || self.answers() > 0 || self.in_flight() > 0.0
+    /// Whether clients sent any. The proxy's own checks count only as load.
+    pub fn has_requests(&self) -> bool {
+        self.prompts.sequences > 0 || self.answers() > 0
     }
 }

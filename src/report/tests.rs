@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::advice::Limit;
 use super::*;
 use crate::fleet::test_instance;
 use crate::moriio::Role;
@@ -23,9 +22,15 @@ fn model(prefill: Load, decode: Load) -> ModelSample {
 }
 
 fn pass(history: &mut History, seconds: usize, model: ModelSample) {
-    let name = test_instance(1, Role::Prefill, "0.35.0", |_| ()).base_model().to_owned();
-    let sample = Sample { seconds: 1.0, models: [(name, model)].into(), waiting_for_pair: 0.0 };
-    (0..seconds).for_each(|_| history.record_sample(&sample));
+    let instance = test_instance(1, Role::Prefill, "0.35.0", |_| ());
+    let name = instance.base_model().to_owned();
+    let sample = Sample { seconds: 1.0, models: [(name, model)].into(), ..Sample::default() };
+    for _ in 0..seconds {
+        history.record_sample(&sample);
+        if model.prefill.served > 0.0 {
+            history.record_answer(&instance, true, StageTimes::default());
+        }
+    }
 }
 
 fn report(history: &History) -> Report {
@@ -53,6 +58,10 @@ fn the_full_side_is_named_with_the_smallest_change_that_helps() {
         ((2, 0.1, 0.3, 0.0), (2, 0.4, 20.0, 0.0), Limit::Neither, Some((1, 2)), 1.0..1.01),
         ((1, 0.1, 0.3, 0.0), (1, 0.1, 2.0, 0.0), Limit::Neither, None, 1.0..1.01),
         (PREFILL_BOUND.0, (0, 0.0, 0.0, 0.0), Limit::NoPair, None, 1.0..1.01),
+        // Only one of the prefills can take these requests.
+        ((2, 0.5, 3.0, 200.0), PREFILL_BOUND.1, Limit::Prefill, None, 1.0..1.01),
+        // A check of the proxy's own is no request.
+        (IDLE.0, (2, 0.1, 1.0, 0.0), Limit::NoRequests, None, 1.0..1.01),
         (IDLE.0, IDLE.1, Limit::NoRequests, None, 1.0..1.01),
     ] {
         let advice = advise(model(prefill, decode));
@@ -63,8 +72,11 @@ fn the_full_side_is_named_with_the_smallest_change_that_helps() {
 
 #[test]
 fn no_gain_is_promised_that_the_clients_would_not_take() {
-    let advice = advise(model((4, 0.82, 3.3, 0.0), (4, 0.1, 400.0, 0.0)));
-    assert_eq!((advice.0, advice.1), (Limit::Prefill, None));
+    for (prefills, decoding) in [(4, 400.0), (1, 0.1), (2, 0.2), (3, 0.3)] {
+        let prefill = (prefills, 0.9, 0.92 * prefills as f64, 0.0);
+        let advice = advise(model(prefill, (2, 0.01, decoding, 0.0)));
+        assert_eq!((advice.0, advice.1), (Limit::Prefill, None), "{prefills}");
+    }
 }
 
 #[test]
@@ -133,4 +145,7 @@ fn saturation_passes_one_with_a_queue_and_falls_when_the_load_does() {
     assert_eq!(figures(&history), [2.0, 0.25]);
     pass(&mut history, 60, model((2, 0.5, 1.0, 0.0), (2, 0.25, 8.0, 0.0)));
     assert_eq!(figures(&history), [0.5, 0.25]);
+    // New instances count at once.
+    pass(&mut history, 1, model((4, 0.25, 1.0, 0.0), (2, 0.25, 8.0, 0.0)));
+    assert_eq!(figures(&history), [0.25, 0.25]);
 }

@@ -135,6 +135,10 @@ impl DecodeLoad {
         sequences == 0 || !(full || backed_up)
     }
 
+    pub fn awaiting_prefill(&self) -> u64 {
+        self.early
+    }
+
     /// An opening that requests share is held once.
     pub fn held_tokens(&self) -> u64 {
         self.tokens.saturating_sub(self.openings.repeated_tokens())

@@ -2,7 +2,7 @@
 //!
 //! `docs/report.md` defines "full" for operators.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 use std::time::Instant;
 
@@ -11,6 +11,7 @@ use super::meter::{StepSums, TokenCounts};
 use super::prefill_load::PrefillLoad;
 use super::queue::QueueId;
 use super::ranks::{Load, Rank};
+use super::route::Route;
 use super::{Options, Scheduler};
 
 /// Any step reads the weights, and current GPUs compute about this many tokens in that time: it is
@@ -27,6 +28,7 @@ pub struct RoleSize {
 /// The load of one role over some time. Each `f64` is multiplied by the seconds that it lasted.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct RoleLoad {
+    /// Those that can take work.
     pub ranks: f64,
     /// A rank that is half full counts as half of one.
     pub full_ranks: f64,
@@ -75,35 +77,47 @@ pub struct Sample {
     pub seconds: f64,
     /// By the base models that engines list, so no client names one.
     pub models: BTreeMap<String, ModelSample>,
+    /// For prefills whose decodes go by another name, that name.
+    pub aliases: BTreeMap<String, String>,
     /// Sequences that no working ranks can take, times `seconds`.
     pub waiting_for_pair: f64,
 }
 
 impl Sample {
     fn model(&mut self, name: &str) -> &mut ModelSample {
+        let name = self.aliases.get(name).map_or(name, String::as_str);
         self.models.entry(name.into()).or_default()
     }
 }
 
 /// One rank at one moment.
 struct Occupancy {
+    /// An idle rank that can take no work is no spare room.
+    is_usable: bool,
     full: f64,
     served: u64,
     waiting: u64,
 }
 
 /// `is_awaited` says that the proxy holds requests back for want of a prefill.
-fn prefill_occupancy(rank: &Rank<PrefillLoad>, is_awaited: bool) -> Occupancy {
+fn prefill_occupancy(rank: &Rank<PrefillLoad>, is_usable: bool, is_awaited: bool) -> Occupancy {
     let tokens = rank.load.tokens() as f64;
     let is_full = is_awaited && tokens > 0.0;
     let full = if is_full { 1.0 } else { tokens / (tokens + STEP_OVERHEAD_TOKENS) };
-    Occupancy { full, served: rank.load.sequences() as u64, waiting: 0 }
+    Occupancy { is_usable, full, served: rank.load.sequences() as u64, waiting: 0 }
 }
 
-fn decode_occupancy(rank: &Decode, is_awaited: bool, options: &Options) -> Occupancy {
+fn decode_occupancy(
+    rank: &Decode,
+    is_usable: bool,
+    is_awaited: bool,
+    options: &Options,
+) -> Occupancy {
     let (load, figures) = (&rank.load, &rank.pulse.figures);
     let batch = load.batch_size();
-    let waiting = figures.waiting.unwrap_or(0).saturating_sub(figures.deferred).min(batch);
+    // Old versions do not tell legs that await KV from those that await room.
+    let awaiting_kv = figures.deferred.max(load.awaiting_prefill());
+    let waiting = figures.waiting.unwrap_or(0).saturating_sub(awaiting_kv).min(batch);
     // Room is kept from a request's placement on. A slow prefill must not make decode look full.
     let arrived = (batch as f64 / load.sequences().max(1) as f64).min(1.0);
     let share = |part: u64, whole: Option<u64>| whole.map_or(0.0, |x| part as f64 / x as f64);
@@ -116,6 +130,7 @@ fn decode_occupancy(rank: &Decode, is_awaited: bool, options: &Options) -> Occup
         share(batch, most_sequences),
     ];
     Occupancy {
+        is_usable,
         full: shares.into_iter().fold(0.0, f64::max).min(1.0),
         served: batch - waiting,
         waiting,
@@ -134,8 +149,10 @@ fn add_rank<L>(
     if !rank.is_serving {
         return;
     }
-    load.ranks += seconds;
-    load.full_ranks += seconds * occupancy.full;
+    if occupancy.is_usable {
+        load.ranks += seconds;
+        load.full_ranks += seconds * occupancy.full;
+    }
     load.served += seconds * occupancy.served as f64;
     load.waiting_in_engines += seconds * occupancy.waiting as f64;
     if rank.at.rank == 0 {
@@ -156,9 +173,29 @@ impl Scheduler {
         Some(pool?.example.base_model())
     }
 
+    fn aliases(&self, pairs: &Route) -> BTreeMap<String, String> {
+        let is_a_decodes =
+            |name: &str| self.decodes.all().any(|x| x.at.instance.base_model() == name);
+        let mut aliases = BTreeMap::new();
+        for group in &pairs.groups {
+            let Some(decodes) = group.decodes.and_then(|key| self.decodes.pools().get(key)) else {
+                continue;
+            };
+            let prefills = group.prefills.iter().filter_map(|key| self.prefills.pools().get(*key));
+            for name in prefills.map(|x| x.example.base_model()).filter(|x| !is_a_decodes(x)) {
+                aliases.insert(name.into(), decodes.example.base_model().into());
+            }
+        }
+        aliases
+    }
+
     /// Takes the fleet to have been as it is now for the `seconds` since the last sample.
     pub fn sample(&mut self, seconds: f64, now: Instant) -> Sample {
-        let mut sample = Sample { seconds, ..Sample::default() };
+        let pairs = self.router().every_pair();
+        let mut sample = Sample { seconds, aliases: self.aliases(&pairs), ..Sample::default() };
+        // Old decodes collect only from a READ prefill's first rank.
+        let pools = pairs.prefills.iter().filter_map(|key| self.prefills.pools().get(*key));
+        let paired: BTreeSet<_> = pools.flat_map(|pool| &pool.ranks).copied().collect();
         let lacks_decode = self.queues.next_for_decode().and_then(|id| self.model_of(id));
         for (id, queue) in self.queues.all() {
             let waiting = seconds * queue.waiters.len() as f64;
@@ -175,16 +212,20 @@ impl Scheduler {
         }
         self.prefills.for_each(|rank| {
             let ModelSample { prefills, prefill, .. } = sample.model(rank.at.instance.base_model());
-            let occupancy = prefill_occupancy(rank, prefill.waiting_in_proxy > 0.0);
+            let can_pair = rank.at.rank == 0 || paired.contains(&rank.key);
+            let is_usable = can_pair && rank.penalty(&[], now) == 0;
+            let occupancy = prefill_occupancy(rank, is_usable, prefill.waiting_in_proxy > 0.0);
             add_rank(rank, occupancy, seconds, prefills, prefill);
         });
         self.decodes.for_each(|rank| {
             let ModelSample { decodes, decode, .. } = sample.model(rank.at.instance.base_model());
-            let occupancy = decode_occupancy(rank, decode.waiting_in_proxy > 0.0, &self.options);
+            let is_usable = rank.penalty(&[], now) == 0;
+            let occupancy =
+                decode_occupancy(rank, is_usable, decode.waiting_in_proxy > 0.0, &self.options);
             add_rank(rank, occupancy, seconds, decodes, decode);
         });
         // An instance that is starting has no model yet.
-        sample.models.retain(|_, model| model.prefill.ranks + model.decode.ranks > 0.0);
+        sample.models.retain(|_, model| model.prefills.instances + model.decodes.instances > 0);
         sample
     }
 }

@@ -54,9 +54,14 @@ pub async fn report(
         return Err(bad(format!("window_secs must be from 1 to {}.", LONGEST_WINDOW.as_secs())));
     }
     let members = addresses(&server);
-    let history = server.telemetry.history.lock();
-    let report = Report::of(&history, window, model.as_deref(), |key| members.get(&key).cloned());
-    if model.is_some_and(|model| !history.knows(&model)) {
+    let history = server.telemetry.history.lock().clone();
+    let is_unknown = model.as_ref().is_some_and(|model| !history.knows(model));
+    // An hour of a large fleet's pairs would stall this thread's streams.
+    let work =
+        move || Report::of(&history, window, model.as_deref(), |key| members.get(&key).cloned());
+    let report = tokio::task::spawn_blocking(work).await;
+    let report = report.map_err(|_| ApiError::unavailable("The proxy is stopping."))?;
+    if is_unknown {
         let known = report.other_models.join(", ");
         let message = format!("No instance has had that base model. These have a report: {known}.");
         return Err(ApiError::new(StatusCode::NOT_FOUND, message));

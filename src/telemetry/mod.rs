@@ -93,6 +93,7 @@ impl Telemetry {
                 metrics.expected_hit_tokens.inc_by(expected_hit_tokens);
                 let mut notes = trace.notes();
                 notes.queue_wait += waited;
+                notes.latest_wait = waited;
                 notes.reason = Some(reason);
             }
             Note::Attempt { id, assignment } => {

@@ -29,7 +29,9 @@ pub struct Notes {
     pub engine_id: Option<RequestId>,
     pub assignment: Option<Assignment>,
     pub reason: Option<Reason>,
+    /// Of all attempts together, though those of a batch wait at the same time.
     pub queue_wait: Duration,
+    pub latest_wait: Duration,
     pub prefill_time: Option<Duration>,
     pub handoff_time: Option<Duration>,
     pub prefill_usage: PromptUsage,
@@ -60,7 +62,7 @@ impl Notes {
     /// Splits the time to the first output. What is no engine's counts as the queue's: reading the
     /// body, and attempts that failed.
     pub fn stages(&self, total: Duration, is_streamed: bool) -> StageTimes {
-        let queue = self.queue_wait.min(total);
+        let queue = self.latest_wait.min(total);
         let rest = total - queue;
         if !matches!(self.assignment, Some(Assignment::Pair { .. })) {
             return StageTimes { queue, single: rest, ..StageTimes::default() };

@@ -1,7 +1,8 @@
 //! How full the sides look, and what requests are said to wait for.
 
 use super::*;
-use crate::fleet::{CacheCounts, EngineReport, RankReport};
+use crate::fleet::{CacheCounts, EngineReport, Model, RankReport};
+use crate::moriio::Mode;
 
 impl Rig {
     fn sample(&mut self) -> ModelSample {
@@ -86,4 +87,30 @@ fn what_could_be_reused_is_known_under_a_policy_that_scatters_it() {
     assert_eq!(rig.serve(&demand_for(text(1, 32))).reusable_tokens, 0);
     let second = rig.serve(&demand_for([text(1, 32), text(2, 32)].concat()));
     assert_eq!((second.expected_hit_tokens, second.reusable_tokens), (0, second.prompt_tokens / 2));
+}
+
+#[test]
+fn ranks_that_no_decode_can_collect_from_are_no_spare_room() {
+    for (version, ranks) in [("0.24.0", 1.0), ("0.35.0", 8.0)] {
+        let mut rig = Rig::empty(Policy::CacheAware);
+        for (number, role) in [(1, Role::Prefill), (2, Role::Decode)] {
+            rig.add(test_instance(number, role, version, |ping| {
+                (ping.dp_size, ping.mode) = (8, Mode::Read);
+            }));
+        }
+        assert_eq!(rig.sample().prefill.ranks, ranks, "{version}");
+    }
+}
+
+#[test]
+fn sides_that_pair_under_different_first_names_are_one_model() {
+    let mut rig = Rig::empty(Policy::CacheAware);
+    for (number, role, names) in [(1, Role::Prefill, &["a", "b"][..]), (2, Role::Decode, &["b"])] {
+        let mut instance = instance(number, role, 1);
+        let model = |id: &&str| Model { id: (*id).into(), max_model_len: None, parent: None };
+        instance.profile.models = Some(names.iter().map(model).collect());
+        rig.add(instance);
+    }
+    let ModelSample { prefills, decodes, .. } = rig.sample();
+    assert_eq!((prefills.instances, decodes.instances), (1, 1));
 }
