@@ -58,3 +58,23 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "The p99 time to first token is over 20 s."}
+      - alert: MoriioRoleSaturated
+        # Every replica of the proxy sees the same fleet, so their figures are not added up.
+        expr: max by (model, role) (moriio_proxy_saturation) > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.role }} of {{ $labels.model }} is over 90% full. Run moriio-proxy report."}
+      - alert: MoriioRequestsLackPair
+        # MoriioNoUsablePair stays silent while any other model has a pair.
+        # The rate is the mean number of sequences that wait.
+        expr: sum(rate(moriio_proxy_waited_seconds_total{reason="no_pair"}[5m])) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Requests wait for a usable pair. Run moriio-proxy status."}
+      - alert: MoriioSlowHandoff
+        expr: >-
+          sum by (address) (rate(moriio_proxy_instance_stage_seconds_sum{stage="handoff"}[5m]))
+          / sum by (address) (rate(moriio_proxy_instance_stage_seconds_count{stage="handoff"}[5m])) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Hand-offs to {{ $labels.address }} take over 5 s on average. Run moriio-proxy report."}
