@@ -33,7 +33,7 @@ fn start_time(life: &Life) -> String {
     if life.spec.dp == 1 { line } else { String::new() }
 }
 
-/// Every rank shows the whole instance's figures.
+/// Every rank shows the whole instance's figures, but for tokens, of which each has a share.
 fn metrics(life: &Life) -> String {
     if !life.spec.keeps_stats {
         return String::new();
@@ -49,13 +49,19 @@ fn metrics(life: &Life) -> String {
             deferred + life.deferred.load(Relaxed),
         ),
         ("num_requests_running{", life.running.load(Relaxed).saturating_sub(unscheduled)),
-        ("generation_tokens_total{", life.generated.load(Relaxed)),
-        ("prompt_tokens_total{", life.prompt_tokens.load(Relaxed)),
         ("prefix_cache_queries_total{", cache.queries),
         ("prefix_cache_hits_total{", cache.hits),
     ];
     let speculation = life.spec.speculates.then_some("vllm:spec_decode_num_drafts_total 0.0\n");
-    let lines = |rank| figures.map(|(name, n)| format!("vllm:{name}engine=\"{rank}\"}} {n}.0\n"));
+    let tokens = [
+        ("generation_tokens_total{", life.generated.load(Relaxed)),
+        ("prompt_tokens_total{", life.prompt_tokens.load(Relaxed)),
+    ];
+    let lines = |rank: u32| {
+        let share = |(name, all)| (name, (all + u64::from(rank)) / u64::from(life.spec.dp));
+        let figures = figures.into_iter().chain(tokens.map(share));
+        figures.map(move |(name, n)| format!("vllm:{name}engine=\"{rank}\"}} {n}.0\n"))
+    };
     (0..life.spec.dp).flat_map(lines).collect::<String>()
         + &cache_config(&life.spec)
         + speculation.unwrap_or_default()
