@@ -19,6 +19,9 @@ It links libzmq 4.3.4 statically and unmodified. libzmq is under the GNU LGPL ve
 exception that allows static linking under terms of the user's choice. Its source is in the
 `zeromq-src` crate.
 
+The released wheel and archive also link LLVM's libc++, libc++abi and libunwind statically. They are
+under the Apache License 2.0 with LLVM's exceptions.
+
 Where a crate offers the Apache License 2.0, it is used under that licence, which is in `LICENSE`.
 """
 

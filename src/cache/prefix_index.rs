@@ -4,8 +4,6 @@
 //! entry is stamped with a clock that counts the tokens cached so far, and is gone once the clock
 //! has moved on by the engine's capacity.
 
-use wide::u32x8;
-
 use super::landmarks::tag_of;
 use crate::openai::{Prompt, bytes_in};
 
@@ -64,7 +62,7 @@ struct Bucket {
 // Neither search branches on a way, as that would be mispredicted for nearly every block.
 impl Bucket {
     fn find(&self, tag: u32) -> Option<usize> {
-        let found = u32x8::from_array(self.tags).simd_eq(u32x8::splat(tag)).to_bitmask();
+        let found = (0..WAYS).fold(0, |bits, way| bits | u32::from(self.tags[way] == tag) << way);
         (found != 0).then(|| found.trailing_zeros() as usize)
     }
 
