@@ -9,6 +9,7 @@ mod report;
 mod serve;
 mod status;
 mod table;
+mod tls_failure;
 mod verify;
 
 use std::io::Write;

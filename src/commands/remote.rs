@@ -7,10 +7,14 @@ use std::time::Duration;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Method, StatusCode};
 use reqwest::{Certificate, RequestBuilder, Response};
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::table::printable;
+use super::tls_failure::TlsFailure;
 use crate::config::{ConfigError, DEFAULT_PORT, Secret};
 
 #[derive(Debug, Clone, clap::Args)]
@@ -41,8 +45,13 @@ pub enum RemoteError {
     Key(#[from] ConfigError),
     #[error("{}: {source}", path.display())]
     UnreadableCertificate { path: PathBuf, source: std::io::Error },
-    #[error("{}: {source}", path.display())]
-    InvalidCertificate { path: PathBuf, source: reqwest::Error },
+    #[error(
+        "{} holds no whole PEM certificate. Give --ca-cert a file with BEGIN CERTIFICATE in it",
+        path.display()
+    )]
+    InvalidCertificate { path: PathBuf },
+    #[error("cannot call {url}: {failure}")]
+    Tls { url: String, failure: TlsFailure },
     #[error("{}", root_cause(.0))]
     Client(#[source] reqwest::Error),
     #[error("no answer in time from {url}")]
@@ -77,8 +86,13 @@ impl Remote {
 fn read_certificates(path: &Path) -> Result<Vec<Certificate>, RemoteError> {
     let pem = std::fs::read(path)
         .map_err(|source| RemoteError::UnreadableCertificate { path: path.into(), source })?;
+    // reqwest parses a certificate only when it builds the client, and then names no file.
+    let (usable, damaged) = RootCertStore::empty()
+        .add_parsable_certificates(CertificateDer::pem_slice_iter(&pem).flatten());
     Certificate::from_pem_bundle(&pem)
-        .map_err(|source| RemoteError::InvalidCertificate { path: path.into(), source })
+        .ok()
+        .filter(|_| usable > 0 && damaged == 0)
+        .ok_or_else(|| RemoteError::InvalidCertificate { path: path.into() })
 }
 
 /// reqwest keeps the useful part in the innermost cause.
@@ -106,7 +120,11 @@ impl Client {
             None if base.starts_with("https") => builder,
             roots => builder.tls_certs_only(roots.unwrap_or_default()),
         };
-        Ok(Self { http: builder.build().map_err(RemoteError::Client)?, base })
+        let http = builder.build().map_err(|error| match TlsFailure::behind(&error) {
+            Some(failure) => RemoteError::Tls { url: base.clone(), failure },
+            None => RemoteError::Client(error),
+        })?;
+        Ok(Self { http, base })
     }
 
     pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
@@ -118,6 +136,8 @@ impl Client {
             let url = self.base.clone();
             if source.is_timeout() {
                 RemoteError::Timeout { url, source }
+            } else if let Some(failure) = TlsFailure::behind(&source) {
+                RemoteError::Tls { url, failure }
             } else {
                 RemoteError::Unreachable { url, source }
             }

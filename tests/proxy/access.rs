@@ -1,5 +1,7 @@
 //! Keys, TLS, CORS and the allow list.
 
+mod tls_failures;
+
 use serde_json::json;
 
 use crate::sim::Spec;
