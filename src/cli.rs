@@ -86,6 +86,11 @@ enum Action {
     },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
+    /// Write the man pages, one for each command, to a folder
+    Man {
+        /// Such as /usr/local/share/man/man1
+        folder: PathBuf,
+    },
 }
 
 /// The command, with the variables of this process behind each subcommand that takes settings.
@@ -120,6 +125,9 @@ pub fn parse() -> Result<Invocation, CommandError> {
         Some(Action::Resume { remote, address }) => Invocation::Resume { remote, address },
         Some(Action::Completions { shell }) => {
             Invocation::Completions { shell, command: Box::new(Cli::command()) }
+        }
+        Some(Action::Man { folder }) => {
+            Invocation::Man { folder, command: Box::new(Cli::command()) }
         }
     })
 }

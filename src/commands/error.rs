@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io;
+use std::path::PathBuf;
 
 use super::demo::DemoError;
 use super::remote::RemoteError;
@@ -24,6 +25,8 @@ pub enum CommandError {
     Remote(#[from] RemoteError),
     #[error(transparent)]
     Demo(#[from] DemoError),
+    #[error("cannot write the man pages to {}: {source}", folder.display())]
+    ManPages { folder: PathBuf, source: io::Error },
     #[error("the proxy's answer is not one that this version reads: {0}")]
     UnexpectedStatus(#[source] serde_json::Error),
     #[error("{address} is still draining, with {requests} requests left")]

@@ -13,6 +13,7 @@ mod tls_failure;
 mod verify;
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use tokio::runtime::Runtime;
@@ -44,6 +45,7 @@ pub enum Invocation {
     Drain(DrainOptions),
     Resume { remote: Remote, address: String },
     Completions { shell: clap_complete::Shell, command: Box<clap::Command> },
+    Man { folder: PathBuf, command: Box<clap::Command> },
 }
 
 pub fn run(invocation: Invocation) -> CommandResult {
@@ -71,6 +73,10 @@ pub fn run(invocation: Invocation) -> CommandResult {
             print(&String::from_utf8_lossy(&script));
             Ok(ExitCode::SUCCESS)
         }
+        Invocation::Man { folder, command } => std::fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(*command, &folder))
+            .map(|()| ExitCode::SUCCESS)
+            .map_err(|source| CommandError::ManPages { folder, source }),
     }
 }
 

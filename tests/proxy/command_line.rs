@@ -141,3 +141,32 @@ async fn completions_and_help_name_the_subcommands() {
         assert!(succeeded && output.contains("verify") && output.contains("allow-instance"));
     }
 }
+
+#[tokio::test]
+async fn the_man_pages_have_every_flag_of_help_and_no_key() {
+    let parent = tempfile::tempdir().unwrap();
+    let folder = parent.path().join("man/man1");
+    let mut man = command(&["man", folder.to_str().unwrap()]);
+    man.envs([("MORIIO_PROXY_API_KEY", "hunter2"), ("MORIIO_PROXY_ADMIN_KEY", "hunter2")]);
+    assert_eq!(run(man).await, (true, String::new()));
+    for (name, args) in [
+        ("moriio-proxy.1", &["--help"][..]),
+        ("moriio-proxy-status.1", &["status", "--help"]),
+        ("moriio-proxy-drain.1", &["drain", "--help"]),
+    ] {
+        let page = std::fs::read_to_string(folder.join(name)).unwrap().replace("\\-", "-");
+        let (_, help) = run(command(args)).await;
+        let flags: Vec<_> = help
+            .lines()
+            .filter_map(|line| line.strip_prefix("      --")?.split([' ', '[']).next())
+            .collect();
+        assert!(flags.contains(&"api-key"), "{help}");
+        for flag in flags {
+            assert!(page.contains(&format!("\\fB--{flag}\\fR")), "{name} lacks --{flag}");
+        }
+        assert!(!page.contains("hunter2"));
+    }
+    let (succeeded, output) =
+        run(command(&["man", folder.join("moriio-proxy.1").to_str().unwrap()])).await;
+    assert!(!succeeded && output.contains("cannot write the man pages"), "{output}");
+}
