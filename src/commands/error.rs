@@ -4,9 +4,12 @@ use std::error::Error;
 use std::io;
 use std::path::PathBuf;
 
+use http::StatusCode;
+
 use super::demo::DemoError;
 use super::remote::RemoteError;
 use crate::config::{ConfigError, RouterError};
+use crate::request::is_refusal;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
@@ -21,7 +24,7 @@ pub enum CommandError {
     /// The system refused a thread or a runtime.
     #[error("cannot start: {0}")]
     Runtime(#[source] io::Error),
-    #[error(transparent)]
+    #[error("{0}{cure}", cure = remote_cure(.0))]
     Remote(#[from] RemoteError),
     #[error(transparent)]
     Demo(#[from] DemoError),
@@ -33,6 +36,35 @@ pub enum CommandError {
     StillDraining { address: String, requests: usize },
     #[error("there is no pair to verify: {}", problems.join("; "))]
     NoPair { problems: Vec<String> },
+}
+
+/// The proxy's own messages speak of headers, and a subcommand has flags.
+fn remote_cure(error: &RemoteError) -> &'static str {
+    let is_refusal = |error: &reqwest::Error| {
+        let mut causes = std::iter::successors(error.source(), |cause| (*cause).source());
+        causes.any(|cause| cause.downcast_ref().is_some_and(is_refusal))
+    };
+    match error {
+        RemoteError::Refused { status: StatusCode::UNAUTHORIZED, message } => {
+            match message.contains("admin key") {
+                true => " Here, that is --admin-key or MORIIO_PROXY_ADMIN_KEY.",
+                false => " Here, that is --api-key or MORIIO_PROXY_API_KEY.",
+            }
+        }
+        // A proxy's own 404 is a sentence, and this is the reason phrase or nothing.
+        RemoteError::Refused { status: StatusCode::NOT_FOUND, message }
+            if !message.contains('.') =>
+        {
+            ". --url must be the proxy's address, not an engine's"
+        }
+        RemoteError::Unreachable { source, .. } if is_refusal(source) => {
+            ", or start one there with `moriio-proxy`"
+        }
+        RemoteError::Unreachable { source, .. } if !source.is_connect() => {
+            ", which must have the proxy's scheme and its --port, not its discovery port"
+        }
+        _ => "",
+    }
 }
 
 impl From<ConfigError> for CommandError {

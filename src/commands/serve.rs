@@ -34,10 +34,22 @@ pub enum StartError {
     Tls(#[from] tls::TlsError),
     #[error("cannot resolve {0}")]
     Resolve(Host),
-    #[error("cannot bind the discovery port {0}: {1}")]
+    #[error("cannot bind the discovery port {0}: {1}{cure}", cure = bind_cure(.1, "--service-discovery-port"))]
     Discovery(SocketAddr, #[source] io::Error),
-    #[error("cannot listen on {0}: {1}")]
-    Listen(SocketAddr, #[source] io::Error),
+    /// With the flag that sets the port.
+    #[error("cannot listen on {0}: {1}{cure}", cure = bind_cure(.1, .2))]
+    Listen(SocketAddr, #[source] io::Error, &'static str),
+}
+
+fn bind_cure(error: &io::Error, flag: &str) -> String {
+    match error.kind() {
+        io::ErrorKind::AddrInUse => {
+            format!("; stop what has that port, perhaps another proxy, or choose another {flag}")
+        }
+        io::ErrorKind::AddrNotAvailable => "; set --host to an address of this machine".into(),
+        io::ErrorKind::PermissionDenied => format!("; choose a {flag} of 1024 or more"),
+        _ => String::new(),
+    }
 }
 
 pub struct Proxy {
@@ -58,10 +70,11 @@ async fn socket_address(host: &Host, port: u16) -> Result<SocketAddr, StartError
 async fn listen(
     host: &Host,
     port: u16,
+    flag: &'static str,
     settings: &Settings,
 ) -> Result<(TcpListener, SocketAddr), StartError> {
     let wanted = socket_address(host, port).await?;
-    listener::bind(wanted, settings).map_err(|error| StartError::Listen(wanted, error))
+    listener::bind(wanted, settings).map_err(|error| StartError::Listen(wanted, error, flag))
 }
 
 fn assemble(config: Arc<Config>, telemetry: Telemetry, notifier: Notifier) -> Arc<Server> {
@@ -159,11 +172,11 @@ impl Proxy {
         };
         if let Some(port) = settings.prometheus_port {
             let host = settings.prometheus_host.as_ref().unwrap_or(&settings.host);
-            let (socket, address) = listen(host, port, settings).await?;
+            let (socket, address) = listen(host, port, "--prometheus-port", settings).await?;
             tokio::spawn(accept(routes::metrics_only(&server), None).run(socket));
             tracing::info!(target: ANNOUNCE, %address, "serving metrics");
         }
-        let (socket, http) = listen(&settings.host, config.port(), settings).await?;
+        let (socket, http) = listen(&settings.host, config.port(), "--port", settings).await?;
         let acceptor = tokio::spawn(accept(routes::all(&server), tls).run(socket));
         reload::start(reload, server.config.clone(), certificate, reloads)?;
         tracing::info!(target: ANNOUNCE, %http, %discovery, version = env!("CARGO_PKG_VERSION"), "listening");
