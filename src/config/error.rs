@@ -12,6 +12,8 @@ use super::values::InvalidSecret;
 pub enum ConfigError {
     #[error("{0} is empty; give it a value, or unset it")]
     EmptyVariable(String),
+    #[error("{name} is no setting, and without it {danger}; rename it to {meant}, or unset it")]
+    MisspeltVariable { name: String, meant: String, danger: &'static str },
     #[error("cannot read {}: {source}", path.display())]
     UnreadableFile { path: PathBuf, source: io::Error },
     #[error("{} is not UTF-8 text; save it as UTF-8", path.display())]

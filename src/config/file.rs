@@ -146,15 +146,18 @@ fn flag_values(
     Ok(values.into_iter().map(OsString::from).collect())
 }
 
-fn unknown_key(key: &str, settings: &Command) -> Problem {
+/// The one of `names` that `key` is likely to be a misspelling of.
+pub fn nearest<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let wanted = key.to_lowercase().replace('-', "_");
     let similarity = |name: &str| strsim::jaro_winkler(&wanted, name);
-    let names = settings.get_arguments().map(|setting| setting.get_id().as_str());
-    match names.max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {
-        Some(name) if similarity(name) > MISSPELLING_SIMILARITY => {
-            Problem::MisspeltKey { nearest: name.into() }
-        }
-        _ => Problem::UnknownKey,
+    let nearest = names.max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
+    nearest.filter(|name| similarity(name) > MISSPELLING_SIMILARITY)
+}
+
+fn unknown_key(key: &str, settings: &Command) -> Problem {
+    match nearest(key, settings.get_arguments().map(|setting| setting.get_id().as_str())) {
+        Some(name) => Problem::MisspeltKey { nearest: name.into() },
+        None => Problem::UnknownKey,
     }
 }
 

@@ -14,6 +14,7 @@ mod router;
 mod settings;
 mod show;
 mod sources;
+mod stray_variables;
 mod tenant;
 mod text;
 mod values;
@@ -30,6 +31,7 @@ pub use router::{RouterError, RouterLine};
 use settings::WriteOrder;
 pub use settings::{LogFormat, Settings};
 pub use sources::ConfigSources;
+use stray_variables::StrayVariable;
 pub use tenant::Tenant;
 pub use values::Secret;
 pub use variables::{refuse_empty_security_variables, with_variables};
@@ -52,6 +54,7 @@ pub struct Config {
     /// Replaces the client's `Authorization` on the way to an engine.
     pub engine_authorization: Option<HeaderValue>,
     router_line: RouterLine,
+    stray_variables: Vec<StrayVariable>,
     /// The settings that a reload may have to keep, as they were written.
     fixed: sources::Layer,
 }
@@ -64,6 +67,7 @@ impl Config {
         tenants: Vec<tenant::TenantSettings>,
         openai_key: Option<String>,
         router_line: RouterLine,
+        stray_variables: Vec<StrayVariable>,
         fixed: sources::Layer,
     ) -> Result<Self, ConfigError> {
         if settings.tls_cert.is_some() != settings.tls_key.is_some() {
@@ -87,7 +91,7 @@ impl Config {
         };
         let engine_authorization = engine_key.as_ref().and_then(Secret::bearer);
         let tenants = Tenant::read_all(tenants, [&api_key, &admin_key])?;
-        Ok(Self {
+        let config = Self {
             settings,
             instances,
             tenants,
@@ -95,8 +99,11 @@ impl Config {
             admin_key,
             engine_authorization,
             router_line,
+            stray_variables,
             fixed,
-        })
+        };
+        config.stray_variables.iter().try_for_each(|stray| stray.refuse_if_open(&config))?;
+        Ok(config)
     }
 
     pub fn requires_key(&self) -> bool {

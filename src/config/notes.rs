@@ -14,7 +14,13 @@ const OPEN_HOST: &str =
     "the default --host differs from vllm-router's: it is every interface, not 127.0.0.1";
 
 impl Config {
-    /// One for each flag that has no effect here, or a different one than in vllm-router.
+    /// Those of the warnings that `/workers` shows too, as they cannot have been meant.
+    pub fn mistakes(&self) -> impl Iterator<Item = String> {
+        let strays = self.stray_variables.iter().filter(|stray| stray.is_surely_a_mistake());
+        strays.filter_map(|stray| stray.warning(self)).chain(self.router_line.dropped_keys.clone())
+    }
+
+    /// One for each flag or variable that has no effect, or a different one than in vllm-router.
     pub fn warnings(&self) -> Vec<String> {
         let settings = &self.settings;
         let line = &self.router_line;
@@ -37,6 +43,8 @@ impl Config {
         if line.recognized && !line.sets_host && settings.host.as_str() == "0.0.0.0" {
             warnings.push(OPEN_HOST.into());
         }
+        warnings.extend(line.dropped_keys.iter().cloned());
+        warnings.extend(self.stray_variables.iter().filter_map(|stray| stray.warning(self)));
         warnings
     }
 

@@ -9,7 +9,7 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches};
 
 use super::file::ConfigFile;
-use super::{Config, ConfigError, RouterLine, Settings, reloadable, show};
+use super::{Config, ConfigError, RouterLine, Settings, StrayVariable, reloadable, show};
 
 /// The values of some settings by key, as they would be written after their flags.
 pub type Layer = BTreeMap<String, Vec<OsString>>;
@@ -26,6 +26,7 @@ pub struct ConfigSources {
     defaults: Layer,
     openai_key: Option<String>,
     router_line: RouterLine,
+    stray_variables: Vec<StrayVariable>,
 }
 
 impl ConfigSources {
@@ -43,7 +44,8 @@ impl ConfigSources {
             layer.insert(key.to_owned(), values.map(OsString::from).collect());
         }
         let openai_key = std::env::var("OPENAI_API_KEY").ok();
-        Self { flags_and_variables, file, defaults, openai_key, router_line }
+        let stray_variables = StrayVariable::of_this_process();
+        Self { flags_and_variables, file, defaults, openai_key, router_line, stray_variables }
     }
 
     /// Reads the config file and the key files as they are now.
@@ -82,6 +84,7 @@ impl ConfigSources {
             running.tenants.iter().map(|tenant| tenant.settings.clone()).collect(),
             self.openai_key.clone(),
             self.router_line.clone(),
+            self.stray_variables.clone(),
             running.fixed.clone(),
         )
     }
@@ -116,6 +119,7 @@ impl ConfigSources {
             file.tenants,
             self.openai_key.clone(),
             self.router_line.clone(),
+            self.stray_variables.clone(),
             reloadable::fixed_part(&values),
         )?;
         Ok((config, matches))

@@ -11,8 +11,22 @@ const NEVER_EMPTY: [&str; 6] =
 /// The toy proxy's name for `listen_backlog`.
 const TOY_PROXY_BACKLOG: &str = "PROXY_LISTEN_BACKLOG";
 
-fn name_for(key: &str) -> String {
-    format!("MORIIO_PROXY_{}", key.to_uppercase())
+pub const PREFIX: &str = "MORIIO_PROXY_";
+
+pub fn name_for(key: &str) -> String {
+    format!("{PREFIX}{}", key.to_uppercase())
+}
+
+/// Kubernetes sets these in every pod, for each Service whose name starts with moriio-proxy.
+pub fn is_service_link(name: &str, value: &str) -> bool {
+    let is_url = ["tcp://", "udp://", "sctp://"].iter().any(|scheme| value.starts_with(scheme));
+    let names_a_port =
+        name.split("_PORT_").skip(1).any(|x| x.starts_with(|x: char| x.is_numeric()));
+    (name.ends_with("_PORT") && is_url)
+        || names_a_port
+        || name.ends_with("_SERVICE_HOST")
+        || name.ends_with("_SERVICE_PORT")
+        || name.contains("_SERVICE_PORT_")
 }
 
 /// The variable that sets `key` in this process, if one does.
@@ -20,8 +34,7 @@ fn variable_for(key: &str) -> Option<String> {
     let value = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
     let own = name_for(key);
     match (key, value(&own)) {
-        // Kubernetes sets this one by itself, beside any Service that is named moriio-proxy.
-        ("port", Some(link)) if link.starts_with("tcp://") => None,
+        (_, Some(value)) if is_service_link(&own, &value) => None,
         (_, Some(_)) => Some(own),
         ("listen_backlog", None) => value(TOY_PROXY_BACKLOG).map(|_| TOY_PROXY_BACKLOG.into()),
         (_, None) => None,

@@ -43,11 +43,20 @@ const DIFFERENT_MEANINGS: [(&str, &str); 4] = [
     ),
 ];
 
+/// As in vLLM, the last use of a flag wins. With these, that locks someone out.
+const KEY_FLAGS: [(&str, &str); 3] = [
+    ("--api-key", SEVERAL_KEYS),
+    ("--admin-key", "give it once"),
+    ("--engine-api-key", "give it once, and give all engines that key"),
+];
+const COMMA_LISTS: [&str; 3] = ["--allow-instance", "--peer", "--cors-origin"];
+const SEVERAL_KEYS: &str = "for several keys, give each a [[tenant]] table in --config";
+
 const HEALTH: &str = "/health differs from vllm-router's: it is 200 before there is a pair. To wait for one, poll /readiness";
 const KEY_VALIDATION: &str =
     "API_KEY_VALIDATION_URLS has no effect: only --api-key makes clients present a key";
 
-/// A vllm-router flag that is misused, or that cannot be honoured.
+/// A flag or a habit from vllm-router or vLLM that is misused, or that cannot be honoured.
 #[derive(Debug, thiserror::Error)]
 pub enum RouterError {
     #[error("{flag} takes no value")]
@@ -56,6 +65,11 @@ pub enum RouterError {
     MissingValue { flag: &'static str },
     #[error("{flag}: {reason}")]
     InvalidValue { flag: &'static str, reason: &'static str },
+    /// vLLM's lists are spaced. clap would refuse one too, but would print its second key.
+    #[error("{flag} takes one value; {cure}")]
+    SpacedList { flag: String, cure: &'static str },
+    #[error("`moriio-proxy` serves with no subcommand and no model, so leave out `serve`")]
+    Serve,
     #[error("{flag} is refused: {reason}")]
     RefusedFlag { flag: &'static str, reason: &'static str },
     #[error("{flag} {value} is refused: {reason}")]
@@ -69,6 +83,8 @@ pub struct RouterLine {
     pub recognized: bool,
     pub sets_host: bool,
     pub warnings: Vec<String>,
+    /// Warnings of keys that a later flag has replaced.
+    pub dropped_keys: Vec<String>,
 }
 
 impl RouterLine {
@@ -76,6 +92,7 @@ impl RouterLine {
     pub fn translate(mut args: Vec<OsString>) -> Result<(Vec<OsString>, Self), RouterError> {
         let first_flag = match args.get(1).map(|first| first.to_string_lossy()) {
             Some(first) if first == "config" => 2,
+            Some(first) if first == "serve" => return Err(RouterError::Serve),
             Some(first) if !first.starts_with('-') => return Ok((args, Self::default())),
             _ => args.len().min(1),
         };
@@ -85,9 +102,10 @@ impl RouterLine {
             recognized: program.is_some_and(|name| name == "vllm-router")
                 || ROUTER_ONLY_SETTINGS.iter().any(|flag| words.has(flag)),
             sets_host: words.has("--host"),
-            warnings: Vec::new(),
+            ..Self::default()
         };
         refuse_values(&words)?;
+        line.check_lists(&words, first_flag == 2)?;
         args.extend(line.take_flags(&mut words)?);
         line.rename_policies(&mut words);
         if line.recognized {
@@ -96,6 +114,28 @@ impl RouterLine {
         }
         args.append(&mut words.0);
         Ok((args, line))
+    }
+
+    /// With `takes_file`, a word after a value may be the file that `config` is to check.
+    fn check_lists(&mut self, words: &Words, takes_file: bool) -> Result<(), RouterError> {
+        if let Some(flag) = COMMA_LISTS.into_iter().find(|x| words.has_list(x) && !takes_file) {
+            let cure = "join several with commas, or repeat the flag";
+            return Err(RouterError::SpacedList { flag: flag.into(), cure });
+        }
+        for (key_flag, cure) in KEY_FLAGS {
+            for flag in [key_flag.to_owned(), format!("{key_flag}-file")] {
+                if words.has_list(&flag) && !takes_file {
+                    return Err(RouterError::SpacedList { flag, cure });
+                }
+                let last = words.value(&flag);
+                if words.values(&flag).any(|value| Some(value) != last) {
+                    self.dropped_keys.push(format!(
+                        "{flag} is given more than once, and only the last counts; {cure}"
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 
     fn warn_idle(&mut self, flag: &str, reason: &str) {

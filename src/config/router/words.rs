@@ -61,13 +61,23 @@ impl Words {
         Ok(Some(values))
     }
 
-    /// The value of the last use of `flag`, which is the one that counts.
-    pub fn value(&self, flag: &str) -> Option<String> {
-        self.0.iter().enumerate().rev().find_map(|(at, word)| {
+    /// The value of each use of `flag`.
+    pub fn values(&self, flag: &str) -> impl Iterator<Item = String> {
+        self.0.iter().enumerate().filter_map(move |(at, word)| {
             let next = self.0.get(at + 1).filter(|_| word == flag);
             let next = next.map(|value| value.to_string_lossy().into_owned());
             next.or_else(|| joined_value(word, flag))
         })
+    }
+
+    /// The value of the last use of `flag`, which is the one that counts.
+    pub fn value(&self, flag: &str) -> Option<String> {
+        self.values(flag).last()
+    }
+
+    /// Whether two values follow some use of `flag`.
+    pub fn has_list(&self, flag: &str) -> bool {
+        self.0.windows(3).any(|words| words[0] == flag && words[1..].iter().all(is_value))
     }
 
     /// Replaces the value of each use of `flag` for which `change` gives another.
