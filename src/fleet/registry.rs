@@ -118,6 +118,8 @@ pub struct Fleet {
     addresses: BTreeMap<InstanceId, HttpAddress>,
     pub gone: GoneInstances,
     pub drains: DrainOrders,
+    /// Why pings are being dropped, if any are, in words that name no address.
+    pub dropped_pings: Option<String>,
 }
 
 impl Fleet {

@@ -122,6 +122,10 @@ impl LiveFleet {
         }
     }
 
+    pub fn set_dropped_pings(&self, why: Option<String>) {
+        self.fleet.lock().dropped_pings = why;
+    }
+
     /// Why a request has no pair, without naming addresses.
     pub fn why_no_pair(&self, model: Option<&str>) -> String {
         let fault = self.placer.read(|scheduler| scheduler.worst_fault());
