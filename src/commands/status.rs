@@ -44,7 +44,8 @@ fn row(worker: &WorkerStatus) -> Vec<String> {
 fn state(worker: &WorkerStatus) -> String {
     let drained = if worker.drained && worker.state != "draining" { ", and drained" } else { "" };
     let reason = worker.reason.as_ref().map(|reason| format!(": {reason}"));
-    format!("{}{drained}{}", worker.state, reason.unwrap_or_default())
+    let state = if worker.unpaired { "unpaired" } else { &worker.state };
+    format!("{state}{drained}{}", reason.unwrap_or_default())
 }
 
 fn describe(status: &Status) -> String {

@@ -36,7 +36,7 @@ pub use tenant::Tenant;
 pub use values::Secret;
 pub use variables::{refuse_empty_security_variables, with_variables};
 
-use crate::fleet::InstanceSettings;
+use crate::fleet::{InstanceSettings, KeySource};
 use crate::moriio::{Host, HttpAddress, Registration};
 use crate::schedule;
 
@@ -53,6 +53,8 @@ pub struct Config {
     pub admin_key: Option<Secret>,
     /// Replaces the client's `Authorization` on the way to an engine.
     pub engine_authorization: Option<HeaderValue>,
+    /// `None` when engines are sent each client's own key.
+    pub engine_key_source: Option<KeySource>,
     router_line: RouterLine,
     stray_variables: Vec<StrayVariable>,
     /// The settings that a reload may have to keep, as they were written.
@@ -85,6 +87,13 @@ impl Config {
             &settings.engine_api_key_file,
         )?;
         let openai_key = openai_key.filter(|key| !key.trim().is_empty()).map(|key| key.parse());
+        let sources = [
+            (engine_key.is_some(), KeySource::EngineApiKey),
+            (api_key.is_some(), KeySource::ApiKey),
+            (openai_key.is_some(), KeySource::OpenAiVariable),
+            (!tenants.is_empty(), KeySource::Nowhere),
+        ];
+        let engine_key_source = sources.into_iter().find_map(|(is_set, x)| is_set.then_some(x));
         let engine_key = match engine_key.or_else(|| api_key.clone()) {
             None => openai_key.transpose().map_err(ConfigError::InvalidOpenAiKey)?,
             key => key,
@@ -98,6 +107,7 @@ impl Config {
             api_key,
             admin_key,
             engine_authorization,
+            engine_key_source,
             router_line,
             stray_variables,
             fixed,

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use http::HeaderValue;
 
-use super::KvCapacity;
+use super::{KeySource, KvCapacity};
 use crate::moriio::{
     Capabilities, Host, HttpAddress, Mode, Registration, Role, Topology, Versions,
 };
@@ -65,6 +65,8 @@ pub struct Profile {
     pub version: Option<String>,
     /// `None` when the list needs a key that the proxy lacks.
     pub models: Option<Vec<Model>>,
+    /// It answers 401 to the key that every request would carry.
+    pub refused_key: Option<KeySource>,
     pub capacity: KvCapacity,
     pub speculates: bool,
     /// Tells one run of its process from the next.
@@ -172,7 +174,9 @@ impl Instance {
         let able = &self.capabilities;
         // A build that lists its nodes dials them, whatever its version.
         let dials_pods = able.multi_pod_dp || !self.registration.node_hosts.is_empty();
-        if !able.supported {
+        if let Some(key) = self.profile.refused_key {
+            Some(key.refusal())
+        } else if !able.supported {
             Some("vLLM before 0.18 is not supported")
         } else if layout.dp_size() > 1 && layout.tp_size() > 1 && !able.dp_with_tp {
             Some("DP and TP together need vLLM 0.35; set --engine-version if this build has it")

@@ -6,8 +6,13 @@ mod engine_name;
 mod engine_report;
 mod gone;
 mod instance;
+mod key_source;
+mod member;
+mod no_pair;
 mod pairing;
+mod problems;
 mod registry;
+mod rivals;
 
 pub use address_rules::{AddressRules, ForbiddenAddress};
 pub use drains::{DrainOrder, Service};
@@ -15,8 +20,12 @@ pub use engine_name::EngineName;
 pub use engine_report::{CacheCounts, EngineReport, KvCapacity, RankReport};
 pub use gone::Gone;
 pub use instance::{Addresses, EngineKey, Instance, InstanceId, InstanceSettings, Model, Profile};
+pub use key_source::KeySource;
+pub use member::{Health, Member, Outage};
 pub use pairing::{collects_from_any_rank, mismatch, transfer_mismatch, usable_prefill_ranks};
-pub use registry::{Fleet, Health, Member, Outage};
+pub use problems::{Problem, name_a_few};
+pub use registry::Fleet;
+pub use rivals::PING_SILENCE;
 
 #[cfg(test)]
 pub use instance::tests::instance as test_instance;

@@ -3,20 +3,71 @@
 use super::Instance;
 use crate::moriio::Mode;
 
+/// What keeps a prefill and a decode apart. The more else they have in common, the earlier it is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Obstacle {
+    BlockIds,
+    UnequalTp,
+    IndivisibleTp,
+    Models,
+    Modes,
+}
+
+impl Obstacle {
+    pub fn between(prefill: &Instance, decode: &Instance) -> Option<Self> {
+        let same_mode = prefill.registration.mode == decode.registration.mode;
+        let shares_model = || {
+            prefill.profile.models.is_none() || prefill.model_names().any(|x| decode.may_serve(x))
+        };
+        if same_mode && !shares_model() { Some(Self::Models) } else { to_transfer(prefill, decode) }
+    }
+
+    pub fn and_cure(self) -> &'static str {
+        match self {
+            Self::Models => {
+                "they serve different models; give a prefill and a decode the same \
+                 --served-model-name"
+            }
+            Self::Modes => {
+                "one is in READ mode and the other in WRITE; give both the same read_mode in \
+                 kv_connector_extra_config"
+            }
+            Self::IndivisibleTp => {
+                "neither TP size divides the other; change one --tensor-parallel-size"
+            }
+            Self::UnequalTp => {
+                "unequal TP needs vLLM 0.25 in READ and 0.33 in WRITE; use one TP size, or set \
+                 --engine-version if these builds have it"
+            }
+            Self::BlockIds => {
+                "block ids changed shape in vLLM 0.30, and they may be on different sides of it; \
+                 run one version on both, or set --engine-version if one is unknown"
+            }
+        }
+    }
+
+    /// What `instance` has, of the thing that differs.
+    pub fn side_of(self, instance: &Instance) -> String {
+        match self {
+            Self::Models => instance.model_names().next().unwrap_or("?").into(),
+            Self::Modes => instance.registration.mode.name().into(),
+            Self::IndivisibleTp | Self::UnequalTp => format!("TP {}", instance.topology.tp_size()),
+            Self::BlockIds => instance.profile.version.as_deref().unwrap_or("?").into(),
+        }
+    }
+}
+
 /// Why two instances cannot pair.
 pub fn mismatch(prefill: &Instance, decode: &Instance) -> Option<&'static str> {
-    let same_mode = prefill.registration.mode == decode.registration.mode;
-    let shares_model =
-        || prefill.profile.models.is_none() || prefill.model_names().any(|x| decode.may_serve(x));
-    if same_mode && !shares_model() {
-        Some("they serve different models")
-    } else {
-        transfer_mismatch(prefill, decode)
-    }
+    Obstacle::between(prefill, decode).map(Obstacle::and_cure)
 }
 
 /// Why KV cannot pass between two instances, even for a model that both have.
 pub fn transfer_mismatch(prefill: &Instance, decode: &Instance) -> Option<&'static str> {
+    to_transfer(prefill, decode).map(Obstacle::and_cure)
+}
+
+fn to_transfer(prefill: &Instance, decode: &Instance) -> Option<Obstacle> {
     let mode = prefill.registration.mode;
     let prefill_tp = prefill.topology.tp_size();
     let decode_tp = decode.topology.tp_size();
@@ -26,16 +77,13 @@ pub fn transfer_mismatch(prefill: &Instance, decode: &Instance) -> Option<&'stat
     });
     let same_ids = prefill.capabilities.nested_block_ids == decode.capabilities.nested_block_ids;
     if mode != decode.registration.mode {
-        Some("one is in READ mode and the other in WRITE")
+        Some(Obstacle::Modes)
     } else if !prefill_tp.max(decode_tp).is_multiple_of(prefill_tp.min(decode_tp)) {
-        Some("neither TP size divides the other")
+        Some(Obstacle::IndivisibleTp)
     } else if prefill_tp != decode_tp && !bridges_tp {
-        Some(
-            "unequal TP needs vLLM 0.25 in READ and 0.33 in WRITE; set --engine-version if these \
-             builds have it",
-        )
+        Some(Obstacle::UnequalTp)
     } else if !same_ids {
-        Some("block ids changed shape in vLLM 0.30, and they may be on different sides of it")
+        Some(Obstacle::BlockIds)
     } else {
         None
     }

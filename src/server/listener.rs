@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
@@ -20,9 +20,11 @@ use tower_service::Service;
 
 use super::Server;
 use super::auth::Caller;
+use super::first_byte::{Protocol, Watched};
 use super::routes::Routers;
 use super::threads::Threads;
 use crate::config::Settings;
+use crate::sources::Refusal;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 
@@ -94,6 +96,8 @@ impl Acceptor {
         let Ok(stream) = TcpStream::from_std(stream) else { return };
         #[cfg(target_os = "linux")]
         limit_unread_time(&stream, &self.server.config.get().settings);
+        let this = self.clone();
+        let stream = Watched::new(stream, move |protocol| this.check_protocol(protocol, caller));
         let Some(tls) = &self.tls else { return self.http(stream, caller, watcher).await };
         // Boxed, so that plain connections do not pay for its size.
         let secure = Box::pin(async {
@@ -106,6 +110,23 @@ impl Acceptor {
             }
         });
         secure.await;
+    }
+
+    /// Such a caller cannot be answered in its own protocol, so the operator is told.
+    fn check_protocol(&self, protocol: Protocol, Caller(ip): Caller) {
+        static WRONG_SCHEME: Once = Once::new();
+        let advice = match (protocol, self.tls.is_some()) {
+            (Protocol::Http, false) | (Protocol::Tls, true) => return,
+            (Protocol::Zmq, _) => {
+                self.server.telemetry.metrics.rejected_pings.inc();
+                return self.server.rejections.lock().drop_ping(Some(ip), &Refusal::WrongPort);
+            }
+            (Protocol::Http, true) => "plain HTTP to a port that serves TLS; use https://",
+            (Protocol::Tls, false) => {
+                "TLS to a port that serves plain HTTP; use http://, or set --tls-cert and --tls-key"
+            }
+        };
+        WRONG_SCHEME.call_once(|| tracing::warn!("{ip} spoke {advice}"));
     }
 
     fn http<S>(

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Server;
 use crate::fleet::Gone;
-use crate::fleet::{Fleet, Member};
-use crate::moriio::HttpAddress;
+use crate::fleet::{Fleet, Member, Problem};
+use crate::moriio::{HttpAddress, Role};
 use crate::schedule::RankLoad;
 use crate::schedule::{BrokenPair, Cause};
 use crate::telemetry::TenantStatus;
@@ -23,7 +23,7 @@ pub struct Status {
     pub in_flight: usize,
     pub queued: usize,
     pub workers: Vec<WorkerStatus>,
-    /// What keeps pairs from forming or from working.
+    /// What keeps pairs from forming or from working, and settings that were surely not meant.
     pub problems: Vec<String>,
     #[serde(default)]
     pub broken_pairs: Vec<BrokenPairStatus>,
@@ -53,6 +53,9 @@ pub struct WorkerStatus {
     /// It stays so through restarts, whatever its state.
     #[serde(default)]
     pub drained: bool,
+    /// It is serving, but no instance of the other role can pair with it.
+    #[serde(default)]
+    pub unpaired: bool,
     /// An `[[instance]]` table with a role describes it.
     #[serde(default)]
     pub listed: bool,
@@ -185,10 +188,20 @@ impl WorkerStatus {
             state: state.into(),
             reason: hung.or(ejected).filter(|_| member.is_serving()).or(reason),
             drained: member.draining,
+            unpaired: false,
             listed,
             last_ping_secs: age(if listed { member.last_seen() } else { member.last_ping }),
             ranks,
         }
+    }
+
+    fn without_partner(self) -> Self {
+        let reason = format!("no serving {} can pair with it", self.other_role());
+        Self { unpaired: true, reason: self.reason.or(Some(reason)), ..self }
+    }
+
+    fn other_role(&self) -> &'static str {
+        if self.role == Role::Prefill.name() { Role::Decode.name() } else { Role::Prefill.name() }
     }
 
     pub fn requests(&self) -> usize {
@@ -214,9 +227,17 @@ impl Status {
         let metrics = &server.telemetry.metrics;
         let mut broken: Vec<_> = server.placer.read(|x| x.broken_pairs().collect());
         broken.sort_by_key(|pair| Reverse(pair.cause));
-        let workers: Vec<_> = members.into_iter().map(|x| WorkerStatus::of(server, x)).collect();
+        let unpaired = fleet.unpaired();
+        let worker = |member: &Member| match WorkerStatus::of(server, member) {
+            worker if unpaired.contains(&member.instance.id) => worker.without_partner(),
+            worker => worker,
+        };
+        let workers: Vec<_> = members.into_iter().map(worker).collect();
         let hung = workers.iter().flat_map(describe_hung).take(MOST_DESCRIBED_PAIRS);
-        let problems = fleet.problems().into_iter().chain(hung).chain(describe(&broken)).collect();
+        let mut problems: Vec<_> = fleet.problems().iter().map(Problem::line).collect();
+        problems.extend(hung.chain(describe(&broken)));
+        problems.extend(server.rejections.lock().problems(Instant::now()));
+        problems.extend(server.config.get().mistakes());
         let gone = fleet.gone.listed(Instant::now());
         Self {
             ready: server.is_ready(),

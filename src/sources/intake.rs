@@ -65,12 +65,8 @@ impl Intake {
     }
 
     fn reject(&self, sender: Option<IpAddr>, refusal: &Refusal) {
-        let reason = refusal.to_string();
-        let sender = sender.map_or("an unknown sender".into(), |ip| ip.to_canonical().to_string());
         self.discovery.telemetry.metrics.rejected_pings.inc();
-        if self.discovery.rejections.lock().record(&sender, &reason, Instant::now()) {
-            tracing::warn!("dropped a ping from {sender}: {reason}");
-        }
+        self.discovery.rejections.lock().drop_ping(sender, refusal);
     }
 
     fn check_sender(&self, sender: Option<IpAddr>) -> Result<(), Refusal> {
@@ -112,12 +108,20 @@ impl Intake {
         }
     }
 
+    fn note_if_rival(&self, ping: &Registration) -> bool {
+        let (fleet, now) = (&self.discovery.fleet, Instant::now());
+        let member = fleet.member_at(&ping.http).filter(|x| x.is_rivalled_by(ping, now));
+        let Some(member) = member else { return false };
+        fleet.change_member(&member.instance, |member| member.record_rival(ping.clone(), now));
+        true
+    }
+
     fn consider(&mut self, ping: Registration, sender: Option<IpAddr>) {
         if self.resolving.get(&ping.http) == Some(&ping) {
             return;
         }
         self.resolving.remove(&ping.http);
-        if self.discovery.fleet.refresh(&ping) {
+        if self.discovery.fleet.refresh(&ping) || self.note_if_rival(&ping) {
             return;
         }
         let discovery = self.discovery.clone();
@@ -151,7 +155,9 @@ impl Intake {
         };
         let role = instance.registration.role.name();
         let name = instance.name();
-        tracing::info!("heard from {role} {name}; waiting for its /health");
+        tracing::info!(
+            "heard from {role} {name}; waiting for its /health, on the http_port that it gave"
+        );
         let listing = settings.and_then(|settings| settings.listing);
         if listing.is_some_and(|listing| listing != instance.registration) {
             tracing::warn!(

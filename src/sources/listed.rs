@@ -12,12 +12,10 @@ use super::registrar::Registrar;
 use super::rejections::Refusal;
 use super::resolve::resolve;
 use crate::config::Config;
-use crate::fleet::{Addresses, InstanceId, InstanceSettings, Member};
+use crate::fleet::{Addresses, InstanceId, InstanceSettings, Member, PING_SILENCE};
 use crate::moriio::{HttpAddress, Registration};
 
 const SYNC_EVERY: Duration = Duration::from_millis(500);
-/// An engine pings every 3 s, so after this long it has stopped.
-const PING_SILENCE: Duration = Duration::from_secs(10);
 const MOST_LOOKUPS: usize = 64;
 
 /// What a table with a role says, and since when it has said so.
@@ -176,9 +174,8 @@ impl Listed {
 
     fn report(&self, address: &HttpAddress, refusal: &Refusal) {
         let source = format!("the [[instance]] table of {address}");
-        let reason = refusal.to_string();
-        if self.registrar.discovery.rejections.lock().record(&source, &reason, Instant::now()) {
-            tracing::warn!("cannot use {source} yet: {reason}");
+        if self.registrar.discovery.rejections.lock().record(&source, refusal, Instant::now()) {
+            tracing::warn!("cannot use {source} yet: {refusal}; {}", refusal.cure());
         }
     }
 }

@@ -6,6 +6,7 @@ pub mod link;
 mod listed;
 mod monitor;
 mod probe;
+mod problem_log;
 mod registrar;
 mod rejections;
 mod replicas;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub use rejections::Rejections;
+pub use rejections::{Refusal, Rejections};
 pub use resolve::lookup;
 
 use crate::config::LiveConfig;
@@ -48,6 +49,7 @@ impl Discovery {
         let replicas =
             replicas::Replicas::start(&self.config.get().settings.peer, &self.rules, zmq);
         link.map(|link| link.start(replicas.clone(), zmq)).transpose()?;
+        tokio::spawn(problem_log::run(self.fleet.clone(), self.rejections.clone()));
         let registrar = registrar::Registrar::new(Arc::new(self), prober);
         tokio::spawn(listed::Listed::new(registrar.clone()).run());
         tokio::spawn(intake::Intake::new(registrar, replicas).run(messages));

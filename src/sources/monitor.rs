@@ -7,9 +7,10 @@ use ipnet::IpNet;
 use tokio::time::{sleep, timeout_at};
 
 use super::Discovery;
-use super::probe::Prober;
+use super::probe::{ModelList, Prober};
 use super::rejections::Refusal;
 use super::resolve::resolve;
+use crate::config::Config;
 use crate::fleet::{Addresses, EngineReport, Health, Instance, Outage, Profile};
 use crate::schedule::Event;
 
@@ -30,6 +31,8 @@ pub struct Monitor {
     /// The allow list that its addresses have passed.
     allow_list: Vec<IpNet>,
     learnt: Instant,
+    /// The settings at that time, which hold the key that was sent.
+    learnt_under: Arc<Config>,
     /// When `/metrics` last answered, and the work that it showed.
     last_report: Option<(Instant, Option<u64>)>,
     http_requests: Option<u64>,
@@ -39,6 +42,7 @@ impl Monitor {
     pub fn new(discovery: Arc<Discovery>, prober: Prober, instance: Arc<Instance>) -> Self {
         Self {
             allow_list: discovery.config.get().settings.allow_instance.clone(),
+            learnt_under: discovery.config.get(),
             discovery,
             prober,
             instance,
@@ -119,7 +123,8 @@ impl Monitor {
     async fn refresh_models(&mut self) {
         let asked = Instant::now();
         let addresses = self.instance.addresses.clone();
-        if let Ok(models @ Some(_)) = self.prober.models(&self.instance, addresses.http).await {
+        let list = self.prober.models(&self.instance, addresses.http).await;
+        if let Ok(ModelList { models: models @ Some(_), .. }) = list {
             self.update(addresses, Profile { models, ..self.instance.profile.clone() });
         }
         self.discovery.fleet.change_member(&self.instance, |member| {
@@ -133,7 +138,9 @@ impl Monitor {
         self.prober.health(&self.instance, addresses.http).await?;
         let now = Instant::now();
         // Only `/health` decides. If these fail, what is known stands.
-        if now - self.learnt >= RELEARN_EVERY {
+        let key_is_in_doubt = self.instance.profile.refused_key.is_some()
+            || !Arc::ptr_eq(&self.learnt_under, &self.discovery.config.get());
+        if now - self.learnt >= RELEARN_EVERY || key_is_in_doubt {
             let _ = self.learn(addresses, self.instance.profile.clone()).await;
         } else if self.progress_is_old(now)
             || self.counts_are_old(now)
@@ -171,8 +178,9 @@ impl Monitor {
 
     async fn learn(&mut self, addresses: Addresses, known: Profile) -> Result<(), Outage> {
         self.learnt = Instant::now();
+        self.learnt_under = self.discovery.config.get();
         let version = self.prober.version(&self.instance, addresses.http).await?;
-        let models = self.prober.models(&self.instance, addresses.http).await?;
+        let list = self.prober.models(&self.instance, addresses.http).await?;
         let report = match self.read_report(&addresses).await {
             // Without it, a restart would be only a guess.
             Err(outage) if self.http_requests.is_some() => return Err(outage),
@@ -180,7 +188,8 @@ impl Monitor {
         };
         let profile = Profile {
             version: version.or(known.version),
-            models: models.or(known.models),
+            models: list.models.or(known.models),
+            refused_key: list.refused_key,
             capacity: report.capacity.unwrap_or(known.capacity),
             speculates: report.speculates || known.speculates,
             started: report.started.or(known.started),

@@ -6,17 +6,23 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use http::StatusCode;
-use http::header::{AUTHORIZATION, HOST};
+use http::header::{AUTHORIZATION, HOST, SERVER};
 use serde::Deserialize;
 
 use crate::config::LiveConfig;
-use crate::fleet::{EngineReport, Instance, Model, Outage};
+use crate::fleet::{EngineReport, Instance, KeySource, Model, Outage};
 use crate::request::is_refusal;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const LARGEST_REPLY: usize = 16 << 20;
 const MOST_MODELS: usize = 4096;
 const LONGEST_NAME: usize = 1024;
+
+/// What `/v1/models` gave.
+pub struct ModelList {
+    pub models: Option<Vec<Model>>,
+    pub refused_key: Option<KeySource>,
+}
 
 #[derive(Clone)]
 pub struct Prober {
@@ -55,6 +61,10 @@ impl Prober {
             request = request.header(AUTHORIZATION, key);
         }
         let mut reply = request.send().await.map_err(outage)?;
+        // An engine whose http_port is a proxy's would have requests go round in a circle.
+        if reply.headers().get(SERVER).is_some_and(|name| name == env!("CARGO_PKG_NAME")) {
+            return Err(Outage::Proxy);
+        }
         let mut body = Vec::new();
         while let Some(chunk) =
             reply.chunk().await.map_err(outage)?.filter(|_| body.len() < LARGEST_REPLY)
@@ -104,17 +114,24 @@ impl Prober {
         &self,
         instance: &Instance,
         address: SocketAddr,
-    ) -> Result<Option<Vec<Model>>, Outage> {
+    ) -> Result<ModelList, Outage> {
         #[derive(Deserialize)]
         struct Reply {
             data: Vec<Model>,
         }
-        let body = self.read(instance, address, "/v1/models").await?;
+        let body = match self.get(instance, address, "/v1/models").await? {
+            (StatusCode::SERVICE_UNAVAILABLE, _) => return Err(Outage::Unhealthy(503)),
+            (StatusCode::UNAUTHORIZED, _) => {
+                let refused_key = self.config.get().engine_key_source;
+                return Ok(ModelList { models: None, refused_key });
+            }
+            (status, body) => status.is_success().then_some(body),
+        };
         let reply = body.and_then(|body| serde_json::from_slice::<Reply>(&body).ok());
         let models = reply.into_iter().flat_map(|reply| reply.data);
         let models: Vec<Model> =
             models.filter(|x| x.id.len() <= LONGEST_NAME).take(MOST_MODELS).collect();
-        Ok(Some(models).filter(|models| !models.is_empty()))
+        Ok(ModelList { models: Some(models).filter(|x| !x.is_empty()), refused_key: None })
     }
 
     pub async fn report(

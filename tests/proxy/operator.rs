@@ -17,7 +17,7 @@ async fn status_shows_the_fleet_and_what_is_wrong() {
     for shown in [
         &fleet.prefills[0].address.to_string(),
         "0.35.0",
-        "serving",
+        "unpaired",
         "READ mode and the other in WRITE",
         "msgpack",
     ] {
