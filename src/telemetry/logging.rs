@@ -10,7 +10,7 @@ use tracing_subscriber::{Registry, reload};
 
 use super::LogWriter;
 use crate::config::{LogFormat, Settings};
-use crate::fleet::{Health, Member};
+use crate::fleet::Member;
 use crate::moriio::{Registration, Role};
 
 /// The target of lines that are written at every log level, because scripts depend on them.
@@ -54,7 +54,7 @@ pub fn log_state_change(before: &Member, after: &Member) {
     let name = instance.name();
     let ping = &instance.registration;
     let (state, reason) = after.state();
-    if before.health == Health::Starting && after.is_serving() {
+    if after.has_served && !before.has_served {
         let role = if ping.role == Role::Prefill { "Prefill" } else { "Decode" };
         let version = instance.profile.version.as_deref().unwrap_or("unknown");
         let mode = ping.mode.name();
@@ -71,6 +71,10 @@ pub fn log_state_change(before: &Member, after: &Member) {
         }
     } else if before.state() != after.state() {
         match reason {
+            // The fleet's problems give one warning for all who share such a reason.
+            Some(reason) if matches!(state, "starting" | "unusable") => {
+                tracing::info!("{} {name} is {state}: {reason}", ping.role.name())
+            }
             Some(reason) => tracing::warn!("{} {name} is {state}: {reason}", ping.role.name()),
             None => tracing::info!("{} {name} is {state}", ping.role.name()),
         }
