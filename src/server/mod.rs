@@ -21,6 +21,7 @@ mod state;
 mod status;
 mod threads;
 pub mod tls;
+mod unknown_route;
 
 pub use admin::{HANDOFF_HEADER, PIN_HEADER};
 pub use report::{DEFAULT_WINDOW_SECS, sample_fleet};

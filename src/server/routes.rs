@@ -6,14 +6,16 @@ use axum::extract::{Request, State};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
-use http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderName, RETRY_AFTER};
+use http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderName, RETRY_AFTER, SERVER};
 use http::{Method, StatusCode};
 use serde_json::json;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::Server;
 use super::metrics::render_metrics;
-use super::{Status, adapters, admin, auth, body, findings, generate, passthrough, report};
+use super::{
+    Status, adapters, admin, auth, body, findings, generate, passthrough, report, unknown_route,
+};
 use crate::config::Config;
 use crate::error::ApiError;
 use crate::openai::Route;
@@ -111,7 +113,7 @@ fn router(server: &Arc<Server>, requires_key: bool) -> Router {
 }
 
 pub fn metrics_only(server: &Arc<Server>) -> Routers {
-    let router = Router::new().route("/metrics", get(metrics)).fallback(not_found);
+    let router = Router::new().route("/metrics", get(metrics)).fallback(not_metrics);
     let open = router.with_state(server.clone());
     Routers { keyed: open.clone(), open }
 }
@@ -132,8 +134,9 @@ fn cors(server: &Server) -> Option<CorsLayer> {
     Some(layer)
 }
 
+/// The header lets a probe tell a proxy from an engine.
 async fn health() -> Response {
-    Json(json!({"status": "ok"})).into_response()
+    ([(SERVER, env!("CARGO_PKG_NAME"))], Json(json!({"status": "ok"}))).into_response()
 }
 
 async fn ready(State(server): State<Arc<Server>>) -> Result<Response, ApiError> {
@@ -159,11 +162,16 @@ async fn workers(State(server): State<Arc<Server>>) -> Json<Status> {
 }
 
 async fn not_found(request: Request) -> ApiError {
-    let path: String = request.uri().path().chars().take(128).collect();
+    let others = ["/v1/models", "/health", "/ready", "/metrics", "/version", "/workers", "/ui"];
+    let routes = Route::ALL.map(Route::path).into_iter().chain(POSTS_TO_ONE).chain(others);
+    let error = unknown_route::error(request.uri().path(), routes);
     body::discard(request);
-    let message = format!(
-        "The proxy does not serve {path}. It forwards only routes that are safe on a disaggregated fleet."
-    );
+    error
+}
+
+async fn not_metrics(request: Request) -> ApiError {
+    body::discard(request);
+    let message = "This is --prometheus-port, which serves only /metrics. Send the rest to --port.";
     ApiError::new(StatusCode::NOT_FOUND, message)
 }
 
