@@ -22,6 +22,7 @@ mod legs;
 mod limits;
 mod listed;
 mod memory;
+mod mistakes;
 mod operator;
 mod proofs;
 mod recovery;
