@@ -70,9 +70,11 @@ async fn a_full_decode_is_named_and_raises_its_saturation() {
     .await;
     let long = || fleet.begin(&completion(json!({"stream": true, "max_tokens": 100_000})));
     let requests = [long(), long(), long()];
-    eventually("decode is named", async || report(&fleet).await["advice"]["limit"] == "decode")
-        .await;
-    assert_eq!(report(&fleet).await["advice"]["decodes"], 2);
+    eventually("a second decode is advised", async || {
+        let advice = &report(&fleet).await["advice"];
+        advice["limit"] == "decode" && advice["decodes"] == 2
+    })
+    .await;
     eventually("its saturation is above 1", async || {
         fleet.metric(r#"saturation{model="demo",role="decode"}"#).await > Some(1.0)
     })
