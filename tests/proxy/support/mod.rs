@@ -1,6 +1,7 @@
 mod client;
 mod fleet;
 mod process;
+mod reason;
 
 use std::time::{Duration, Instant};
 

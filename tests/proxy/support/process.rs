@@ -8,6 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde_json::Value;
 
+use super::reason::{keep_panics, last_panic};
 use super::{PATIENCE, eventually};
 
 pub fn command(args: &[&str]) -> Command {
@@ -48,6 +49,7 @@ impl Proxy {
     }
 
     pub async fn spawn(mut command: Command) -> Self {
+        keep_panics();
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let (lines, log) =
             (BufReader::new(child.stdout.take().unwrap()).lines(), Arc::<Mutex<Vec<_>>>::default());
@@ -148,6 +150,7 @@ impl Drop for Proxy {
         if std::thread::panicking() {
             let log = self.log.lock();
             eprintln!("The proxy's log ends:\n{}", log[log.len().saturating_sub(30)..].join("\n"));
+            eprintln!("The test {}", last_panic());
         }
     }
 }
