@@ -19,7 +19,22 @@ fn for_model(name: &str) -> Demand {
 }
 
 #[test]
-fn a_change_costs_no_more_in_a_large_fleet() {
+fn a_new_member_remakes_no_pool_of_another() {
+    let mut rig = Rig::empty(Policy::CacheAware);
+    (1..=2).for_each(|number| rig.add(with_adapters(number)));
+    let made_or_removed = |rig: &Rig| {
+        rig.scheduler.prefills.pools().version() + rig.scheduler.decodes.pools().version()
+    };
+    for number in 3..=400 {
+        let before = made_or_removed(&rig);
+        rig.add(with_adapters(number));
+        assert_eq!(made_or_removed(&rig) - before, 16, "one for each adapter of {number}");
+    }
+}
+
+#[test]
+#[ignore = "a benchmark; run it with --release and --nocapture"]
+fn cost_of_a_new_member() {
     let mut rig = Rig::empty(Policy::CacheAware);
     let times: Vec<_> = (1..=400)
         .map(with_adapters)
@@ -30,9 +45,8 @@ fn a_change_costs_no_more_in_a_large_fleet() {
         })
         .collect();
     // Other processes can only add time, so the least of several is the truest.
-    let early = *times[4..24].iter().min().unwrap();
-    let late = *times[380..].iter().min().unwrap();
-    assert!(late < 5 * early, "{early:?} at first, and {late:?} at last");
+    let [early, late] = [&times[4..24], &times[380..]].map(|times| times.iter().min().unwrap());
+    println!("{early:?} in a fleet of about 20, and {late:?} in one of 400");
 }
 
 #[test]
