@@ -1,5 +1,7 @@
 //! Pairs that fail, engines that restart, and the choice of what to check.
 
+mod ejections;
+
 use std::collections::BTreeSet;
 
 use super::hangs::figures;
@@ -105,15 +107,6 @@ fn a_failing_pair_is_out_and_both_its_ranks_keep_their_other_pairs() {
         rig.pass(2000);
         assert_eq!(rig.check(|_| Finding::Sound), [FIRST]);
         assert_eq!(rig.causes(), []);
-    }
-}
-
-#[test]
-fn a_rank_is_blamed_only_when_its_other_pairs_agree() {
-    for (other, culprit) in [([(1, 0), (4, 0)], 1), ([(3, 0), (2, 0)], 2)] {
-        let mut rig = Rig::of(Policy::CacheAware, Mode::Write, 4, 1, None);
-        [FIRST, FIRST, other].into_iter().for_each(|pair| rig.fail_pair(pair));
-        assert_eq!(rig.ejected(), [culprit]);
     }
 }
 

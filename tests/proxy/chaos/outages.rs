@@ -76,10 +76,15 @@ fn pairs_out(status: &Value, engine: &Engine) -> usize {
     pairs.filter(|pair| pair["prefill"] == name || pair["decode"] == name).count()
 }
 
+/// Whether clients' requests avoid it. A rank that is ejected first is tried so seldom that the
+/// rest of its pairs may never fail often enough to be put out.
 fn is_out(status: &Value, engine: &Engine) -> bool {
     let worker = worker(status, engine);
     let rank = &worker["ranks"][0];
-    worker["state"] == "down" || rank["hung"] == true || pairs_out(status, engine) == INSTANCES
+    worker["state"] == "down"
+        || rank["hung"] == true
+        || rank["ejected"] == true
+        || pairs_out(status, engine) == INSTANCES
 }
 
 impl Director<'_> {
@@ -174,7 +179,7 @@ impl Director<'_> {
         began.elapsed()
     }
 
-    async fn mend(&mut self) {
+    async fn mend(&mut self, outage: Outage) {
         for decode in &*self.decodes {
             decode.set_hung(false);
             decode.clear_faults();
@@ -182,7 +187,12 @@ impl Director<'_> {
         }
         self.prefills.iter().for_each(|prefill| prefill.set_hung(false));
         self.restart_the_dead().await;
-        self.until("no problem is left", |status| status["problems"] == json!([])).await;
+        // An ejection that was left over would pass for the next outage's.
+        self.until(&format!("nothing is left of {outage:?}"), |status| {
+            let mut engines = self.prefills.iter().chain(&*self.decodes);
+            status["problems"] == json!([]) && !engines.any(|engine| is_out(status, engine))
+        })
+        .await;
     }
 
     async fn direct(&mut self, requests: usize, between: usize) -> BTreeMap<Outage, Containment> {
@@ -196,7 +206,7 @@ impl Director<'_> {
             println!("{outage:?} after {} requests", self.load.sent.get());
             let until_out = self.cause(outage).await;
             self.serve(4 * REQUESTS_PER_FAULT).await;
-            self.mend().await;
+            self.mend(outage).await;
             let containment = found.entry(outage).or_default();
             containment.times += 1;
             containment.until_out = containment.until_out.max(until_out);
