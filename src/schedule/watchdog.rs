@@ -269,7 +269,7 @@ impl Scheduler {
                 };
                 self.pairs.record_finding([prefill, decode], *why, finding, is_void, now);
                 if let Some(siblings) = &mut self.siblings {
-                    siblings.tell_finding([prefill, decode], *why, finding);
+                    siblings.tell_finding([prefill, decode], *why, finding, now);
                 }
                 if finding == Finding::WrongText {
                     // So that no turn is appended to KV that came by this pair.

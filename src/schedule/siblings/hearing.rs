@@ -84,7 +84,9 @@ impl Scheduler {
 
     /// For `Event::Tick`.
     pub(in crate::schedule) fn age_siblings(&mut self, now: Instant) -> Option<()> {
-        let mut heard = std::mem::take(&mut self.siblings.as_mut()?.heard);
+        let siblings = self.siblings.as_mut()?;
+        siblings.spoiled.age(siblings.is_cut_off, now);
+        let mut heard = std::mem::take(&mut siblings.heard);
         for (_, silent) in heard.extract_if(.., |_, x| now > x.last_heard + TIME_TO_LIVE) {
             self.drop_load(silent, now);
         }
@@ -109,11 +111,11 @@ impl Scheduler {
         match hint {
             Hint::Placed(placed) => self.hear_placed(from, *placed, now)?,
             Hint::Step(ticket, step) => self.hear_step(from, ticket, step, now)?,
-            Hint::Past(placed) => self.hear_past(*placed, now)?,
+            Hint::Past(placed) => self.hear_past(from, *placed, now)?,
             Hint::Spoiled(name) => {
                 let siblings = self.siblings.as_mut()?;
                 let rank = siblings.rank(name)?;
-                siblings.forget_prompts(|engine| engine == name.engine);
+                siblings.record_spoiled(name, from, now);
                 self.decodes.update_at(&rank, |rank| rank.load.cache.clear());
             }
             Hint::PrefixesReset => self.forget_prefixes(),
@@ -173,11 +175,12 @@ impl Scheduler {
     }
 
     /// Every sibling tells of every replica's past, so most of it is known already.
-    fn hear_past(&mut self, placed: Placed, now: Instant) -> Option<()> {
+    fn hear_past(&mut self, from: ReplicaId, placed: Placed, now: Instant) -> Option<()> {
         let siblings = self.siblings.as_mut()?;
         let (origin, _) = placed.id;
         let unknown = placed.ranks().filter(|rank| siblings.engine(rank.engine).is_none()).count();
-        if unknown > 0 || origin == siblings.own || siblings.journal.has(&placed) {
+        let is_known = origin == siblings.own || siblings.journal.has(&placed);
+        if unknown > 0 || is_known || siblings.spoiled.may_hold(&placed, from) {
             return None;
         }
         let mut flight = self.start_flight(placed, now);

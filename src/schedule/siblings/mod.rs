@@ -10,10 +10,12 @@ mod hearing;
 mod hint;
 mod journal;
 mod part;
+mod spoiled;
 mod telling;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Instant;
 
 pub use hearing::{Position, TIME_TO_LIVE};
 pub use hint::{AppendCost, DecodeUse, Hint, PairName, Placed, RankName, ReplicaId, Step};
@@ -24,6 +26,7 @@ use crate::fleet::{EngineName, Health, Instance, InstanceId, Member};
 use agreement::Returns;
 use hearing::Sibling;
 use journal::Journal;
+use spoiled::SpoiledCaches;
 use telling::Told;
 
 const MOST_UNKNOWN_ENGINES: usize = 1024;
@@ -44,6 +47,7 @@ pub struct Siblings {
     news: Vec<Hint>,
     has_dropped_news: bool,
     journal: Journal,
+    spoiled: SpoiledCaches,
     /// Some peer does not answer, and so may be placing requests that nobody hears of.
     is_cut_off: bool,
     returns: Returns,
@@ -99,6 +103,11 @@ impl Siblings {
         }
     }
 
+    fn record_spoiled(&mut self, rank: RankName, finder: ReplicaId, now: Instant) {
+        self.forget_prompts(|engine| engine == rank.engine);
+        self.spoiled.record(rank, finder, now);
+    }
+
     /// An engine that is not known yet is noted, so as to catch up once it is.
     fn engine(&mut self, name: EngineName) -> Option<Arc<Instance>> {
         let instance = self.engines.get(&name).cloned();
@@ -128,6 +137,7 @@ impl Scheduler {
             news: Vec::new(),
             has_dropped_news: false,
             journal: Journal::default(),
+            spoiled: SpoiledCaches::default(),
             is_cut_off: false,
             returns: Returns::default(),
             overtaken: 0,

@@ -64,8 +64,8 @@ impl Siblings {
         }
     }
 
-    fn tell_spoiled(&mut self, rank: RankName) {
-        self.forget_prompts(|engine| engine == rank.engine);
+    fn tell_spoiled(&mut self, rank: RankName, now: Instant) {
+        self.record_spoiled(rank, self.own, now);
         self.tell(Hint::Spoiled(rank));
     }
 
@@ -74,6 +74,7 @@ impl Siblings {
         [prefill, decode]: [&RankRef; 2],
         why: Why,
         finding: Finding,
+        now: Instant,
     ) {
         let pair = PairName {
             prefill: EngineName::of(&prefill.instance),
@@ -82,7 +83,7 @@ impl Siblings {
         };
         match finding {
             Finding::Sound => self.tell(Hint::Passed { pair, judged_text: why != Why::Failing }),
-            Finding::WrongText => self.tell_spoiled(RankName::of(decode)),
+            Finding::WrongText => self.tell_spoiled(RankName::of(decode), now),
             Finding::Failed | Finding::Inconclusive => {}
         }
     }
@@ -138,7 +139,7 @@ impl Scheduler {
         let told = siblings.told.get_mut(&ticket)?;
         if progress == Progress::CacheSpoiled {
             let rank = told.placed.decode?.rank;
-            siblings.tell_spoiled(rank);
+            siblings.tell_spoiled(rank, now);
             return Some(());
         }
         let is_new = |step: &Step| told.steps.iter().all(|x| discriminant(x) != discriminant(step));
@@ -182,6 +183,7 @@ impl Scheduler {
     pub fn recap(&self, now: Instant) -> Vec<Hint> {
         let Some(siblings) = &self.siblings else { return Vec::new() };
         let mut hints = self.pairs.recap(now);
+        hints.extend(siblings.spoiled.found_by(siblings.own).map(Hint::Spoiled));
         // Load goes before the past, as the hearer has just dropped what it knew of it.
         for (ticket, told) in &siblings.told {
             hints.push(Hint::Placed(in_hindsight(&told.placed)));

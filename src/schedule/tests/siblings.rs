@@ -1,5 +1,7 @@
 //! Schedulers of one fleet that tell each other of their requests.
 
+mod missed;
+
 use super::*;
 use crate::fleet::{EngineReport, Outage, RankReport};
 

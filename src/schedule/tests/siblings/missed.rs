@@ -1,0 +1,57 @@
+//! Findings that a replica did not hear of when they were made.
+
+use super::*;
+
+impl Replica {
+    fn is_appended(&mut self, demand: &Demand) -> bool {
+        self.rig.place(demand).reason == Reason::ReturningTurn
+    }
+
+    fn spoil_cache(&mut self) {
+        let late = self.rig.place(&demand(10)).ticket;
+        self.rig.report(late, Progress::CacheSpoiled);
+        self.rig.report(late, Progress::Cancelled);
+    }
+}
+
+/// The second has answered three turns of conversation 0, and the first knows of them.
+fn with_a_conversation() -> [Replica; 2] {
+    let [mut a, mut b] = linked(1);
+    (0..3).for_each(|number| drop(b.answer(&turn(0, number))));
+    assert!(b.tell(&mut a));
+    [a, b]
+}
+
+#[test]
+fn a_cache_that_was_spoiled_during_a_partition_is_forgotten_by_all_when_it_heals() {
+    for is_spoiled in [false, true] {
+        let [mut a, mut b] = with_a_conversation();
+        a.rig.scheduler.set_cut_off(true);
+        if is_spoiled {
+            a.spoil_cache();
+        }
+        a.rig.watch(600);
+        a.rig.scheduler.set_cut_off(false);
+        a.rig.watch(1);
+        // The second tells of its turns before it has heard.
+        let [_, _, mut new] = replicas(1);
+        a.recap(&mut new);
+        b.recap(&mut new);
+        b.recap(&mut a);
+        a.recap(&mut b);
+        let appended = [a, b, new].map(|mut replica| replica.is_appended(&turn(0, 3)));
+        assert_eq!(appended, [!is_spoiled; 3]);
+    }
+}
+
+#[test]
+fn a_cache_that_was_spoiled_long_ago_costs_no_conversation_at_a_recap() {
+    let [mut a, mut b] = linked(1);
+    a.spoil_cache();
+    a.tell(&mut b);
+    a.rig.watch(120);
+    (0..3).for_each(|number| drop(b.answer(&turn(0, number))));
+    a.recap(&mut b);
+    b.recap(&mut a);
+    assert!(a.is_appended(&turn(0, 3)) && b.is_appended(&turn(0, 3)));
+}
