@@ -43,6 +43,9 @@ pub struct PairBook {
     pub(super) next_rotation: Option<Instant>,
     /// The pairs that were out when siblings were last told.
     pub(super) told: BTreeMap<PairId, Cause>,
+    /// When a check brought back each pair that had given wrong text. A sibling that missed that
+    /// may never check the pair itself.
+    pub(super) cured: BTreeMap<PairId, Instant>,
 }
 
 impl PairBook {

@@ -199,9 +199,13 @@ impl PairBook {
         }
     }
 
-    pub(super) fn pass(&mut self, pair: PairId, judged_text: bool, now: Instant) -> Option<()> {
+    pub(super) fn pass(&mut self, pair: PairId, judged_text: bool, at: Instant) -> Option<()> {
         if judged_text {
-            self.links.entry(pair.link()).or_default().last_right_text = Some(now);
+            let link = self.links.entry(pair.link()).or_default();
+            link.last_right_text = link.last_right_text.max(Some(at));
+            if [pair, pair.link()].iter().any(|id| self.cause(*id) == Some(Cause::WrongText)) {
+                self.record_cure(pair, at);
+            }
         }
         for id in [pair, pair.link()] {
             match self.cause(id) {

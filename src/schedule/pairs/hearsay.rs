@@ -12,7 +12,7 @@ use super::trouble::{Cause, PairId, Trouble};
 use crate::fleet::EngineName;
 use crate::schedule::siblings::{Hint, PairName};
 
-/// Past this many troubles, siblings add none. It also bounds the handshakes in a recap.
+/// Past this many troubles, siblings add none. It also bounds a recap's handshakes and cures.
 const MOST_PAIRS: usize = 4096;
 
 /// Each replica makes its own first checks.
@@ -54,7 +54,21 @@ impl PairBook {
     pub fn recap(&self, now: Instant) -> Vec<Hint> {
         let met = self.links.iter().filter(|(_, link)| link.has_met).take(MOST_PAIRS);
         let met = met.filter_map(|(id, _)| self.name(*id)).map(Hint::Met);
-        self.troubles.iter().filter_map(|(id, x)| self.hint_of(*id, x, now)).chain(met).collect()
+        let cured = self.cured.iter().filter_map(|(id, at)| {
+            let age = now.saturating_duration_since(*at);
+            Some(Hint::Passed { pair: self.name(*id)?, judged_text: true, age })
+        });
+        let broken = self.troubles.iter().filter_map(|(id, x)| self.hint_of(*id, x, now));
+        cured.chain(broken).chain(met).collect()
+    }
+
+    pub(super) fn record_cure(&mut self, id: PairId, at: Instant) {
+        self.cured.insert(id, at);
+        if self.cured.len() > MOST_PAIRS
+            && let Some((&oldest, _)) = self.cured.iter().min_by_key(|(_, at)| **at)
+        {
+            self.cured.remove(&oldest);
+        }
     }
 
     /// A sibling may already be using the next life of an engine that is still down here.
@@ -104,7 +118,19 @@ impl PairBook {
         self.clear(id);
     }
 
-    pub fn hear_passed(&mut self, id: PairId, judged_text: bool, now: Instant) -> Option<()> {
-        self.are_up(id).then(|| self.pass(id, judged_text, now))?
+    /// A check says nothing against a later one, a later trouble, or an engine's next life.
+    pub fn hear_passed(
+        &mut self,
+        id: PairId,
+        judged_text: bool,
+        age: Duration,
+        now: Instant,
+    ) -> Option<()> {
+        let at = now.checked_sub(age)?;
+        let checked = self.links.get(&id.link()).and_then(|link| link.last_checked);
+        let troubled = [id, id.link()].map(|id| self.troubles.get(&id).map(|x| x.since));
+        let restarted = [id.prefill, id.decode].map(|key| self.engines.get(&key)?.restarted);
+        let latest = troubled.into_iter().chain(restarted).fold(checked, Option::max);
+        (self.are_up(id) && latest <= Some(at)).then(|| self.pass(id, judged_text, at))?
     }
 }

@@ -125,9 +125,9 @@ impl Scheduler {
                 self.pairs.hear_broken(id, cause, age, may_check, now)?;
             }
             Hint::Withdrawn(pair) => self.pair(pair).map(|id| self.pairs.hear_withdrawn(id))?,
-            Hint::Passed { pair, judged_text } => {
+            Hint::Passed { pair, judged_text, age } => {
                 let id = self.pair(pair)?;
-                self.pairs.hear_passed(id, judged_text, now)?;
+                self.pairs.hear_passed(id, judged_text, age, now)?;
             }
         }
         Some(())

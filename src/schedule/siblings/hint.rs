@@ -160,6 +160,7 @@ pub enum Hint {
     Passed {
         pair: PairName,
         judged_text: bool,
+        age: Duration,
     },
 }
 

@@ -1,7 +1,7 @@
 //! Turns what happens to this replica's requests into hints for the others.
 
 use std::mem::discriminant;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{DecodeUse, Hint, PairName, Placed, RankName, Siblings, Step};
 use crate::cache::History;
@@ -82,7 +82,10 @@ impl Siblings {
             ranks: Some((prefill.rank, decode.rank)),
         };
         match finding {
-            Finding::Sound => self.tell(Hint::Passed { pair, judged_text: why != Why::Failing }),
+            Finding::Sound => {
+                let judged_text = why != Why::Failing;
+                self.tell(Hint::Passed { pair, judged_text, age: Duration::ZERO });
+            }
             Finding::WrongText => self.tell_spoiled(RankName::of(decode), now),
             Finding::Failed | Finding::Inconclusive => {}
         }

@@ -55,3 +55,39 @@ fn a_cache_that_was_spoiled_long_ago_costs_no_conversation_at_a_recap() {
     b.recap(&mut a);
     assert!(a.is_appended(&turn(0, 3)) && b.is_appended(&turn(0, 3)));
 }
+
+/// Both have a pair out for wrong text, until the first checks it with the second out of hearing.
+fn with_a_missed_cure() -> [Replica; 2] {
+    let [mut a, mut b] = linked(1);
+    a.check(Finding::WrongText);
+    a.tell(&mut b);
+    a.rig.pass(1000);
+    a.check(Finding::Sound);
+    a.rig.watch(1);
+    b.rig.now = a.rig.now;
+    [a, b]
+}
+
+#[test]
+fn a_pair_that_passed_its_check_during_a_partition_comes_back_when_it_heals() {
+    let [mut a, mut b] = with_a_missed_cure();
+    b.recap(&mut a);
+    assert_eq!((a.faults(), b.faults()), (vec![], vec![Cause::WrongText]));
+    a.recap(&mut b);
+    assert_eq!(b.faults(), []);
+}
+
+#[test]
+fn a_check_that_passed_does_not_undo_what_came_after_it() {
+    let [mut a, mut b] = with_a_missed_cure();
+    b.check(Finding::WrongText);
+    a.recap(&mut b);
+    assert_eq!(b.faults(), [Cause::WrongText]);
+
+    let [mut a, mut b] = with_a_missed_cure();
+    a.recap(&mut b);
+    b.restart(1, Role::Prefill);
+    a.rig.now = b.rig.now;
+    a.recap(&mut b);
+    assert_eq!(b.faults(), [Cause::Restart]);
+}
