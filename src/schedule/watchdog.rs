@@ -45,9 +45,11 @@ struct Owed {
     sent: Instant,
     /// All that it may have to compute, should the cache lack what the proxy believes.
     tokens: u64,
-    /// Its reply comes only after tokens have been generated.
+    /// This replica waits for a reply that comes only after tokens have been generated.
     generates: bool,
     has_output: bool,
+    /// It explains a silence but starts none, as the word of its end may be lost.
+    is_siblings: bool,
 }
 
 /// When the oldest leg was sent, and the tokens of the step under way. `None` if nothing can be told.
@@ -57,7 +59,7 @@ fn work_owed(legs: &[Owed], pulse: &Pulse) -> Option<(Instant, u64)> {
     }
     // An engine is done with a stream long before a slow client is.
     let legs = legs.iter().filter(|leg| !leg.has_output || pulse.figures.running > Some(0));
-    let oldest = legs.clone().map(|leg| leg.sent).min()?;
+    let oldest = legs.clone().filter(|leg| !leg.is_siblings).map(|leg| leg.sent).min()?;
     let step_began = pulse.silent_since(oldest) + JOINS_A_STEP;
     let tokens = legs.filter(|leg| leg.sent <= step_began).map(|leg| leg.tokens);
     let longest = tokens.clone().max()?;
@@ -81,7 +83,7 @@ fn judge<L: Load>(
         let was_hung = pulse.hung_since.is_some();
         let legs = owed.get(key).filter(|_| !*is_down);
         let work = legs.and_then(|legs| work_owed(legs, pulse));
-        if legs.is_none() && !serves_alone(at) {
+        if legs.is_none_or(|legs| legs.iter().all(|leg| leg.is_siblings)) && !serves_alone(at) {
             pulse.hung_since.take_if(|since| now > *since + RETRY_UNCHECKED_AFTER);
         }
         pulse.judge(work.map(|(oldest, tokens)| (oldest, time_for(load, tokens))), now);
@@ -130,12 +132,15 @@ impl Scheduler {
         }
         let watched = |sent: Instant| self.watched_since.map_or(sent, |since| since.max(sent));
         let mut prefills = BTreeMap::<_, Vec<_>>::new();
-        for share in self.ledger.prefills.values() {
+        let own = self.ledger.prefills.values().map(|share| (share, false));
+        let heard = self.siblings.iter().flat_map(|x| x.prefill_shares()).map(|x| (x, true));
+        for (share, is_siblings) in own.chain(heard) {
             prefills.entry(share.rank).or_default().push(Owed {
                 sent: watched(share.placed),
                 tokens: if share.has_output { 0 } else { share.tokens },
-                generates: !matches!(share.usage, PrefillUse::Leg),
+                generates: !is_siblings && !matches!(share.usage, PrefillUse::Leg),
                 has_output: share.has_output,
+                is_siblings,
             });
         }
         let mut decodes = BTreeMap::<_, Vec<_>>::new();
@@ -153,7 +158,13 @@ impl Scheduler {
                 Stage::Running => 0,
             };
             let has_output = matches!(share.stage, Stage::Running);
-            let owed = Owed { sent: watched(share.sent), tokens, generates: true, has_output };
+            let owed = Owed {
+                sent: watched(share.sent),
+                tokens,
+                generates: true,
+                has_output,
+                is_siblings: false,
+            };
             decodes.entry(share.rank).or_default().push(owed);
         }
         let lost_pushes: Vec<_> =

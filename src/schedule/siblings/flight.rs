@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{DecodeUse, Placed, Step};
+use super::{DecodeUse, Placed, Siblings, Step};
 use crate::moriio::Role::{Decode, Prefill};
 use crate::openai::PromptUsage;
 use crate::schedule::decode_share::HeardDecode;
@@ -43,6 +43,13 @@ impl Step {
             Self::DecodeEnded => Progress::Ended(Decode),
             Self::Over => Progress::Cancelled,
         }
+    }
+}
+
+impl Siblings {
+    pub(in crate::schedule) fn prefill_shares(&self) -> impl Iterator<Item = &PrefillShare> {
+        let flights = self.heard.values().flat_map(|sibling| sibling.flights.values());
+        flights.filter_map(|flight| flight.prefill.as_ref())
     }
 }
 
@@ -100,6 +107,12 @@ impl Scheduler {
                     && !was_heard_on_time(took, now.saturating_duration_since(share.placed))
                 {
                     rank.load.distrust_timing(share.number);
+                }
+                // This replica's legs may have been waiting behind it.
+                if matches!(step, Step::Prefilled { .. })
+                    || (step == Step::FirstOutput && flight.placed.decode.is_none())
+                {
+                    rank.pulse.record_progress(now);
                 }
                 share.apply_to_load(progress, rank, &mut self.homes, held_back, now);
             });

@@ -2,7 +2,7 @@
 //!
 //! Each replica tells the others of its placements and their steps, and books theirs on its own
 //! ranks. Load, prefixes and conversations then follow as they do for its own requests. A sibling's
-//! request never enters the `ledger`, so it is no evidence about a hand-off or a hang.
+//! request never enters the `ledger`, so it never proves a hand-off or a hang.
 
 mod agreement;
 mod flight;

@@ -1,5 +1,6 @@
 //! Schedulers of one fleet that tell each other of their requests.
 
+mod hangs;
 mod missed;
 
 use super::*;
