@@ -1,4 +1,4 @@
-//! Chooses around the pairs that are out or suspect. A sound fleet never comes here.
+//! Says how much to avoid each pair of ranks, for its own troubles and for those of its two ranks.
 
 use std::time::Instant;
 

@@ -150,7 +150,8 @@ impl Scheduler {
                 Stage::Counted | Stage::Early | Stage::Unread => continue,
                 // The prefill may be the one that keeps it waiting.
                 Stage::HandedOff(_) if share.mode == Mode::Write => {
-                    lost_pushes.extend(self.pair_of(share).filter(|_| self.lacks_push(share, now)));
+                    lost_pushes
+                        .extend(self.pair_of(share).filter(|_| self.has_lost_push(share, now)));
                     continue;
                 }
                 Stage::HandedOff(_) => share.prompt.tokens / TRANSFER_SPEEDUP,
@@ -182,7 +183,8 @@ impl Scheduler {
         Some([&self.prefills.get(share.prefill?)?.at, &self.decodes.get(share.rank)?.at])
     }
 
-    fn lacks_push(&self, share: &DecodeShare, now: Instant) -> bool {
+    /// Whether a WRITE decode has long been free to start a leg, and no KV has crossed its link.
+    fn has_lost_push(&self, share: &DecodeShare, now: Instant) -> bool {
         let Some((decode, pair)) = self.decodes.get(share.rank).zip(self.pair_of(share)) else {
             return false;
         };
@@ -207,9 +209,12 @@ impl Scheduler {
             let has_kv = || self.evidence(ticket).started_by.is_some();
             let fault = fault.filter(|cause| *cause == Cause::WrongText || !has_kv());
             // A decode that has never answered may have its KV, and be compiling.
-            let lacks_push =
-                || share.is_pinned && decode.pulse.has_worked && self.lacks_push(share, now);
-            fault.map(Loss::Pair).or(loss_of(decode)).or_else(|| lacks_push().then_some(Loss::Push))
+            let is_pinned_in_vain =
+                || share.is_pinned && decode.pulse.has_worked && self.has_lost_push(share, now);
+            fault
+                .map(Loss::Pair)
+                .or(loss_of(decode))
+                .or_else(|| is_pinned_in_vain().then_some(Loss::Push))
         };
         at_decode().or(prefill.and_then(loss_of))
     }
