@@ -80,7 +80,7 @@ impl<'a> FleetView<'a> {
 
     fn penalties<'b>(&'b self, demand: &'b Demand) -> Penalties<'b> {
         let Self { prefills, decodes, pairs, now, .. } = *self;
-        Penalties { prefills, decodes, pairs, avoid: &[], is_retry: false, now }.for_demand(demand)
+        Penalties { prefills, decodes, pairs, avoid: &demand.avoid, is_retry: demand.retry, now }
     }
 
     /// `matches` and `affinity` are this view's for the demand, which arrived at `since`.

@@ -2,7 +2,6 @@
 
 use std::time::Instant;
 
-use super::Demand;
 use super::candidates::Candidates;
 use super::decode_choice::Decode;
 use super::decode_load::DecodeLoad;
@@ -23,11 +22,7 @@ pub struct Penalties<'a> {
     pub now: Instant,
 }
 
-impl<'a> Penalties<'a> {
-    pub fn for_demand(self, demand: &'a Demand) -> Self {
-        Self { avoid: &demand.avoid, is_retry: demand.retry, ..self }
-    }
-
+impl Penalties<'_> {
     /// Whether the two ranks of a pair from this group cannot be chosen each by itself.
     pub fn go_by_pair(&self, group: &Group) -> bool {
         self.pairs.has_trouble(self.is_retry)
