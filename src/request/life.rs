@@ -7,7 +7,7 @@ use super::failure::LegFailure;
 use super::pair::PairAttempt;
 use super::preflight::{self, OnNo};
 use super::retries::{FailedAttempt, Retries};
-use super::shapes::{self, PREFILL_ALONE, choose_plan, engines, serves_alone};
+use super::shapes::{self, PREFILL_ALONE, choose_plan, engines};
 use super::single::SingleAttempt;
 use super::state::{Assigned, State};
 use super::timer::Timers;
@@ -15,7 +15,7 @@ use super::transfer::{DecodeLeg, Transfer};
 use super::{Action, Answered, Failure, Input, LegError, Note, Output, Unplaced};
 use crate::error::ApiError;
 use crate::openai::{Plan, Prompt, PromptUsage};
-use crate::schedule::{Assignment, Demand, Pin, Placement, Progress};
+use crate::schedule::{Assignment, Demand, Pin, Placement, Progress, serves_alone};
 
 pub(super) struct Life {
     state: State,

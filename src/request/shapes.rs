@@ -7,10 +7,8 @@ use super::context::Context;
 use crate::error::ApiError;
 use crate::fleet::Instance;
 use crate::moriio::Role;
-use crate::openai::{
-    Engines, Plan, PromptText, Request, Route, Sequence, can_transfer, serves_plain,
-};
-use crate::schedule::{Demand, PairRule, Pin, RankRef, Shape};
+use crate::openai::{Engines, Plan, PromptText, Request, Route, Sequence, can_transfer};
+use crate::schedule::{Demand, PairRule, Pin, RankRef, Shape, serves_alone};
 
 const PAIR_IF_ABLE: &[Shape] = &[Shape::Pair, Shape::Single(Role::Prefill)];
 /// An old WRITE prefill cannot serve alone, and then its pair's plan says what else can be done.
@@ -47,10 +45,6 @@ pub(super) fn engines<'a>(prefill: &'a Instance, decode: &'a Instance) -> Engine
         same_context: context.is_some() && prefill.context_length() == context,
         decode_speculates: decode.profile.speculates,
     }
-}
-
-pub(super) fn serves_alone(instance: &Instance) -> bool {
-    serves_plain(instance.registration.role, instance.registration.mode, &instance.capabilities)
 }
 
 /// The request's plan for a pair, within what the settings allow.

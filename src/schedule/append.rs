@@ -9,11 +9,11 @@ use super::fleet_view::{Chosen, FleetView};
 use super::guesses::Guesses;
 use super::latency::{Latency, PromptWork};
 use super::prefill_choice::Match;
+use super::route::serves_alone;
 use super::siblings::AppendCost;
 use super::{Demand, Reason};
 use crate::cache::History;
-use crate::moriio::{Mode, Role};
-use crate::openai::serves_plain;
+use crate::moriio::Mode;
 
 /// Four KiB. A hand-off of less costs next to nothing.
 const FEWEST_HELD_BLOCKS: usize = 16;
@@ -125,9 +125,7 @@ impl<'a> FleetView<'a> {
     /// Whether the settings and the engine let a rank append at all.
     pub fn may_append_on(&self, decode: &Decode) -> bool {
         let instance = &decode.at.instance;
-        self.options.appends()
-            && instance.caches_prefixes()
-            && serves_plain(Role::Decode, instance.registration.mode, &instance.capabilities)
+        self.options.appends() && instance.caches_prefixes() && serves_alone(instance)
     }
 
     /// The decode that should serve a request alone, or why it gets the shape that it asked for.

@@ -67,6 +67,7 @@ pub use pairs::{BrokenPair, Cause, Check, Finding, Why};
 pub use policy::Policy;
 pub use rank_load::RankLoad;
 pub use reason::Reason;
+pub use route::serves_alone;
 pub use sample::{ModelSample, RoleLoad, RoleSize, Sample};
 pub use scheduler::Scheduler;
 pub use siblings::{Hint, Position, ReplicaId, TIME_TO_LIVE};

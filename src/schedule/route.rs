@@ -3,7 +3,7 @@
 use super::PairRule;
 use super::pools::{Pool, PoolKey, Pools};
 use super::{Demand, Shape};
-use crate::fleet::{collects_from_any_rank, transfer_mismatch};
+use crate::fleet::{Instance, collects_from_any_rank, transfer_mismatch};
 use crate::moriio::Role;
 use crate::openai::serves_plain;
 
@@ -56,12 +56,13 @@ fn can_pair(prefill: &Pool, decode: &Pool, model: Option<&str>) -> bool {
         && (model.is_some() || prefill.class.may_share_base_model(&decode.class))
 }
 
+/// Whether it can answer a request that has no transfer.
+pub fn serves_alone(instance: &Instance) -> bool {
+    serves_plain(instance.registration.role, instance.registration.mode, &instance.capabilities)
+}
+
 fn serving_alone(pools: &Pools, model: Option<&str>) -> impl Iterator<Item = PoolKey> {
-    let is_able = |pool: &Pool| {
-        let registration = &pool.example.registration;
-        serves_plain(registration.role, registration.mode, &pool.example.capabilities)
-    };
-    pools.serving(model).filter(move |(_, pool)| is_able(pool)).map(|(key, _)| key)
+    pools.serving(model).filter(|(_, pool)| serves_alone(&pool.example)).map(|(key, _)| key)
 }
 
 impl Router<'_> {

@@ -9,10 +9,10 @@ use super::pairs::{BrokenPair, Cause, Check, Finding};
 use super::prefill_share::PrefillUse;
 use super::pulse::{LEAST_SILENCE, Pulse};
 use super::ranks::{Load, Rank, RankKey, Ranks};
+use super::route::serves_alone;
 use super::throughput::ThroughputEstimate;
 use super::{RankRef, Scheduler, Ticket};
 use crate::moriio::{Mode, Role};
-use crate::openai::serves_plain;
 
 /// After a longer gap between two looks, it is the proxy that stood still.
 const LONGEST_GAP: Duration = Duration::from_secs(2);
@@ -68,11 +68,6 @@ fn work_owed(legs: &[Owed], pulse: &Pulse) -> Option<(Instant, u64)> {
     Some((oldest, tokens.saturating_mul(1 + longest / TOKENS_AT_HALF_SPEED)))
 }
 
-fn serves_alone(rank: &RankRef) -> bool {
-    let ping = &rank.instance.registration;
-    serves_plain(ping.role, ping.mode, &rank.instance.capabilities)
-}
-
 fn judge<L: Load>(
     ranks: &mut Ranks<L>,
     owed: &BTreeMap<RankKey, Vec<Owed>>,
@@ -83,7 +78,9 @@ fn judge<L: Load>(
         let was_hung = pulse.hung_since.is_some();
         let legs = owed.get(key).filter(|_| !*is_down);
         let work = legs.and_then(|legs| work_owed(legs, pulse));
-        if legs.is_none_or(|legs| legs.iter().all(|leg| leg.is_siblings)) && !serves_alone(at) {
+        if legs.is_none_or(|legs| legs.iter().all(|leg| leg.is_siblings))
+            && !serves_alone(&at.instance)
+        {
             pulse.hung_since.take_if(|since| now > *since + RETRY_UNCHECKED_AFTER);
         }
         pulse.judge(work.map(|(oldest, tokens)| (oldest, time_for(load, tokens))), now);
@@ -115,7 +112,7 @@ fn take_rank_check<L: Load>(ranks: &mut Ranks<L>, now: Instant) -> Option<Check>
     let is_due = |rank: &&Rank<L>| {
         let Pulse { hung_since, is_being_checked, next_check, .. } = rank.pulse;
         let is_wanted = hung_since.is_some() && !is_being_checked && next_check <= Some(now);
-        is_wanted && rank.is_serving && serves_alone(&rank.at)
+        is_wanted && rank.is_serving && serves_alone(&rank.at.instance)
     };
     let key = ranks.all().find(is_due)?.key;
     ranks.update(key, |rank| {
