@@ -95,6 +95,8 @@ async fn a_turn_stays_with_its_decode_and_gets_a_pair_where_it_may_not_be_append
         let mut conversation = Conversation::new("/v1/chat/completions", true);
         for _ in 0..4 {
             assert_eq!(conversation.turn(&fleet).await, "pair");
+            // A client can see a stream end before its load is gone, which could move the next turn.
+            fleet.assert_drained().await;
         }
         let legs: Vec<_> = fleet.decodes.iter().map(|decode| decode.legs().len()).collect();
         assert!(legs.contains(&4), "{legs:?} after {} retries", fleet.total("retries").await);
