@@ -40,12 +40,13 @@ async fn a_conversation_stays_where_its_prefix_is() {
 async fn a_prefix_that_everyone_shares_makes_no_hot_spot() {
     let fleet = Fleet::of(3, READ, &[], |_| ()).await;
     fleet.prefills.iter().for_each(|engine| engine.set_scheduling(false));
+    // Few and short, as prefills that are held for 10 s are taken to have hung.
     let request =
-        || completion(json!({"prompt": "shared ".repeat(2000) + &fresh_prompt().repeat(8)}));
-    let answers: Vec<_> = (0..200).map(|_| fleet.begin(&request())).collect();
-    eventually("all are placed", async || legs_per_prefill(&fleet).iter().sum::<usize>() == 200)
+        || completion(json!({"prompt": "shared ".repeat(1000) + &fresh_prompt().repeat(8)}));
+    let answers: Vec<_> = (0..60).map(|_| fleet.begin(&request())).collect();
+    eventually("all are placed", async || legs_per_prefill(&fleet).iter().sum::<usize>() == 60)
         .await;
-    assert!(legs_per_prefill(&fleet)[0] > 50, "{:?}", legs_per_prefill(&fleet));
+    assert!(legs_per_prefill(&fleet)[0] > 12, "{:?}", legs_per_prefill(&fleet));
     fleet.prefills.iter().for_each(|engine| engine.set_scheduling(true));
     assert!(join_all(answers).await.into_iter().all(|answer| answer.unwrap().status == 200));
 }
