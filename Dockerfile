@@ -7,13 +7,16 @@ RUN apt-get update \
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
-RUN cargo build --release --locked
+RUN cargo build --profile dist --locked
 
 FROM debian:bookworm-slim
-COPY --from=build /src/target/release/moriio-proxy /usr/local/bin/moriio-proxy
+COPY --from=build /src/target/dist/moriio-proxy /usr/local/bin/moriio-proxy
+# For an https:// collector of spans.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY tools/healthcheck.sh /usr/local/bin/moriio-proxy-healthcheck
 COPY LICENSE THIRD-PARTY-NOTICES.md /usr/share/doc/moriio-proxy/
 USER 65532:65532
 EXPOSE 10001 36367
-HEALTHCHECK --interval=10s --timeout=5s CMD ["moriio-proxy", "status", "--alive"]
+HEALTHCHECK --interval=10s --timeout=5s CMD ["moriio-proxy-healthcheck"]
 STOPSIGNAL SIGTERM
 ENTRYPOINT ["moriio-proxy"]
