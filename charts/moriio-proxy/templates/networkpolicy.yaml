@@ -1,0 +1,27 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "moriio-proxy.name" . }}
+  labels: {{- include "moriio-proxy.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "moriio-proxy.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: http
+        - port: metrics
+      {{- with .Values.networkPolicy.clients }}
+      from: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    # Pings have no authentication, and whoever may ping may receive prompts.
+    - ports:
+        - port: discovery
+      from:
+        - podSelector:
+            matchLabels: {{- include "moriio-proxy.selector" . | nindent 14 }}
+        {{- with .Values.networkPolicy.engines }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- end }}
