@@ -197,6 +197,8 @@ impl Report {
         let latest = slices.iter().rfind(|slice| slice.tally.has_requests()).or(slices.last());
         let (prefills, decodes) = latest.map(|slice| slice.size()).unwrap_or_default();
         slices.retain(|slice| slice.size() == (prefills, decodes));
+        // What engines counted before the first client came is from checks.
+        slices.drain(..slices.iter().take_while(|slice| !slice.tally.has_requests()).count());
         let tallies: Vec<_> = slices.iter().map(|slice| &slice.tally).collect();
         let (all, busy) = (Tally::of(tallies.iter().copied()), busy_part(&tallies));
         let advice = match Forecast::of(&busy, prefills, decodes) {

@@ -30,6 +30,7 @@ pub async fn generate(server: Arc<Server>, route: Route, mut request: HttpReques
     let (mut observation, config) = server.observe(route.path(), &mut request);
     let trace = observation.trace.clone();
     let pinned = request.headers().contains_key(PIN_HEADER);
+    trace.notes().is_pinned = pinned;
     let deadline = config.settings.request_timeout_secs.map(|limit| Instant::now() + limit.0);
     let prepared = match admit(&server, &config, &observation) {
         Ok(()) => prepare(server, config, route, request, &mut observation).await,

@@ -80,7 +80,9 @@ impl Telemetry {
         let metrics = &self.metrics;
         match note {
             Note::Placed { placement, waited } => {
-                self.history.lock().record_placement(&placement);
+                if !trace.notes().is_pinned {
+                    self.history.lock().record_placement(&placement);
+                }
                 let Placement { reason, prompt_tokens, expected_hit_tokens, .. } = placement;
                 let shape = placement.assignment.shape_name();
                 metrics
@@ -110,7 +112,9 @@ impl Telemetry {
             }
             Note::FirstToken { prefill, decode, took } => {
                 metrics.stages.observe(&decode.instance, Stage::Handoff, took);
-                self.history.lock().record_handoff(&prefill.instance, &decode.instance, took);
+                if !trace.notes().is_pinned {
+                    self.history.lock().record_handoff(&prefill.instance, &decode.instance, took);
+                }
                 metrics.handoff.observe(took.as_secs_f64());
                 trace.notes().handoff_time = Some(took);
             }

@@ -151,7 +151,8 @@ impl Observation {
 
     fn record_stages(&self, took: Duration, is_streamed: bool) {
         let notes = self.trace.notes();
-        let Some(from) = notes.rank(Role::Decode).or(notes.rank(Role::Prefill)) else { return };
+        let from = notes.rank(Role::Decode).or(notes.rank(Role::Prefill));
+        let Some(from) = from.filter(|_| !notes.is_pinned) else { return };
         let times = notes.stages(took, is_streamed);
         self.telemetry.history.lock().record_answer(&from.instance, is_streamed, times);
         if is_streamed && !times.single.is_zero() {

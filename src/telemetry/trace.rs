@@ -25,6 +25,8 @@ pub struct RequestTrace {
 /// With several attempts or sequences, these describe the latest.
 #[derive(Debug, Default, Clone)]
 pub struct Notes {
+    /// It is one of `verify`'s, which usually come just before a benchmark. The report leaves them out.
+    pub is_pinned: bool,
     pub attempts: u32,
     pub engine_id: Option<RequestId>,
     pub assignment: Option<Assignment>,

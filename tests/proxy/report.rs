@@ -84,6 +84,15 @@ async fn a_full_decode_is_named_and_raises_its_saturation() {
 }
 
 #[tokio::test]
+async fn verify_is_no_part_of_the_benchmark_that_follows_it() {
+    let fleet = sampled(Fleet::pair(READ).await).await;
+    assert!(fleet.cli(&["verify"]).await.0);
+    let report = report(&fleet).await;
+    assert_eq!(report["advice"]["limit"], "no_requests");
+    assert!(report["requests"] == 0 && report["slowest_pair"].is_null(), "{report}");
+}
+
+#[tokio::test]
 async fn a_report_needs_the_key_and_says_what_is_wrong_with_a_question() {
     let fleet = Fleet::of(1, READ, &["--api-key=key"], |_| ()).await;
     assert_eq!(fleet.get("/report").await.status, 401);
