@@ -48,7 +48,9 @@ fn remote_cure(error: &RemoteError) -> &'static str {
         RemoteError::Refused { status: StatusCode::UNAUTHORIZED, message } => {
             match message.contains("admin key") {
                 true => " Here, that is --admin-key or MORIIO_PROXY_ADMIN_KEY.",
-                false => " Here, that is --api-key or MORIIO_PROXY_API_KEY.",
+                false => {
+                    " Here, that is --api-key or MORIIO_PROXY_API_KEY, and --admin-key will do too."
+                }
             }
         }
         // A proxy's own 404 is a sentence, and this is the reason phrase or nothing.
