@@ -19,10 +19,9 @@ from typing import NamedTuple
 import aiohttp
 from compare import PING_SECONDS, REQUEST_SECONDS
 from figures import Column, Result, print_results, print_setup, publish
-from pace import Pace
 from paced.client import Client
-from paced.fleet import Fleet, fleet_running
-from paced.workloads import QUARTER, RandomPrompts
+from paced.fleet import Fleet, fleet_running, parse_with_engine_options
+from paced.workloads import RandomPrompts
 from rig import (
     HOST,
     Ports,
@@ -120,11 +119,7 @@ def options() -> Namespace:
     add("--warm-up", type=float, default=12, help="seconds for the requests to fill the fleet")
     add("--prefills", type=int, default=3, help="the most that a layout can have")
     add("--decodes", type=int, default=2)
-    add("--paced", default="", metavar="NAME=NUMBER,...", help=f"any of {', '.join(vars(Pace()))}")
-    add("vllm_args", nargs="*")
-    opts = parser.parse_args()
-    opts.pace = Pace.parse(opts.paced, QUARTER)
-    return opts
+    return parse_with_engine_options(parser)
 
 
 def main() -> int:

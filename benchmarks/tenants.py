@@ -19,10 +19,9 @@ from random import Random
 import aiohttp
 from compare import PING_SECONDS, REQUEST_SECONDS
 from figures import Column, Result, print_results, print_setup, publish, spread
-from pace import Pace
 from paced.client import Client
-from paced.fleet import Fleet, fleet_running
-from paced.workloads import QUARTER, RandomPrompts, Request
+from paced.fleet import Fleet, fleet_running, parse_with_engine_options
+from paced.workloads import RandomPrompts, Request
 from rig import Ports, free_ports, parser_for, prepare, proxy_running, scratch_directory
 
 TENANTS = {"batch": 1, "urgent": 0, "equal": 1}  # With their priorities. A name is its key too.
@@ -101,11 +100,7 @@ def options() -> Namespace:
     add("--rate", type=float, default=2, help="interactive requests a second")
     add("--prefills", type=int, default=2)
     add("--decodes", type=int, default=1)
-    add("--paced", default="", metavar="NAME=NUMBER,...", help=f"any of {', '.join(vars(Pace()))}")
-    add("vllm_args", nargs="*")
-    opts = parser.parse_args()
-    opts.pace = Pace.parse(opts.paced, QUARTER)
-    return opts
+    return parse_with_engine_options(parser)
 
 
 def main() -> int:

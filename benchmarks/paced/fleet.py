@@ -7,16 +7,17 @@ import re
 import signal
 import sys
 import time
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import up
 from huggingface_hub import hf_hub_download
+from pace import Pace
 from rig import Ports, counter, fetch, running, wait_for
 
-from .workloads import Setting
+from .workloads import QUARTER, Setting
 
 # The columns of a line in `<instance>.steps`.
 STEP = ("seconds", "prompt_tokens", "sequences", "kv_tokens", "stalled")
@@ -68,6 +69,16 @@ def one_token_words(model: str) -> list[str]:
     tokenizer = json.loads(Path(hf_hub_download(model, "tokenizer.json")).read_text())
     tokens = (token for token in tokenizer["model"]["vocab"] if re.fullmatch("Ġ[A-Za-z]+", token))
     return sorted((" " + token[1:] for token in tokens), key=len)
+
+
+def parse_with_engine_options(parser: ArgumentParser) -> Namespace:
+    """Adds the pace and vLLM's arguments, which `fleet_running` reads."""
+    names = ", ".join(vars(Pace()))
+    parser.add_argument("--paced", default="", metavar="NAME=NUMBER,...", help=f"any of {names}")
+    parser.add_argument("vllm_args", nargs="*")
+    opts = parser.parse_args()
+    opts.pace = Pace.parse(opts.paced, QUARTER)
+    return opts
 
 
 @contextlib.contextmanager
