@@ -24,4 +24,4 @@ pub use prompt::{Basis, Prompt, PromptText, bytes_in};
 pub use request::{Limits, Request, Sequence};
 pub use rewrite::{IdRewrite, RESPONSE_PREFIX};
 pub use route::Route;
-pub use usage::{PrefillUsage, PromptUsage, generated_tokens};
+pub use usage::{PrefillUsage, PromptUsage, generated_tokens, mentions_tokens};

@@ -45,10 +45,13 @@ const MESSAGES: CacheKeys = CacheKeys {
     written: "cache_creation_input_tokens",
 };
 
+/// Most events of a stream have no usage. This search is vectorized, and `generated_tokens`'s is not.
+pub fn mentions_tokens(events: &[u8]) -> bool {
+    ANY_COUNT.find(events).is_some()
+}
+
 /// The tokens that a whole reply, or the last usage in some events, says were generated.
 pub fn generated_tokens(text: &[u8]) -> Option<u64> {
-    // Only the forward search is vectorized, and most events of a stream have no usage.
-    ANY_COUNT.find(text)?;
     // Usage comes after all that is echoed of the request, so the later key is the true one.
     let keys = [&*COMPLETION_TOKENS, &*OUTPUT_TOKENS];
     let rest = keys.iter().fold(text, |rest, key| {

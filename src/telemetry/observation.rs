@@ -12,7 +12,7 @@ use super::stages::Stage;
 use super::{ANNOUNCE, RequestTrace, Telemetry, spans};
 use crate::config::Tenant;
 use crate::moriio::{Nonce, Role};
-use crate::openai::{PromptUsage, Request, generated_tokens};
+use crate::openai::{PromptUsage, Request, generated_tokens, mentions_tokens};
 use crate::schedule::{RankRef, Reason};
 
 const LONGEST_CLIENT_ID: usize = 1024;
@@ -133,7 +133,9 @@ impl Observation {
             self.record_stages(took, true);
         }
         self.count_output(outputs);
-        self.read_usage(events, PromptUsage::any_in_events);
+        if mentions_tokens(events) {
+            self.read_usage(events, PromptUsage::any_in_events);
+        }
     }
 
     pub fn count_reply(&mut self, reply: &Bytes) {
