@@ -162,7 +162,7 @@ impl Config {
             max_sequences,
             s.defer_timeout_secs.0,
         );
-        options.verify_interval = s.verify_interval();
+        options.checks = s.check_pace();
         options
     }
 }

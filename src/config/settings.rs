@@ -12,7 +12,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::values::{self, Seconds, Secret, timeout};
 use crate::moriio::{Host, HttpAddress, Versions};
-use crate::schedule::{AppendOnDecode, Policy};
+use crate::schedule::{AppendOnDecode, Pace, Policy};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -88,7 +88,8 @@ pub struct Settings {
     /// Continue a stream on another pair when its decode dies or stalls
     #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Recovery")]
     pub resume_streams: bool,
-    /// Check each pair before its first use, and then one pair this often [default: never]
+    /// Check one pair again this often; 0 turns off all checks of text [default: as often as 1% of
+    /// each engine's time allows]
     #[arg(long, help_heading = "Recovery")]
     pub verify_interval_secs: Option<Seconds>,
 
@@ -227,9 +228,12 @@ impl Settings {
         Self::augment_args(Command::new("settings"))
     }
 
-    /// 0 means never, as for keep-alives.
-    pub fn verify_interval(&self) -> Option<Duration> {
-        self.verify_interval_secs.map(|seconds| seconds.0).filter(|interval| !interval.is_zero())
+    pub fn check_pace(&self) -> Pace {
+        match self.verify_interval_secs {
+            None => Pace::ByCost,
+            Some(Seconds(Duration::ZERO)) => Pace::Never,
+            Some(Seconds(interval)) => Pace::Every(interval),
+        }
     }
 
     /// 0 means never, so that a flag can turn off what the file turns on.

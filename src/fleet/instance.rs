@@ -157,9 +157,16 @@ impl Instance {
         self.profile.models.iter().flatten().find_map(|model| model.max_model_len)
     }
 
-    /// True unless its `/metrics` says otherwise.
+    /// An old READ decode goes on with a leg that is closed, reads freed blocks and caches them.
+    /// So each of its legs gets a cache of its own.
+    pub fn may_cache_wrong_kv(&self) -> bool {
+        let Registration { role, mode, .. } = self.registration;
+        (role, mode) == (Role::Decode, Mode::Read) && !self.capabilities.clean_read_abort
+    }
+
+    /// Whether one request can find the prefix of another there.
     pub fn caches_prefixes(&self) -> bool {
-        !self.profile.capacity.is_prefix_caching_off
+        !self.profile.capacity.is_prefix_caching_off && !self.may_cache_wrong_kv()
     }
 
     /// About how many tokens one rank's prefix cache holds.

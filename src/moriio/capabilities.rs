@@ -103,6 +103,8 @@ pub struct Capabilities {
 
     /// Hazard: prefill frees uncollected blocks after `defer_timeout`.
     pub frees_after_defer_timeout: bool,
+    /// Hazard: READ prefill never frees the blocks that a decode has read.
+    pub read_never_frees: bool,
     /// Prefill frees the blocks of a transfer whose bare id it is sent.
     pub release_by_id: bool,
     pub release_message: bool,
@@ -162,6 +164,7 @@ impl From<Versions> for Capabilities {
             one_token_write_hangs: v.may_be(0, 31),
 
             frees_after_defer_timeout: v.may_be(23, u32::MAX),
+            read_never_frees: v.may_be(0, 22),
             release_by_id: v.since(23),
             release_message: v.since(24),
             survives_second_release: v.since(28),

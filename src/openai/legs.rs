@@ -1,6 +1,7 @@
 //! The body of each leg: the client's bytes, with a few keys replaced.
 
 use bytes::Bytes;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::{Request, Route, Sequence};
 use crate::json::{self, Edit, Object, Rope, lax, literal};
@@ -94,6 +95,11 @@ impl Request {
             None => params,
         };
         edits.extend(sequence.prompt.clone().map(|prompt| ("prompt", Some(prompt))));
+        if let Some(cache) = sequence.cache {
+            // Clients' own salts still keep their prefixes apart within it.
+            let salt = xxh3_128_with_seed(self.body.get("cache_salt").unwrap_or_default(), cache);
+            edits.push(("cache_salt", Some(format!("\"{salt:032x}\"").into())));
+        }
         edits.extend(without_params(&self.body, "vllm_xargs"));
         edits.extend([("request_id", Some(id)), (PARAMS, params)]);
         // The first edit of a key is the one that counts, so the proxy's own params stay.

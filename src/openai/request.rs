@@ -41,12 +41,18 @@ pub struct Sequence {
     pub(super) prompt: Option<Bytes>,
     /// Set when the request has several samples.
     pub(super) sample: Option<usize>,
+    /// Set for a leg that must share no cached prefix with the usual ones.
+    pub(super) cache: Option<u64>,
 }
 
 impl Sequence {
     /// Fills one block, as a prompt of one token does.
     pub fn of_two_tokens() -> Self {
-        Self { prompt: Some(json::literal("[0,0]")), sample: Some(0) }
+        Self { prompt: Some(json::literal("[0,0]")), sample: Some(0), cache: None }
+    }
+
+    pub fn in_cache(self, cache: Option<u64>) -> Self {
+        Self { cache, ..self }
     }
 }
 
@@ -211,6 +217,7 @@ impl Request {
         (0..self.sequences()).map(move |index| Sequence {
             prompt: self.prompts.get(index / self.samples).filter(|_| several).cloned(),
             sample: (self.samples > 1).then_some(index % self.samples),
+            cache: None,
         })
     }
 

@@ -5,9 +5,8 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
-use super::sample::Mismatch;
-use super::trial::{AskError, Failed, Fault};
-use crate::schedule::Finding;
+use super::trial::{AskError, Failed, Fault, Passed};
+use crate::schedule::{Finding, Verdict};
 
 pub const FINDINGS: [Finding; 4] =
     [Finding::Sound, Finding::WrongText, Finding::Failed, Finding::Inconclusive];
@@ -18,14 +17,14 @@ pub fn finding_name(finding: Finding) -> &'static str {
         Finding::Sound => "sound",
         Finding::WrongText => "wrong_text",
         Finding::Failed => "failed",
-        Finding::Inconclusive => "inconclusive",
+        Finding::Inconclusive | Finding::Unclear | Finding::Refused => "inconclusive",
     }
 }
 
 impl AskError {
     pub(super) fn finding(&self) -> Finding {
         match self {
-            _ if self.is_rejection() => Finding::Inconclusive,
+            _ if self.is_rejection() => Finding::Refused,
             // An engine is busy, a pinned instance has left, or the proxy is stopping.
             Self::Status { status: StatusCode::SERVICE_UNAVAILABLE, .. } => Finding::Inconclusive,
             Self::Unanswered(_) => Finding::Inconclusive,
@@ -38,12 +37,23 @@ impl Failed {
     pub fn finding(&self) -> Finding {
         match &self.fault {
             Fault::Request(error) => error.finding(),
-            Fault::Reference(_) => Finding::Inconclusive,
-            // A small model misses it through a sound pair too.
-            Fault::Answer(Mismatch::KnownAnswer { .. }) => Finding::Inconclusive,
-            Fault::Answer(_) => Finding::WrongText,
+            Fault::Reference(error) if error.finding() == Finding::Inconclusive => {
+                Finding::Inconclusive
+            }
+            // The pair has answered, and nothing will ever tell whether rightly.
+            Fault::Reference(_) | Fault::Unclear(_) => Finding::Unclear,
+            Fault::WrongText(_) => Finding::WrongText,
         }
     }
+}
+
+/// Of a trial that was to have a prompt of `asked` tokens.
+pub fn verdict(result: &Result<Passed, Failed>, asked: u64) -> Verdict {
+    let (finding, length) = match result {
+        Ok(passed) => (Finding::Sound, passed.length),
+        Err(failed) => (failed.finding(), failed.length),
+    };
+    Verdict { fills_context: length.tokens() < asked, ..Verdict::new(finding, length.tokens()) }
 }
 
 pub struct CheckCounter(Family<[(&'static str, &'static str); 1], Counter>);

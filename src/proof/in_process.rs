@@ -2,12 +2,13 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
+use parking_lot::Mutex;
 use serde_json::Value;
 use tokio_util::task::TaskTracker;
 
@@ -23,7 +24,7 @@ use crate::upstream::{self, Answer, BufferBudget, Job, Losses, Notifier, StreamS
 
 /// An engine's first request can take minutes, and the request's own deadlines end a hung one.
 const TIMEOUT: Duration = Duration::from_secs(900);
-/// Far more than eight tokens with their logprobs take.
+/// Far more than a few tokens with their logprobs take.
 const MOST_ANSWER_BYTES: usize = 1 << 20;
 const ROUTE: Route = Route::Completions;
 const LIMITS: Limits = Limits { max_depth: 8, max_sequences: 1, split_remote_media: false };
@@ -103,18 +104,23 @@ impl Sender {
         })
     }
 
-    /// `body` must ask for a stream.
-    pub(super) async fn send(&self, target: Target, body: &Value) -> Result<Reply, AskError> {
+    /// `body` must ask for a stream. Also gives the time of its first token.
+    pub(super) async fn send(
+        &self,
+        target: Target,
+        body: &Value,
+    ) -> Result<(Reply, Instant), AskError> {
         let job = Arc::new(self.job(target, body)?);
         let answered = tokio::time::timeout(TIMEOUT, collect(job)).await;
         answered.map_err(|_| AskError::Unanswered("no answer in time".into()))?
     }
 }
 
-async fn collect(job: Arc<Job>) -> Result<Reply, AskError> {
+async fn collect(job: Arc<Job>) -> Result<(Reply, Instant), AskError> {
     let Answer::Stream(_, mut batches) = upstream::serve(job).await? else {
         return Err(ApiError::new(StatusCode::BAD_GATEWAY, "The answer is not a stream.").into());
     };
+    let first_token = Instant::now();
     let mut events = Vec::new();
     while let Some(batch) = batches.next().await {
         if let StreamState::Broken(reason) = batch.state {
@@ -125,13 +131,27 @@ async fn collect(job: Arc<Job>) -> Result<Reply, AskError> {
             return Err(AskError::Broken("it ran far past its limit".into()));
         }
     }
-    Ok(Reply { events: events.into(), handoff_ms: None })
+    Ok((Reply { events: events.into(), handoff_ms: None }, first_token))
 }
 
 pub struct InProcess<'a> {
-    pub sender: &'a Sender,
-    pub prefill: &'a RankRef,
-    pub decode: &'a RankRef,
+    sender: &'a Sender,
+    prefill: &'a RankRef,
+    decode: &'a RankRef,
+    /// For how long the prefill, and the decode, may have been working on its requests.
+    busy: Mutex<[Duration; 2]>,
+}
+
+impl<'a> InProcess<'a> {
+    pub fn new(sender: &'a Sender, prefill: &'a RankRef, decode: &'a RankRef) -> Self {
+        Self { sender, prefill, decode, busy: Mutex::default() }
+    }
+
+    /// The most that its requests have taken of either engine's time.
+    pub fn cost(&self) -> Duration {
+        let [prefill, decode] = *self.busy.lock();
+        prefill.max(decode)
+    }
 }
 
 impl Subject for InProcess<'_> {
@@ -141,6 +161,17 @@ impl Subject for InProcess<'_> {
             Way::Pair => Target::Pair { prefill, decode: self.decode.clone() },
             Way::PrefillAlone => Target::Prefill(prefill),
         };
-        self.sender.send(target, request).await
+        let began = Instant::now();
+        let sent = self.sender.send(target, request).await;
+        let took = began.elapsed();
+        let [prefill, decode] = &mut *self.busy.lock();
+        match (way, &sent) {
+            (Way::Pair, Ok((_, first_token))) => {
+                *prefill += *first_token - began;
+                *decode += took;
+            }
+            _ => *prefill += took,
+        }
+        sent.map(|(reply, _)| reply)
     }
 }

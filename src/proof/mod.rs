@@ -1,8 +1,10 @@
 //! Proves that KV gets from a prefill rank to a decode rank intact.
 //!
-//! `trial` asks a pair a `riddle`, and compares the `sample` with the prefill's own answer.
+//! `trial` asks a pair a `riddle`, and compares the `sample` with the prefill's own answers, until
+//! the `evidence` is clear.
 //! `verify` runs it through a proxy's port, and the `prover` runs it `in_process`.
 
+mod evidence;
 mod finding;
 mod in_process;
 mod prover;
@@ -12,11 +14,8 @@ mod sample;
 mod tests;
 mod trial;
 
-pub use finding::{CheckCounter, FINDINGS, finding_name};
+pub use finding::{CheckCounter, FINDINGS, finding_name, verdict};
 pub use in_process::Sender;
 pub use prover::Prover;
 pub use riddle::Length;
-pub use trial::{
-    AskError, Depth, Failed, Fault, LONG_PROMPT_TOKENS, Passed, Reply, Subject, TOLERANCE, Trial,
-    Way,
-};
+pub use trial::{AskError, Failed, Fault, Passed, Reply, Subject, TOLERANCE, Trial, Way};

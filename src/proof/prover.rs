@@ -1,17 +1,20 @@
 //! Runs the checks that the scheduler asks for, and tells it what they found.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use serde_json::json;
 
-use super::finding::{CheckCounter, finding_name};
+use super::finding::{CheckCounter, finding_name, verdict};
 use super::in_process::{InProcess, Sender};
-use super::trial::{Depth, Failed, Fault, LONG_PROMPT_TOKENS, TOLERANCE, Trial};
+use super::trial::{Failed, Fault, TOLERANCE, Trial};
 use crate::fleet::Instance;
 use crate::placement::Placer;
 use crate::request::Target;
-use crate::schedule::{Check, Event, Finding, RankRef, Why};
+use crate::schedule::{Check, Depth, Event, Finding, RankRef, Verdict, serves_alone};
+use crate::upstream::close_idle_connections;
 
 const POLL_EVERY: Duration = Duration::from_millis(100);
 
@@ -34,43 +37,58 @@ impl Prover {
             while let Some(check) = self.placer.take_check() {
                 checks.spawn(self.clone().answer(check));
             }
-            while checks.try_join_next().is_some() {}
-            tokio::time::sleep(POLL_EVERY).await;
+            // Checks have this thread's connections to themselves, so nothing else closes them.
+            close_idle_connections();
+            // A request may be waiting for the check that follows one which has just ended.
+            tokio::select! {
+                Some(_) = checks.join_next() => {}
+                () = tokio::time::sleep(POLL_EVERY) => {}
+            }
         }
         checks.shutdown().await;
         self.sender.finish().await;
     }
 
     async fn answer(self: Arc<Self>, check: Check) {
-        let finding = match &check {
-            Check::Pair { prefill, decode, why } => self.check_pair(prefill, decode, *why).await,
-            Check::Rank(rank) => self.check_rank(rank).await,
+        let run = async {
+            match &check {
+                Check::Pair { prefill, decode, depth } => {
+                    self.check_pair(prefill, decode, *depth).await
+                }
+                Check::Rank(rank) => Verdict::new(self.check_rank(rank).await, 0),
+            }
         };
-        self.placer.apply(Event::Checked(&check, finding));
-        self.counter.count(finding);
+        // A check that never ended would keep its engines from every other.
+        let verdict = AssertUnwindSafe(run).catch_unwind().await;
+        let verdict = verdict.unwrap_or(Verdict::new(Finding::Inconclusive, 0));
+        self.placer.apply(Event::Checked(&check, verdict));
+        self.counter.count(verdict.finding);
     }
 
-    fn depth(&self, why: Why) -> Depth {
-        let judges_text = self.sender.config.get().settings.verify_interval().is_some();
-        match why {
-            Why::Failing if judges_text => Depth::Short,
-            Why::Failing => Depth::Completes,
-            _ => Depth::Whole { long_tokens: LONG_PROMPT_TOKENS },
-        }
-    }
-
-    async fn check_pair(&self, prefill: &RankRef, decode: &RankRef, why: Why) -> Finding {
+    async fn check_pair(&self, prefill: &RankRef, decode: &RankRef, depth: Depth) -> Verdict {
         let instances = [&prefill.instance, &decode.instance];
+        let subject = InProcess::new(&self.sender, prefill, decode);
         let trial = Trial {
-            subject: &InProcess { sender: &self.sender, prefill, decode },
+            subject: &subject,
             model: base_models(&prefill.instance).find(|name| decode.instance.may_serve(name)),
             context: instances.iter().filter_map(|instance| instance.context_length()).min(),
             tolerance: TOLERANCE,
-            depth: self.depth(why),
         };
-        let Err(failed) = trial.run().await else { return Finding::Sound };
-        log_failure(prefill, decode, &failed);
-        failed.finding()
+        let result = match depth {
+            Depth::Completes => {
+                let result = trial.completes().await;
+                let result = result.inspect_err(|failed| log_failure(prefill, decode, failed));
+                return Verdict::new(result.map_or_else(|x| x.finding(), |()| Finding::Sound), 0);
+            }
+            Depth::Short => trial.short().await,
+            // The prefills that give no reference include those that hang on a prompt of two chunks.
+            Depth::Long(tokens) if !serves_alone(&prefill.instance) => {
+                return Verdict { fills_context: true, ..Verdict::new(Finding::Refused, tokens) };
+            }
+            Depth::Long(tokens) => trial.long(tokens).await,
+        };
+        let result = result.inspect_err(|failed| log_failure(prefill, decode, failed));
+        Verdict { cost: subject.cost(), ..verdict(&result, depth.tokens()) }
     }
 
     async fn check_rank(&self, rank: &RankRef) -> Finding {
@@ -89,13 +107,15 @@ fn log_failure(prefill: &RankRef, decode: &RankRef, failed: &Failed) {
     let place = |rank: &RankRef| format!("{}/{}", rank.instance.name(), rank.rank);
     let reason = match failed.fault {
         // An answer that was made from stale blocks may quote a client's prompt.
-        Fault::Answer(_) => format!("on {}, it gave a wrong answer", failed.length),
+        Fault::WrongText(_) => format!("on {}, it gave a wrong answer", failed.length),
+        Fault::Unclear(_) => format!("on {}, its answers could not be judged", failed.length),
         _ => failed.to_string(),
     };
-    tracing::warn!(
-        finding = finding_name(failed.finding()),
-        "prefill {} -> decode {} did not pass its check: {reason}",
-        place(prefill),
-        place(decode),
-    );
+    let (prefill, decode) = (place(prefill), place(decode));
+    let line = format!("prefill {prefill} -> decode {decode} did not pass its check: {reason}");
+    match failed.finding() {
+        // These recur at every check. The scheduler warns of the first.
+        Finding::Unclear | Finding::Refused => tracing::debug!("{line}"),
+        finding => tracing::warn!(finding = finding_name(finding), "{line}"),
+    }
 }

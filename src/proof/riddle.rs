@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde_json::{Value, json};
 
-use super::sample::{Mismatch, Sample};
+use super::sample::Sample;
+use crate::schedule::SHORT_PROMPT_TOKENS;
 
 const WORDS: [&str; 32] = [
     "apple", "river", "tiger", "cloud", "stone", "piano", "lemon", "horse", "glass", "storm",
@@ -16,8 +17,8 @@ const WORDS: [&str; 32] = [
 /// only transferred KV can supply it.
 const FILLER: &str = "The keeper wrote it in the log, locked the door, checked the lamp and went down to the harbour. ";
 const FILLER_REPEATS: usize = 8;
-/// About the tokens of a riddle with no entries.
-const SHORT_TOKENS: u64 = 256;
+/// The password, and room for words of two tokens.
+const ANSWER_TOKENS: u64 = 6;
 /// The words and marks of an entry. Most tokenizers make one token of each, and some make more.
 const ENTRY_TOKENS: u64 = 13;
 const ORDINALS: [&str; 4] = ["first", "second", "third", "fourth"];
@@ -25,8 +26,17 @@ const ORDINALS: [&str; 4] = ["first", "second", "third", "fourth"];
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Length {
     Short,
-    /// About this many tokens.
+    /// At least this many tokens, and with most tokenizers few more.
     Long(u64),
+}
+
+impl Length {
+    pub fn tokens(self) -> u64 {
+        match self {
+            Self::Short => SHORT_PROMPT_TOKENS,
+            Self::Long(tokens) => tokens,
+        }
+    }
 }
 
 impl fmt::Display for Length {
@@ -53,7 +63,7 @@ fn entry(words: &[&str]) -> String {
 /// from every part of the prompt.
 fn scattered(answer: &[&str; 4], other_words: &[&str], tokens: u64) -> String {
     let gaps = answer.len() as u64 - 1;
-    let entries = tokens.saturating_sub(SHORT_TOKENS) / ENTRY_TOKENS / gaps;
+    let entries = tokens.saturating_sub(SHORT_PROMPT_TOKENS).div_ceil(ENTRY_TOKENS * gaps);
     let mut text = String::new();
     for (index, (ordinal, word)) in ORDINALS.iter().zip(answer).enumerate() {
         if index > 0 {
@@ -89,22 +99,21 @@ impl Riddle {
     }
 
     pub fn request(&self, model: Option<&str>) -> Value {
-        let mut request = json!({"prompt": self.prompt, "max_tokens": 8, "temperature": 0, "logprobs": 5, "ignore_eos": true, "stream": true});
+        let mut request = json!({"prompt": self.prompt, "max_tokens": ANSWER_TOKENS, "temperature": 0, "logprobs": 5, "ignore_eos": true, "stream": true});
         if let Some(model) = model {
             request["model"] = model.into();
         }
         request
     }
 
-    pub fn check(&self, sample: &Sample) -> Result<(), Mismatch> {
+    pub fn password(&self) -> String {
+        self.answer.join(" ")
+    }
+
+    /// The last word may be cut off by the limit on tokens.
+    pub fn is_solved_by(&self, sample: &Sample) -> bool {
         let text = sample.text.to_lowercase();
-        match self.answer.iter().all(|word| text.contains(word)) {
-            true => Ok(()),
-            false => Err(Mismatch::KnownAnswer {
-                answer: sample.text.clone(),
-                expected: self.answer.join(" "),
-            }),
-        }
+        self.answer.iter().filter(|word| text.contains(**word)).count() + 1 >= self.answer.len()
     }
 }
 
@@ -117,9 +126,14 @@ mod tests {
     }
 
     #[test]
+    fn the_short_riddle_is_as_long_as_the_prompts_that_it_covers() {
+        assert!(tokens(&Riddle::fresh(Length::Short).prompt) as u64 >= SHORT_PROMPT_TOKENS);
+    }
+
+    #[test]
     fn a_long_riddle_has_its_length_and_facts_from_end_to_end() {
         let Riddle { prompt, answer } = Riddle::fresh(Length::Long(9000));
-        assert!((8800..=9100).contains(&tokens(&prompt)), "{}", tokens(&prompt));
+        assert!((9000..=9100).contains(&tokens(&prompt)), "{}", tokens(&prompt));
         let place = |word| tokens(&prompt[..prompt.find(word).unwrap()]);
         let places = answer.map(place);
         assert!(places[0] < 32 && places[2] > 4096 && places[3] > 8192, "{places:?}");

@@ -6,24 +6,28 @@ use serde_json::Value;
 
 use crate::openai::sse;
 
-/// How an answer shows that the KV did not arrive intact.
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Mismatch {
-    #[error("it answered {answer:?}, and the prompt says {expected:?}")]
-    KnownAnswer { answer: String, expected: String },
-    #[error("it answered {answer:?}, and {reference:?} without a transfer")]
-    Text { answer: String, reference: String },
-    #[error(
-        "the logprob of {token:?} is off by {gap:.2}: it answered {answer:?}, and {reference:?} without a transfer"
-    )]
-    Logprob { token: String, gap: f64, answer: String, reference: String },
-}
-
 #[derive(Debug)]
 struct Token {
     text: String,
     logprob: f64,
     top_logprobs: HashMap<String, f64>,
+}
+
+impl Token {
+    /// The least by which `other`, at the same place, disagrees about this token's logprob.
+    fn gap_in(&self, other: &Self) -> f64 {
+        let listed = other.top_logprobs.get(&self.text);
+        match if self.text == other.text { Some(&other.logprob) } else { listed } {
+            // Two infinities are equal, and have no difference.
+            Some(there) if *there == self.logprob => 0.0,
+            Some(there) => (there - self.logprob).abs(),
+            // It is less likely there than all that are listed. With random weights that is little.
+            None => {
+                let least = other.top_logprobs.values().copied().reduce(f64::min);
+                least.map_or(f64::INFINITY, |least| (self.logprob - least).max(0.0))
+            }
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -59,67 +63,72 @@ impl Sample {
         sample
     }
 
-    /// Noise moves logprobs a little, and can flip a near tie, after which the texts part for good.
-    pub fn compare(&self, reference: &Self, tolerance: f64) -> Result<(), Mismatch> {
-        let differs =
-            || Mismatch::Text { answer: self.text.clone(), reference: reference.text.clone() };
-        for (ours, theirs) in self.tokens.iter().zip(&reference.tokens) {
-            let gap = |token: &Token, other: &Token| {
-                let there = if token.text == other.text {
-                    Some(&other.logprob)
-                } else {
-                    other.top_logprobs.get(&token.text)
-                };
-                there.map_or(f64::INFINITY, |there| (there - token.logprob).abs())
-            };
-            let gap = gap(ours, theirs).max(gap(theirs, ours));
-            match (gap <= tolerance, ours.text == theirs.text) {
-                (true, true) => {}
-                (true, false) => return Ok(()),
-                (false, true) => {
-                    return Err(Mismatch::Logprob {
-                        token: ours.text.clone(),
-                        gap,
-                        answer: self.text.clone(),
-                        reference: reference.text.clone(),
-                    });
-                }
-                (false, false) => return Err(differs()),
+    /// The largest difference in a token's logprob, in nats. It ends at the first token that
+    /// differs, since noise can flip a near tie, after which the texts part for good.
+    pub fn gap(&self, other: &Self) -> f64 {
+        let mut gap: f64 = 0.0;
+        for (ours, theirs) in self.tokens.iter().zip(&other.tokens) {
+            gap = gap.max(ours.gap_in(theirs)).max(theirs.gap_in(ours));
+            if ours.text != theirs.text {
+                return gap;
             }
         }
-        if self.text == reference.text && !self.text.is_empty() { Ok(()) } else { Err(differs()) }
+        let says_something = !self.text.is_empty() || !self.tokens.is_empty();
+        if self.text == other.text && says_something { gap } else { f64::INFINITY }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
-    fn sample(text: &str, logprob: f64, rival: (&str, f64)) -> Sample {
-        let top_logprobs = HashMap::from([(rival.0.to_owned(), rival.1)]);
-        Sample {
-            text: text.into(),
-            tokens: vec![Token { text: text.into(), logprob, top_logprobs }],
+    /// Each token comes with the likeliest ones at its place, itself first.
+    fn sample(places: &[&[(&str, f64)]]) -> Sample {
+        let event = |top: &&[(&str, f64)]| {
+            let (text, logprob) = top[0];
+            let top: HashMap<_, _> = top.iter().copied().collect();
+            let logprobs =
+                json!({"tokens": [text], "token_logprobs": [logprob], "top_logprobs": [top]});
+            format!("data: {}\n\n", json!({"choices": [{"text": text, "logprobs": logprobs}]}))
+        };
+        Sample::from_stream(places.iter().map(event).collect::<String>().as_bytes())
+    }
+
+    #[test]
+    fn the_gap_is_what_the_logprobs_prove() {
+        let reference = sample(&[&[("a", -0.5), ("b", -0.75)], &[("c", -0.25), ("d", -6.0)]]);
+        let cases: [(&[&[(&str, f64)]], f64); 5] = [
+            (&[&[("a", -0.5)], &[("c", -0.25)]], 0.0),
+            (&[&[("a", -0.5)], &[("c", -3.25)]], 3.0),
+            // A near tie, and then other text.
+            (&[&[("b", -0.5), ("a", -0.75)], &[("x", 0.0)]], 0.25),
+            (&[&[("a", -0.5)], &[("x", -1.0), ("y", -2.0)]], 5.0),
+            (&[&[("a", -0.5)]], f64::INFINITY),
+        ];
+        for (places, gap) in cases {
+            assert_eq!(sample(places).gap(&reference), gap, "{places:?}");
+            assert_eq!(reference.gap(&sample(places)), gap, "{places:?}");
         }
     }
 
     #[test]
     fn tokens_with_no_logprobs_are_compared_as_text() {
         let bare = |text| {
-            let choice = serde_json::json!({"text": text, "logprobs": {"tokens": [text]}});
+            let choice = json!({"text": text, "logprobs": {"tokens": [text]}});
             Sample::from_stream(format!("data: {{\"choices\": [{choice}]}}\n\n").as_bytes())
         };
-        assert_eq!(bare("a").compare(&bare("a"), 0.5), Ok(()));
-        assert!(bare("a").compare(&bare("b"), 0.5).is_err());
+        assert_eq!(bare("a").gap(&bare("a")), 0.0);
+        assert_eq!(bare("a").gap(&bare("b")), f64::INFINITY);
     }
 
     #[test]
-    fn noise_passes_and_damage_does_not() {
-        let reference = sample("a", -0.7, ("b", -0.8));
-        assert_eq!(sample("a", -0.6, ("b", -0.9)).compare(&reference, 0.5), Ok(()));
-        assert_eq!(sample("b", -0.7, ("a", -0.8)).compare(&reference, 0.5), Ok(()));
-        assert!(sample("a", -2.0, ("b", -2.1)).compare(&reference, 0.5).is_err());
-        assert!(sample("c", -0.7, ("a", -0.8)).compare(&reference, 0.5).is_err());
-        assert!(Sample::default().compare(&Sample::default(), 0.5).is_err());
+    fn a_model_with_random_weights_agrees_with_itself_and_no_answer_does_not() {
+        let flat = |first, second| sample(&[&[(first, -11.5), (second, -11.75)]]);
+        assert_eq!(flat("a", "b").gap(&flat("c", "d")), 0.25);
+        let undefined = || sample(&[&[("!", f64::NAN)]]);
+        assert_eq!(undefined().gap(&undefined()), 0.0);
+        assert_eq!(sample(&[]).gap(&sample(&[])), f64::INFINITY);
     }
 }

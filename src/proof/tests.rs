@@ -1,20 +1,22 @@
-//! What a trial makes of a pair's answers, in each order.
+//! What a trial makes of a pair's answers: in each order, and through noise.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
+use futures_util::FutureExt;
 use http::StatusCode;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::*;
 use crate::schedule::Finding;
+use crate::sim::{Noise, text};
 
 #[derive(Clone, Copy)]
 enum Step {
     Right,
     Wrong,
     Status(u16),
-    NoReference,
+    NoReference(u16),
     Timeout,
 }
 
@@ -24,9 +26,12 @@ struct Script {
     current: Mutex<Step>,
 }
 
-fn text(text: &str) -> Result<Reply, AskError> {
-    let events = format!("data: {}\n\n", json!({"choices": [{"text": text}]}));
-    Ok(Reply { events: events.into(), handoff_ms: None })
+fn stream(tokens: impl IntoIterator<Item = (String, f64)>) -> Result<Reply, AskError> {
+    let event = |(text, logprob): (String, f64)| {
+        let logprobs = format!(r#"{{"tokens":["{text}"],"token_logprobs":[{logprob}]}}"#);
+        format!("data: {{\"choices\":[{{\"text\":\"{text}\",\"logprobs\":{logprobs}}}]}}\n\n")
+    };
+    Ok(Reply { events: tokens.into_iter().map(event).collect::<String>().into(), handoff_ms: None })
 }
 
 fn status(code: u16) -> Result<Reply, AskError> {
@@ -40,42 +45,105 @@ impl Subject for Script {
             *current = self.steps.lock().pop_front().expect("one riddle too many");
         }
         match (way, *current) {
-            (Way::Pair, Step::Wrong) => text("wrong"),
-            (Way::Pair, Step::Status(code)) => status(code),
+            (Way::Pair, Step::Wrong) => stream([("wrong".into(), 0.0)]),
+            (Way::Pair, Step::Status(code)) | (Way::PrefillAlone, Step::NoReference(code)) => {
+                status(code)
+            }
             (Way::Pair, Step::Timeout) => Err(AskError::Unanswered(String::new())),
-            (Way::PrefillAlone, Step::NoReference) => status(500),
-            _ => text("right"),
+            _ => stream([("right".into(), 0.0)]),
         }
     }
 }
 
-#[tokio::test]
-async fn each_run_of_answers_has_its_finding_and_its_cost() {
+fn finding_of(subject: &impl Subject, long_tokens: u64) -> Finding {
+    let trial = Trial { subject, model: None, context: None, tolerance: TOLERANCE };
+    verdict(&trial.long(long_tokens).now_or_never().unwrap(), long_tokens).finding
+}
+
+#[test]
+fn each_run_of_answers_has_its_finding_and_its_cost() {
     use Step::*;
-    let whole = Depth::Whole { long_tokens: 1000 };
-    let cases: &[(Depth, &[Step], Finding)] = &[
-        (whole, &[Right, Right], Finding::Sound),
-        (whole, &[Wrong, Right, Right, Right], Finding::Sound),
-        (whole, &[Wrong, Right, Wrong], Finding::WrongText),
-        (whole, &[Right, Wrong, Wrong], Finding::WrongText),
-        (whole, &[Status(500), Wrong], Finding::Failed),
-        (whole, &[Status(500), Right, Right, Right], Finding::Sound),
-        (whole, &[Right, Status(400), Wrong, Wrong], Finding::WrongText),
-        (whole, &[Right, Status(400), Status(400)], Finding::Sound),
-        (whole, &[Status(401)], Finding::Inconclusive),
-        (whole, &[Status(503), Status(503)], Finding::Inconclusive),
-        (whole, &[Wrong, NoReference], Finding::Inconclusive),
-        (whole, &[Timeout, Wrong], Finding::Inconclusive),
-        (Depth::Whole { long_tokens: 0 }, &[Right], Finding::Sound),
-        (Depth::Short, &[Status(504)], Finding::Failed),
-        (Depth::Short, &[Wrong, Wrong], Finding::WrongText),
-        (Depth::Completes, &[Wrong], Finding::Sound),
+    let cases: &[(u64, &[Step], Finding)] = &[
+        (0, &[Right], Finding::Sound),
+        (0, &[Wrong, Right, Right], Finding::Sound),
+        (0, &[Wrong; 5], Finding::WrongText),
+        (0, &[Wrong, Right, Wrong, Wrong, Wrong, Wrong, Wrong], Finding::WrongText),
+        (0, &[Status(500), Status(500)], Finding::Failed),
+        (0, &[Status(500), Right], Finding::Sound),
+        (1000, &[Status(400), Wrong, Wrong, Wrong, Wrong, Wrong], Finding::WrongText),
+        (260, &[Status(400), Right], Finding::Sound),
+        (260, &[Status(400), Status(400)], Finding::Refused),
+        (0, &[Status(401)], Finding::Refused),
+        (0, &[Status(503), Status(503)], Finding::Inconclusive),
+        (0, &[NoReference(503); 2], Finding::Inconclusive),
+        (0, &[NoReference(500); 2], Finding::Unclear),
+        (0, &[NoReference(400); 3], Finding::Unclear),
+        (0, &[Timeout, Wrong, Timeout], Finding::Inconclusive),
     ];
-    for (index, &(depth, steps, expected)) in cases.iter().enumerate() {
+    for (index, &(tokens, steps, expected)) in cases.iter().enumerate() {
         let steps = Mutex::new(steps.iter().copied().collect());
-        let subject = &Script { steps, current: Mutex::new(Right) };
-        let trial = Trial { subject, model: None, context: None, tolerance: TOLERANCE, depth };
-        let finding = trial.run().await.map_or_else(|failed| failed.finding(), |_| Finding::Sound);
-        assert_eq!((finding, subject.steps.lock().len()), (expected, 0), "case {index}");
+        let script = Script { steps, current: Mutex::new(Right) };
+        let finding = finding_of(&script, tokens);
+        assert_eq!((finding, script.steps.lock().len()), (expected, 0), "case {index}");
     }
+}
+
+/// A model with the simulator's noise.
+#[derive(Debug, Clone, Copy)]
+struct Noisy {
+    noise: Noise,
+    knows_passwords: bool,
+    /// Added to each of the pair's logprobs, as a decode with other kernels would.
+    bias: f64,
+    is_corrupt: bool,
+}
+
+impl Subject for Noisy {
+    async fn ask(&self, way: Way, request: &Value) -> Result<Reply, AskError> {
+        let prompt = request["prompt"].as_str().unwrap();
+        let password = prompt.split([':', '.']).nth(2).unwrap();
+        let answer = match (way == Way::Pair && self.is_corrupt, self.knows_passwords) {
+            (true, _) => text::expected(&json!("stale blocks"), 0, 4),
+            (false, true) => password.into(),
+            (false, false) => text::expected(&json!(password), 0, 4),
+        };
+        let bias = if way == Way::Pair { self.bias } else { 0.0 };
+        stream(answer.split_whitespace().map(|word| {
+            let text = match self.noise.id(0) {
+                0 => format!(" {word}"),
+                other => format!(" {other}"),
+            };
+            (text, self.noise.logprob() - bias)
+        }))
+    }
+}
+
+fn findings(is_corrupt: bool, noises: &[(f64, f64, f64)], each: usize) -> BTreeMap<String, usize> {
+    fastrand::seed(20);
+    let mut counts = BTreeMap::new();
+    for (&(jitter, flips, bias), knows_passwords) in
+        noises.iter().flat_map(|x| [(x, true), (x, false)])
+    {
+        let model = Noisy { noise: Noise { jitter, flips }, knows_passwords, bias, is_corrupt };
+        for _ in 0..each {
+            *counts.entry(format!("{:?}", finding_of(&model, 0))).or_default() += 1;
+        }
+    }
+    counts
+}
+
+/// One run in nine that is odd is the worst case, which 0.03 flips a token come to.
+#[test]
+fn noise_raises_no_false_alarm_in_ten_thousand_checks() {
+    let noises =
+        [(0.3, 0.0, 0.6), (2.0, 0.0, 0.0), (0.3, 0.03, 0.0), (1.0, 0.08, 0.3), (3.0, 0.3, 0.0)];
+    let counts = findings(false, &noises, 1000);
+    assert_eq!(counts["Sound"] + counts["Unclear"], 10_000, "{counts:?}");
+}
+
+#[test]
+fn corruption_is_caught_through_noise() {
+    let counts =
+        findings(true, &[(0.0, 0.0, 0.0), (0.3, 0.0, 0.6), (2.0, 0.0, 0.0), (0.3, 0.03, 0.0)], 50);
+    assert_eq!(counts, [("WrongText".into(), 400)].into());
 }

@@ -1,21 +1,27 @@
 //! The check of one pair: which riddles it is asked, and what its answers amount to.
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
 use http::StatusCode;
 use serde_json::Value;
 
+use super::evidence::{Odds, Runs, Showing};
 use super::riddle::{Length, Riddle};
-use super::sample::{Mismatch, Sample};
+use super::sample::Sample;
 use crate::request::LegError;
 
 /// In nats.
 pub const TOLERANCE: f64 = 0.5;
-/// Three prefill chunks of 8,192 tokens, or two of 16,384.
-pub const LONG_PROMPT_TOKENS: u64 = 17_000;
 /// One below this would show little that the short prompt does not.
-const FEWEST_LONG_TOKENS: u64 = 512;
-/// Fresh prompts for a pair whose first answer was wrong. Both must then be right.
-const SECOND_OPINIONS: usize = 2;
+const FEWEST_LONG_TOKENS: u64 = 256;
+/// For the answer, and for what a riddle has beyond its nominal length.
+const SPARE_CONTEXT: u64 = 128;
+/// Runs of the prefill alone, in the batches in which they are asked for. Most riddles need one.
+const REFERENCES: [usize; 3] = [1, 1, 6];
+/// Enough to convict a corrupt pair where a third of the runs are odd.
+const MOST_RIDDLES: usize = 16;
+/// A pair that is never odd, and never agrees, is left in doubt after this many.
+const MOST_UNCLEAR_RIDDLES: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Way {
@@ -67,6 +73,17 @@ pub trait Subject {
     ) -> impl Future<Output = Result<Reply, AskError>> + Send;
 }
 
+/// One of the pair's answers, beside what it should have been.
+#[derive(Debug, thiserror::Error)]
+pub enum Mismatch {
+    #[error("it answered {answer:?}, and the prompt says {password:?}")]
+    Password { answer: String, password: String },
+    #[error(
+        "it answered {answer:?}, and {reference:?} without a transfer, with logprobs off by {gap:.2}"
+    )]
+    Reference { answer: String, reference: String, gap: f64 },
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
     #[error(transparent)]
@@ -74,7 +91,9 @@ pub enum Fault {
     #[error("the prefill alone gave no reference: {0}")]
     Reference(AskError),
     #[error(transparent)]
-    Answer(Mismatch),
+    WrongText(Mismatch),
+    #[error("{0}; noise could explain that")]
+    Unclear(Mismatch),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -86,20 +105,16 @@ pub struct Failed {
 
 #[derive(Debug)]
 pub struct Passed {
-    /// Of the short prompt.
     pub handoff_ms: Option<u64>,
     pub by_reference: bool,
-    pub longest: Length,
+    pub length: Length,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Depth {
-    /// One short request, whose text is not judged.
-    Completes,
-    /// The short prompt, for a pair that is already suspected: one error settles it.
-    Short,
-    /// The short prompt, and then one of about this many tokens.
-    Whole { long_tokens: u64 },
+/// What came of one riddle.
+struct Round {
+    showing: Showing,
+    mismatch: Mismatch,
+    passed: Passed,
 }
 
 pub struct Trial<'a, S> {
@@ -108,92 +123,103 @@ pub struct Trial<'a, S> {
     /// The smaller `max_model_len` of the two, if it is known.
     pub context: Option<u64>,
     pub tolerance: f64,
-    pub depth: Depth,
 }
 
 impl<S: Subject> Trial<'_, S> {
-    pub async fn run(&self) -> Result<Passed, Failed> {
-        let short = self.ask_until_sure(Length::Short).await?;
-        let Depth::Whole { long_tokens } = self.depth else { return Ok(short) };
-        // The prefills that give no reference include those that hang on a prompt of two chunks.
-        if !short.by_reference {
-            return Ok(short);
-        }
-        let room = self.context.map_or(u64::MAX, |context| context - context / 8);
-        let mut tokens = long_tokens.min(room);
-        while tokens >= FEWEST_LONG_TOKENS {
-            match self.ask_until_sure(Length::Long(tokens)).await {
-                // Only the engine knows how many tokens its tokenizer makes of it.
-                Err(Failed { fault: Fault::Request(error), .. }) if error.is_too_long() => {
-                    tokens -= tokens / 3;
-                }
-                Err(failed) => return Err(failed),
-                Ok(long) => return Ok(Passed { longest: long.longest, ..short }),
-            }
-        }
-        Ok(short)
+    /// One short request, whose text is not judged.
+    pub async fn completes(&self) -> Result<(), Failed> {
+        let length = Length::Short;
+        let reply = self.subject.ask(Way::Pair, &Riddle::fresh(length).request(self.model)).await;
+        reply.map(drop).map_err(|error| Failed { length, fault: Fault::Request(error) })
     }
 
-    fn deserves_second_opinion(&self, fault: &Fault) -> bool {
-        match fault {
-            Fault::Answer(_) => true,
-            Fault::Request(error) | Fault::Reference(error) => {
-                let is_whole = matches!(self.depth, Depth::Whole { .. });
-                is_whole && !error.is_rejection() && !error.is_too_long()
+    pub async fn short(&self) -> Result<Passed, Failed> {
+        self.ask_until_sure(Length::Short).await
+    }
+
+    /// With a prompt of `tokens`, or else about the longest that the engines take.
+    pub async fn long(&self, tokens: u64) -> Result<Passed, Failed> {
+        let room = self.context.map_or(u64::MAX, |context| context.saturating_sub(SPARE_CONTEXT));
+        let mut tokens = tokens.min(room);
+        // Most tokenizers miss the nominal length by little, so the first steps are small.
+        let mut steps = [16, 16, 8, 8, 4].into_iter();
+        while tokens >= FEWEST_LONG_TOKENS {
+            match self.ask_until_sure(Length::Long(tokens)).await {
+                Err(Failed { fault: Fault::Request(error), .. }) if error.is_too_long() => {
+                    tokens -= tokens / steps.next().unwrap_or(3);
+                }
+                result => return result,
             }
         }
+        self.short().await
     }
 
     async fn ask_until_sure(&self, length: Length) -> Result<Passed, Failed> {
-        let first = match self.ask_once(length).await {
-            Err(fault) if self.deserves_second_opinion(&fault) => fault,
-            result => return result.map_err(|fault| Failed { length, fault }),
-        };
-        let mut result = self.ask_once(length).await;
-        for _ in 1..SECOND_OPINIONS {
-            if result.is_ok() {
-                result = self.ask_once(length).await;
+        let failed = |fault| Err(Failed { length, fault });
+        let mut odds = Odds::EVEN;
+        let mut has_erred = false;
+        let mut riddles = 0;
+        loop {
+            let Round { showing, mismatch, passed } = match self.ask(length).await {
+                Ok(round) => round,
+                Err(Fault::Request(error)) if error.is_rejection() || error.is_too_long() => {
+                    return failed(Fault::Request(error));
+                }
+                // One error can be a connection that closed at the wrong moment.
+                Err(fault) if std::mem::replace(&mut has_erred, true) => return failed(fault),
+                Err(_) => continue,
+            };
+            riddles += 1;
+            odds.record(showing);
+            let most = if odds.favour_the_pair() { MOST_UNCLEAR_RIDDLES } else { MOST_RIDDLES };
+            match showing {
+                Showing::Agrees if odds.favour_the_pair() => return Ok(passed),
+                _ if odds.convict() => return failed(Fault::WrongText(mismatch)),
+                _ if riddles >= most => return failed(Fault::Unclear(mismatch)),
+                _ => {}
             }
         }
-        result.map_err(|second| Failed { length, fault: confirmed(first, second) })
     }
 
     /// The pair goes first, so that its prefill has nothing cached and works in chunks.
-    async fn ask_once(&self, length: Length) -> Result<Passed, Fault> {
+    async fn ask(&self, length: Length) -> Result<Round, Fault> {
         let riddle = Riddle::fresh(length);
         let request = riddle.request(self.model);
         let reply = self.subject.ask(Way::Pair, &request).await.map_err(Fault::Request)?;
-        if self.depth == Depth::Completes {
-            return Ok(Passed {
-                handoff_ms: reply.handoff_ms,
-                by_reference: false,
-                longest: length,
-            });
-        }
-        let answer = Sample::from_stream(&reply.events);
-        let reference = match self.subject.ask(Way::PrefillAlone, &request).await {
-            Ok(reference) => Some(Sample::from_stream(&reference.events)),
-            Err(error) if error.status() == Some(StatusCode::BAD_REQUEST) => match length {
-                Length::Short => None,
+        let passed = |by_reference| Passed { handoff_ms: reply.handoff_ms, by_reference, length };
+        let answer = || Sample::from_stream(&reply.events);
+        let mut runs = Runs::new(&riddle, answer(), self.tolerance);
+        for batch in REFERENCES {
+            let asked = (0..batch).map(|_| self.subject.ask(Way::PrefillAlone, &request));
+            match (try_join_all(asked).await, length) {
+                (Ok(all), _) => all.iter().for_each(|x| runs.add(Sample::from_stream(&x.events))),
+                (Err(error), Length::Short) if error.status() == Some(StatusCode::BAD_REQUEST) => {
+                    return Ok(by_password(&riddle, answer(), passed(false)));
+                }
                 // Its leg asked for one token, and this request's few more do not fit.
-                Length::Long(_) => return Err(Fault::Request(error)),
-            },
-            Err(error) => return Err(Fault::Reference(error)),
-        };
-        let comparison = match &reference {
-            Some(reference) => answer.compare(reference, self.tolerance),
-            None => riddle.check(&answer),
-        };
-        comparison.map_err(Fault::Answer)?;
-        let by_reference = reference.is_some();
-        Ok(Passed { handoff_ms: reply.handoff_ms, by_reference, longest: length })
+                (Err(error), Length::Long(_)) if error.is_too_long() => {
+                    return Err(Fault::Request(error));
+                }
+                (Err(error), _) => return Err(Fault::Reference(error)),
+            }
+            if runs.early_showing().is_some() {
+                break;
+            }
+        }
+        let (answer, reference, gap) = runs.example();
+        Ok(Round {
+            showing: runs.early_showing().unwrap_or_else(|| runs.showing()),
+            mismatch: Mismatch::Reference { answer, reference, gap },
+            passed: passed(true),
+        })
     }
 }
 
-/// One wrong answer may be noise, so it takes two to say that the text is wrong.
-fn confirmed(first: Fault, second: Fault) -> Fault {
-    match (&first, &second) {
-        (Fault::Request(_) | Fault::Reference(_), Fault::Answer(_)) => first,
-        _ => second,
+/// For a prefill that cannot answer alone. A small model misses through a sound pair too.
+fn by_password(riddle: &Riddle, answer: Sample, passed: Passed) -> Round {
+    Round {
+        showing: if riddle.is_solved_by(&answer) { Showing::Agrees } else { Showing::Unclear },
+        mismatch: Mismatch::Password { answer: answer.text, password: riddle.password() },
+        passed,
     }
 }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use crate::fleet::{Addresses, EngineName, Fleet, Instance, InstanceId, Member, Profile, Service};
 use crate::moriio::{Role, parse_ping};
 use crate::openai::{Basis, Prompt, PromptUsage, bytes_in};
-use crate::schedule::{AppendOnDecode, Assignment, Check, Demand, Event, Finding, Options, Policy};
+use crate::schedule::{AppendOnDecode, Assignment, Demand, Event, Finding, Options, Policy};
 use crate::schedule::{
-    Position, Progress, ReplicaId, Scheduler, Shape, Submitted, TIME_TO_LIVE, Why,
+    Position, Progress, ReplicaId, Scheduler, Shape, Submitted, TIME_TO_LIVE, Verdict,
 };
 use crate::sources::link::wire::{self, Header, Item};
 use crate::upstream::StoredResponses;
@@ -85,9 +85,8 @@ pub fn sound_body() -> Vec<u8> {
     let Submitted::Placed(last) = scheduler.submit(&turn(2), now) else { panic!() };
     let Assignment::Pair { prefill, decode } = last.assignment else { panic!() };
     let drain = fleet.drains.give(EngineName::of(&decode.instance), Service::Drained, 1 << 40);
-    let check = Check::Pair { prefill, decode, why: Why::Rotation };
-    for finding in [Finding::Sound, Finding::Failed] {
-        scheduler.apply(Event::Checked(&check, finding), now);
+    for verdict in [Finding::Sound, Finding::Failed].map(|finding| Verdict::new(finding, 1000)) {
+        scheduler.apply(Event::Verified { prefill: &prefill, decode: &decode, verdict }, now);
     }
     let news = scheduler.take_news().unwrap();
     let hints = news.into_iter().chain(scheduler.recap(now)).map(Item::Hint);

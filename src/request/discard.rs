@@ -52,6 +52,7 @@ impl Cleanup {
             Mode::Write if one_token => Sequence::of_two_tokens(),
             _ => context.work.sequence.clone(),
         };
+        let sequence = sequence.in_cache(self.transfer.cache_on(&decode));
         let (id, params) = self.transfer.decode_leg(&decode);
         let leg = self.transfer.leg(Role::Decode);
         context.act(Action::Send { leg, to: decode, id, sequence, body: Leg::Discard(params) });

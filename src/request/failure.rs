@@ -68,6 +68,8 @@ pub enum LegError {
     Late(Lateness),
     #[error("cannot be sent a prompt of this length, which can crash or hang its version")]
     UnfitPrompt,
+    #[error("has not been checked with a prompt of {0} tokens")]
+    Unchecked(u64),
     #[error("was too slow with a turn that it was thought to have cached")]
     NotHeld,
     #[error("has stopped making progress")]
@@ -151,7 +153,7 @@ impl LegError {
             // Any engine would generate as much again.
             Self::Oversized => Retry::Never,
             _ if self.is_refusal() => Retry::Free,
-            Self::Stale | Self::UnfitPrompt | Self::NotHeld => Retry::Free,
+            Self::Stale | Self::UnfitPrompt | Self::Unchecked(_) | Self::NotHeld => Retry::Free,
             Self::Broken(_)
             | Self::EndedAfterPreamble
             | Self::Aborted
@@ -172,6 +174,7 @@ impl LegError {
             Self::Stale
             | Self::EndedAfterPreamble
             | Self::UnfitPrompt
+            | Self::Unchecked(_)
             | Self::NotHeld
             | Self::Oversized => false,
             // The scheduler has told of these itself.
@@ -209,7 +212,7 @@ impl LegError {
             Self::Malformed(_) | Self::NotJson(_) | Self::Oversized => "malformed_reply",
             Self::TimedOut(_) => "timeout",
             Self::Late(_) => "late_handoff",
-            Self::UnfitPrompt => "too_long",
+            Self::UnfitPrompt | Self::Unchecked(_) => "too_long",
             Self::NotHeld => "slow_append",
             Self::Hung | Self::WentDown => "rank_lost",
             Self::PairBroken | Self::PushLost => "pair_broken",

@@ -186,14 +186,17 @@ impl Life {
         if !self.model_is_unlisted {
             context.note(Note::Placed { placement: placement.clone(), waited });
         }
-        let ticket = placement.ticket;
-        self.state = match placement.assignment {
-            Assignment::Single { ref rank } => {
+        self.state = match &placement.assignment {
+            Assignment::Single { rank } => {
                 State::Single(SingleAttempt::start(&placement, rank.clone(), context))
             }
-            Assignment::Pair { prefill, decode } => {
-                State::Pair(PairAttempt::start(ticket, prefill, decode, plan, context))
-            }
+            Assignment::Pair { prefill, decode } => State::Pair(PairAttempt::start(
+                &placement,
+                prefill.clone(),
+                decode.clone(),
+                plan,
+                context,
+            )),
         };
     }
 

@@ -10,7 +10,7 @@ use super::{Action, Answered, Input, LegError, Note, Output, Reply};
 use crate::json::{Object, literal};
 use crate::moriio::{Mode, RequestId, Role};
 use crate::openai::{Leg, Plan, PrefillUsage};
-use crate::schedule::{Progress, RankRef, Ticket};
+use crate::schedule::{Placement, Progress, RankRef};
 
 /// `Ok(None)` while the attempt goes on.
 type Step = Result<Option<Answered>, LegFailure>;
@@ -31,6 +31,8 @@ pub(super) struct PairAttempt {
     pub transfer: Transfer,
     pub stage: PairStage,
     plan: Plan,
+    /// The longest that the pair's checks cover.
+    longest_prompt: u64,
     pub decode_sent: Option<Instant>,
     /// It can differ from the prefill leg's.
     decode_id: Option<RequestId>,
@@ -42,18 +44,19 @@ pub(super) struct PairAttempt {
 
 impl PairAttempt {
     pub fn start(
-        ticket: Ticket,
+        placement: &Placement,
         prefill: RankRef,
         decode: RankRef,
         plan: Plan,
         context: &mut Context,
     ) -> Self {
-        let transfer = Transfer::new(ticket, prefill.clone(), decode, context);
+        let transfer = Transfer::new(placement, prefill.clone(), decode, context);
         context.act(Action::Connect(transfer.leg(Role::Prefill), prefill));
         Self {
             transfer,
             stage: PairStage::ConnectingPrefill,
             plan,
+            longest_prompt: placement.longest_prompt,
             decode_sent: None,
             decode_id: None,
             early_answer: None,
@@ -101,7 +104,11 @@ impl PairAttempt {
             leg: transfer.leg(Role::Decode),
             to: transfer.decode_rank.clone(),
             id: id.clone(),
-            sequence: context.work.sequence.clone(),
+            sequence: context
+                .work
+                .sequence
+                .clone()
+                .in_cache(transfer.cache_on(&transfer.decode_rank)),
             body: Leg::Decode(params),
         });
         transfer.decode = DecodeLeg::Running;
@@ -147,6 +154,11 @@ impl PairAttempt {
         context: &mut Context,
     ) -> Step {
         let usage = self.transfer.end_prefill(result, context).map_err(|x| self.at_prefill(x))?;
+        // It was placed by an estimate of its length.
+        let unchecked = usage.prompt.tokens.filter(|tokens| *tokens > self.longest_prompt);
+        if let Some(tokens) = unchecked.filter(|_| self.plan != Plan::PrefillAnswers) {
+            return Err(self.at_decode(LegError::Unchecked(tokens)));
+        }
         if let Some(reply) = self.early_answer.take() {
             return Ok(Some(self.decodes_answer(Output::Whole(*reply), context)));
         }

@@ -60,8 +60,13 @@ impl Retries {
         context: &mut Context,
     ) -> Result<(), Failure> {
         let LegFailure { at, error } = &failure;
-        let is_routine =
-            matches!(error, LegError::UnfitPrompt | LegError::Stale | LegError::NotHeld);
+        let is_routine = matches!(
+            error,
+            LegError::UnfitPrompt | LegError::Unchecked(_) | LegError::Stale | LegError::NotHeld
+        );
+        if let LegError::Unchecked(tokens) = error {
+            demand.prompt.set_exact(*tokens);
+        }
         if !is_routine && !error.is_rejection() {
             let reason = match &partner {
                 Some(prefill) => {
@@ -103,7 +108,10 @@ impl Retries {
             // A pin is there to learn how those very ranks do.
             Some(_) => matches!(error, LegError::Stale),
             // The proxy itself gave this turn up, so it waits for a pair if there is none now.
-            None => matches!(error, LegError::NotHeld) || context.surroundings.can_serve(demand),
+            None => {
+                matches!(error, LegError::NotHeld | LegError::Unchecked(_))
+                    || context.surroundings.can_serve(demand)
+            }
         };
         let allowed = retry != Retry::Never
             && self.counted < context.work.rules.max_attempts

@@ -18,6 +18,7 @@ pub(super) struct SingleAttempt {
     pub sent: Option<Instant>,
     is_appended: bool,
     patience: Option<Duration>,
+    cache: Option<u64>,
     pub timers: Timers,
 }
 
@@ -38,6 +39,7 @@ impl SingleAttempt {
             sent: None,
             is_appended: placement.reason == Reason::ReturningTurn,
             patience: placement.patience,
+            cache: placement.decode_cache,
             timers: Timers::default(),
         }
     }
@@ -72,7 +74,7 @@ impl SingleAttempt {
             leg: self.leg,
             to: self.rank.clone(),
             id: self.id.clone(),
-            sequence: context.work.sequence.clone(),
+            sequence: context.work.sequence.clone().in_cache(self.cache),
             body: Leg::Plain { previous_response },
         });
         self.sent = Some(context.now);

@@ -6,6 +6,7 @@ use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::context::Context;
 use super::failure::Lateness;
@@ -17,7 +18,7 @@ use crate::moriio::{
     prefill_params,
 };
 use crate::openai::{Leg, PrefillUsage};
-use crate::schedule::{Assignment, Progress, RankRef, Ticket};
+use crate::schedule::{Assignment, Placement, Progress, RankRef, Ticket};
 
 /// The share of `defer_timeout` in which a hand-off may be used. Prefill's timer starts before its
 /// reply arrives, and closing a leg takes time to reach the engine.
@@ -62,6 +63,7 @@ pub(super) struct Transfer {
     pub prefill: PrefillLeg,
     pub decode: DecodeLeg,
     pub timers: Timers,
+    decode_cache: Option<u64>,
     passes_ids: bool,
     began: Instant,
     pub prefill_sent: Instant,
@@ -82,14 +84,20 @@ fn side(RankRef { instance, rank }: &RankRef) -> Side<'_> {
 }
 
 impl Transfer {
-    pub fn new(ticket: Ticket, prefill: RankRef, decode: RankRef, context: &mut Context) -> Self {
+    pub fn new(
+        placement: &Placement,
+        prefill: RankRef,
+        decode: RankRef,
+        context: &mut Context,
+    ) -> Self {
         let nonce = context.surroundings.next_nonce();
         let prefill_kv = &prefill.instance.registration.kv;
         let prefill_id = RequestId::new(prefill_kv, &decode.instance.registration.kv, nonce);
         let assignment = Assignment::Pair { prefill: prefill.clone(), decode: decode.clone() };
         context.note(Note::Attempt { id: prefill_id.clone(), assignment });
         Self {
-            ticket,
+            ticket: placement.ticket,
+            decode_cache: placement.decode_cache,
             prefill_rank: prefill,
             decode_rank: decode,
             id: TransferId(nonce),
@@ -194,6 +202,12 @@ impl Transfer {
         if self.mode() == Mode::Read && may_have_misread {
             context.report(self.ticket, Progress::CacheSpoiled);
         }
+    }
+
+    /// Names the prefix cache that a decode leg to `decode` is to use, if not the usual one.
+    pub fn cache_on(&self, decode: &RankRef) -> Option<u64> {
+        let own = || xxh3_64(self.id.0.as_str().as_bytes());
+        decode.instance.may_cache_wrong_kv().then(own).or(self.decode_cache)
     }
 
     /// The id and `kv_transfer_params` of a decode leg to `decode`.

@@ -197,10 +197,15 @@ impl Scheduler {
 
         let mut finding = Err(Blocked::AllWaitForPrefill);
         let mut refreshed = Vec::new();
+        // Prompts of this length have no pair. Shorter ones may.
+        let mut unpaired = u64::MAX;
         for (key, waiter) in
             overtaken.into_iter().chain(queue.in_turn(&self.queues.shares)).take(LOOK_AHEAD)
         {
             let demand = &waiter.demand;
+            if demand.prompt.tokens >= unpaired {
+                continue;
+            }
             let mut affinity = waiter.affinity;
             let mut awaited = affinity.best();
             let is_current = waiter.fleet_version == self.fleet_version;
@@ -224,7 +229,10 @@ impl Scheduler {
                         finding = Err(Blocked::LacksDecode);
                         break;
                     }
-                    Choice::WaitForPair => break,
+                    Choice::WaitForPair => {
+                        unpaired = demand.prompt.tokens;
+                        continue;
+                    }
                     Choice::WaitForPrefill(rank) => awaited = rank,
                 }
                 refreshed.push((*key, affinity));

@@ -78,6 +78,13 @@ pub struct Demand {
     pub retry: bool,
 }
 
+impl Demand {
+    /// Only a check names its very ranks.
+    pub(super) fn is_check(&self) -> bool {
+        matches!(self.pin, Some(Pin::Pair { .. } | Pin::Rank(_)))
+    }
+}
+
 #[derive(Debug, Clone)]
 pub enum Assignment {
     Pair { prefill: RankRef, decode: RankRef },
@@ -105,6 +112,10 @@ pub struct Placement {
     pub reusable_tokens: u64,
     /// For an appended turn: with no first token after this long, its decode lacked it or is stuck.
     pub patience: Option<Duration>,
+    /// The longest prompt that its pair's checks cover. `prompt_tokens` is only an estimate.
+    pub longest_prompt: u64,
+    /// Names the prefix cache that its decode must use, if not the usual one.
+    pub decode_cache: Option<u64>,
 }
 
 #[derive(Debug)]

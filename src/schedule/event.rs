@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use super::pairs::{Check, Finding};
+use super::pairs::{Check, Verdict};
 use super::{RankRef, Ticket};
 use crate::fleet::{EngineReport, InstanceId, Member};
 use crate::moriio::Role;
@@ -60,7 +60,13 @@ pub enum Event<'a> {
         prefill: &'a RankRef,
         decode: &'a RankRef,
     },
-    Checked(&'a Check, Finding),
+    Checked(&'a Check, Verdict),
+    /// An operator's own check has ended.
+    Verified {
+        prefill: &'a RankRef,
+        decode: &'a RankRef,
+        verdict: Verdict,
+    },
     /// Time to look for ranks that have hung. It should come a few times a second.
     Tick,
     /// The engines were told to empty their prefix caches.

@@ -7,7 +7,7 @@ use super::append::Append;
 use super::candidates::Candidates;
 use super::decode_load::DecodeLoad;
 use super::pair_choice::Penalties;
-use super::pairs::PairBook;
+use super::pairs::{Need, PairBook};
 use super::prefill_choice::{Match, PrefillChoice};
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, RankKey, Ranks};
@@ -31,7 +31,7 @@ pub enum Choice {
     /// With the rank that it expects to get, if it has one in mind.
     WaitForPrefill(Option<RankKey>),
     WaitForDecode,
-    /// All its pairs are out, and so are those of the rest of its queue.
+    /// No pair may be given a prompt of its length.
     WaitForPair,
 }
 
@@ -80,7 +80,7 @@ impl<'a> FleetView<'a> {
 
     fn penalties<'b>(&'b self, demand: &'b Demand) -> Penalties<'b> {
         let Self { prefills, decodes, pairs, now, .. } = *self;
-        Penalties { prefills, decodes, pairs, avoid: &demand.avoid, is_retry: demand.retry, now }
+        Penalties { prefills, decodes, pairs, avoid: &demand.avoid, need: Need::of(demand), now }
     }
 
     /// `matches` and `affinity` are this view's for the demand, which arrived at `since`.
@@ -100,7 +100,7 @@ impl<'a> FleetView<'a> {
         let groups = &self.route.groups;
         let penalties = self.penalties(demand);
         // A group whose soundest ranks have failed more is used only when there is no other.
-        let is_plain = groups.len() == 1 && !self.pairs.has_trouble(demand.retry);
+        let is_plain = groups.len() == 1 && !self.pairs.tells_apart(Need::of(demand));
         let penalty = |group| if is_plain { Some(0) } else { penalties.least(group) };
         let Some(least_penalty) = groups.iter().filter_map(penalty).min() else {
             return Choice::WaitForPair;
@@ -126,12 +126,23 @@ impl<'a> FleetView<'a> {
             };
             let (prefill, decode) = if penalties.go_by_pair(group) {
                 // Prefill goes first, so that each keeps its share of the work and its prefixes.
-                let suits = |prefill: &_, decode: &_| {
+                let suits = |prefill: &Rank<PrefillLoad>, decode: &Rank<DecodeLoad>| {
                     penalties.of_pair(prefill, decode) == Some(least_penalty)
                 };
                 let decodes = Candidates::new(self.decodes, group.decodes.as_slice());
                 let open: Vec<_> = decodes.all().filter(|x| self.has_room(x, tokens)).collect();
-                let has_partner = |prefill: &_| open.iter().any(|decode| suits(prefill, decode));
+                // A link that has yet to be checked is passed over with all its ranks.
+                let instances: Vec<_> =
+                    open.chunk_by(|a, b| a.at.instance.id == b.at.instance.id).collect();
+                let has_partner = |prefill: &Rank<PrefillLoad>| {
+                    instances.iter().any(|ranks| {
+                        self.pairs.covers(
+                            &prefill.at.instance,
+                            &ranks[0].at.instance,
+                            penalties.need,
+                        ) && ranks.iter().any(|decode| suits(prefill, decode))
+                    })
+                };
                 if !prefills.all().any(has_partner) {
                     continue;
                 }

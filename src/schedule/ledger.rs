@@ -66,6 +66,16 @@ impl Scheduler {
     ) -> Option<Placement> {
         let prefill = chosen.prefill.and_then(|key| self.prefills.get(key)).map(|x| x.at.clone());
         let decode = chosen.decode.and_then(|key| self.decodes.get(key)).map(|x| x.at.clone());
+        let decode_cache = decode.as_ref().and_then(|rank| self.pairs.cache_of(&rank.instance));
+        let longest_prompt = match (&prefill, &decode, &demand.pin) {
+            (Some(prefill), Some(decode), None) => {
+                self.pairs.longest_prompt(&prefill.instance, &decode.instance)
+            }
+            _ => u64::MAX,
+        };
+        if !demand.is_check() && !demand.retry {
+            self.pairs.record_use([prefill.as_ref(), decode.as_ref()], demand.prompt.tokens, now);
+        }
         let assignment = match (prefill, decode) {
             (Some(prefill), Some(decode)) => Assignment::Pair { prefill, decode },
             (prefill, decode) => Assignment::Single { rank: prefill.or(decode)? },
@@ -88,6 +98,8 @@ impl Scheduler {
             expected_hit_tokens,
             reusable_tokens: demand.prompt.tokens_in(shared).max(expected_hit_tokens),
             patience: chosen.append.filter(|_| demand.shows_first_token).map(|x| x.patience()),
+            longest_prompt,
+            decode_cache,
         })
     }
 
@@ -247,7 +259,7 @@ impl Scheduler {
         let [prefill_at, decode_at] =
             [&self.prefills.get(prefill)?.at, &self.decodes.get(decode)?.at];
         if progress != Progress::FirstOutput {
-            self.pairs.record_meeting(prefill_at, decode_at);
+            self.pairs.record_meeting(prefill_at, decode_at, now);
             return None;
         }
         self.pairs.record_success(prefill_at, decode_at, now);

@@ -9,7 +9,7 @@
 //! | The ranks that it should have now, or what it should wait for | `fleet_view`, with `prefill_choice`, `decode_choice` and `policy` |
 //! | Placing it at once, or from the queue | `admission`, with `queue` and `fair_shares` |
 //! | Counting it as load until its events have freed it | `ledger` |
-//! | Keeping it from ranks that have hung and pairs that fail | `watchdog` and `pairs`, with `pair_choice` |
+//! | Keeping it from ranks that have hung and pairs that fail | `watchdog` and `pairs`, with `checking` and `pair_choice` |
 //! | Telling other replicas of it, and counting their requests | `siblings` |
 //! | Showing operators how full the fleet is | `sample`, with `meter` |
 
@@ -18,6 +18,7 @@ mod affinity;
 mod append;
 mod breaker;
 mod candidates;
+mod checking;
 mod decode_choice;
 mod decode_load;
 mod decode_share;
@@ -63,7 +64,10 @@ pub use demand::{Assignment, Demand, PairRule, Pin, Placement, RankRef, Shape, S
 pub use event::{Event, Progress};
 pub use meter::StepSums;
 pub use options::{AppendOnDecode, Options};
-pub use pairs::{BrokenPair, Cause, Check, Finding, Why};
+pub use pairs::{
+    BrokenPair, Cause, Check, Depth, Finding, LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, Pace,
+    SHORT_PROMPT_TOKENS, Verdict,
+};
 pub use policy::Policy;
 pub use rank_load::RankLoad;
 pub use reason::Reason;

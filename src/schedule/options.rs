@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Policy;
 use super::decode_load::DecodeLimits;
+use super::{Pace, Policy};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum AppendOnDecode {
@@ -19,7 +19,7 @@ pub struct Options {
     pub decode_policy: Policy,
     pub append_on_decode: AppendOnDecode,
     pub max_queued: usize,
-    pub verify_interval: Option<Duration>,
+    pub checks: Pace,
     pub(super) decode: DecodeLimits,
 }
 
@@ -41,7 +41,7 @@ impl Options {
             decode_policy,
             append_on_decode,
             max_queued,
-            verify_interval: None,
+            checks: Pace::Never,
             decode,
         }
     }

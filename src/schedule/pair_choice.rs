@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::candidates::Candidates;
 use super::decode_choice::Decode;
 use super::decode_load::DecodeLoad;
-use super::pairs::PairBook;
+use super::pairs::{Need, PairBook};
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Rank, Ranks};
 use super::route::Group;
@@ -18,21 +18,19 @@ pub struct Penalties<'a> {
     pub decodes: &'a Ranks<DecodeLoad>,
     pub pairs: &'a PairBook,
     pub avoid: &'a [InstanceId],
-    pub is_retry: bool,
+    pub need: Need,
     pub now: Instant,
 }
 
 impl Penalties<'_> {
     /// Whether the two ranks of a pair from this group cannot be chosen each by itself.
     pub fn go_by_pair(&self, group: &Group) -> bool {
-        self.pairs.has_trouble(self.is_retry)
-            && !group.prefills.is_empty()
-            && group.decodes.is_some()
+        self.pairs.tells_apart(self.need) && !group.prefills.is_empty() && group.decodes.is_some()
     }
 
     /// `None` if the pair is out.
     pub fn of_pair(&self, prefill: &Rank<PrefillLoad>, decode: &Decode) -> Option<usize> {
-        let pair = self.pairs.penalty(&prefill.at, &decode.at, self.is_retry)?;
+        let pair = self.pairs.penalty(&prefill.at, &decode.at, self.need)?;
         Some(pair + prefill.penalty(self.avoid, self.now) + decode.penalty(self.avoid, self.now))
     }
 

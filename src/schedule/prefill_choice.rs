@@ -8,6 +8,7 @@ use super::affinity::{Affinity, Holder};
 use super::candidates::Candidates;
 use super::fleet_view::FleetView;
 use super::latency::{Latency, PromptWork};
+use super::pairs::Need;
 use super::prefill_load::PrefillLoad;
 use super::ranks::{Load, Rank, RankKey, Turn};
 
@@ -174,7 +175,7 @@ impl<'a> FleetView<'a> {
         let prefills = self.all_prefills();
         if !self.options.is_cache_aware() {
             Vec::new()
-        } else if prefills.is_large() && !self.pairs.has_trouble(demand.retry) {
+        } else if prefills.is_large() && !self.pairs.tells_apart(Need::of(demand)) {
             self.shortlist(demand).into_iter().map(look_up).collect()
         } else {
             let mut matches = Vec::with_capacity(prefills.len());
@@ -240,7 +241,7 @@ impl<'a> FleetView<'a> {
         let [best, others @ ..] = &affinity.holders;
         let Some((rank, remaining)) = closed(best) else { return false };
         let may_be_avoided =
-            self.pairs.has_trouble(demand.retry) || rank.penalty(&demand.avoid, self.now) > 0;
+            self.pairs.tells_apart(Need::of(demand)) || rank.penalty(&demand.avoid, self.now) > 0;
         if may_be_avoided || !self.may_wait(demand, since, &rank.load, best.blocks > affinity.hot) {
             return false;
         }

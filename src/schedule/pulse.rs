@@ -59,6 +59,10 @@ impl Pulse {
         self.figures.work_done > Some(0)
     }
 
+    pub fn wants_check(&self) -> bool {
+        self.hung_since.is_some()
+    }
+
     pub fn wants_report(&self) -> bool {
         self.hung_since.is_some() || self.silence >= REPORT_AFTER
     }

@@ -79,6 +79,10 @@ impl<L: Load> Rank<L> {
         2 * failed_here + usize::from(is_set_aside) + hung
     }
 
+    pub fn is_lost(&self) -> bool {
+        self.is_down || self.pulse.hung_since.is_some()
+    }
+
     pub fn turn(&self) -> Turn {
         Turn { last_used: self.last_used, instance: self.at.instance.id, rank: self.at.rank }
     }

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use super::decode_choice::Decode;
 use super::meter::{StepSums, TokenCounts};
+use super::pairs::Need;
 use super::prefill_load::PrefillLoad;
 use super::queue::QueueId;
 use super::ranks::{Load, Rank};
@@ -199,7 +200,10 @@ impl Scheduler {
         let lacks_decode = self.queues.next_for_decode().and_then(|id| self.model_of(id));
         for (id, queue) in self.queues.all() {
             let waiting = seconds * queue.waiters.len() as f64;
-            match self.model_of(id).filter(|_| self.least_penalty(&id.route, now).is_some()) {
+            match self
+                .model_of(id)
+                .filter(|_| self.least_penalty(&id.route, Need::ANY, now).is_some())
+            {
                 None => sample.waiting_for_pair += waiting,
                 Some(model) => {
                     let needs_decode = id.route.groups.iter().any(|x| x.decodes.is_some());

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::decode_load::DecodeLoad;
 use super::ledger::Ledger;
 use super::pair_choice::Penalties;
-use super::pairs::PairBook;
+use super::pairs::{Need, PairBook};
 use super::prefill_load::PrefillLoad;
 use super::queue::Queues;
 use super::ranks::HUNG_PENALTY;
@@ -61,7 +61,7 @@ impl Scheduler {
             rng: fastrand::Rng::with_seed(seed),
             prefills: Ranks::new(options.prefill_policy, None),
             decodes: Ranks::new(options.decode_policy, options.decode.max_sequences),
-            pairs: PairBook::new(options.verify_interval),
+            pairs: PairBook::new(options.checks, !seed),
             queues: Queues::default(),
             ledger: Ledger::default(),
             hot: HotPrefixes::default(),
@@ -122,7 +122,10 @@ impl Scheduler {
                     self.decodes.record_failure(decode, Some(prefill_key), now);
                 }
             }
-            Event::Checked(check, finding) => self.record_finding(check, finding, now),
+            Event::Checked(check, verdict) => self.end_check(check, verdict, now),
+            Event::Verified { prefill, decode, verdict } => {
+                self.record_verdict([prefill, decode], verdict, now)
+            }
             Event::Tick => {
                 self.look_for_stalls(now);
                 self.age_siblings(now);
@@ -183,28 +186,34 @@ impl Scheduler {
     }
 
     /// That of the soundest way to serve a route. `None` if there is none, or every pair is out.
-    pub(super) fn least_penalty(&self, route: &Route, now: Instant) -> Option<usize> {
+    pub(super) fn least_penalty(&self, route: &Route, need: Need, now: Instant) -> Option<usize> {
         let Self { prefills, decodes, pairs, .. } = self;
-        let penalties = Penalties { prefills, decodes, pairs, avoid: &[], is_retry: false, now };
+        let penalties = Penalties { prefills, decodes, pairs, avoid: &[], need, now };
         route.groups.iter().filter_map(|group| penalties.least(group)).min()
+    }
+
+    /// The same for a demand, with the pairs whose checks it could wait for.
+    fn best_prospect(&self, demand: &Demand, now: Instant) -> Option<usize> {
+        let need = Need { may_wait: Some(now), ..Need::of(demand) };
+        self.least_penalty(&self.router().route(demand), need, now)
     }
 
     /// Whether ranks exist that could take a demand, however busy they are.
     pub fn can_serve(&self, demand: &Demand, now: Instant) -> bool {
         match &demand.pin {
             Some(pin) => self.has_pinned(pin),
-            None => self.least_penalty(&self.router().route(demand), now).is_some(),
+            None => self.best_prospect(demand, now).is_some(),
         }
     }
 
     /// The same, with ranks that are not hung.
     pub fn has_working_ranks(&self, demand: &Demand, now: Instant) -> bool {
-        self.least_penalty(&self.router().route(demand), now).is_some_and(|x| x < HUNG_PENALTY)
+        self.best_prospect(demand, now).is_some_and(|x| x < HUNG_PENALTY)
     }
 
-    /// Whether any two ranks can pair, and are not known to fail at it.
+    /// Whether any two ranks can pair, and have passed a check if they need one.
     pub fn has_working_pair(&self, now: Instant) -> bool {
-        self.least_penalty(&self.router().every_pair(), now).is_some()
+        self.least_penalty(&self.router().every_pair(), Need::ANY, now).is_some()
     }
 
     pub fn waiting(&self) -> usize {

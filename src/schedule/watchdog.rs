@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::decode_load::Stage;
 use super::decode_share::DecodeShare;
-use super::pairs::{BrokenPair, Cause, Check, Finding};
+use super::pairs::{BrokenPair, Cause, DoubtedPair};
 use super::prefill_share::PrefillUse;
 use super::pulse::{LEAST_SILENCE, Pulse};
 use super::ranks::{Load, Rank, RankKey, Ranks};
@@ -24,9 +24,9 @@ const MOST_TOKENS_A_STEP: u64 = 131_072;
 const TOKENS_AT_HALF_SPEED: u64 = 65_536;
 /// Moving a token's KV is at least this many times as fast as computing it.
 const TRANSFER_SPEEDUP: u64 = 10;
-const CHECK_HUNG_EVERY: Duration = Duration::from_secs(1);
+
 /// A hung rank that cannot be checked is given a client's request again after this long.
-const RETRY_UNCHECKED_AFTER: Duration = Duration::from_secs(30);
+pub const RETRY_UNCHECKED_AFTER: Duration = Duration::from_secs(30);
 
 /// Why an attempt is waiting in vain.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -106,19 +106,6 @@ fn loss_of<L>(rank: &Rank<L>) -> Option<Loss> {
     let role = rank.at.instance.registration.role;
     let hung = rank.pulse.hung_since.map(|since| Loss::Hung(role, since));
     rank.is_down.then_some(Loss::Down(role)).or(hung)
-}
-
-fn take_rank_check<L: Load>(ranks: &mut Ranks<L>, now: Instant) -> Option<Check> {
-    let is_due = |rank: &&Rank<L>| {
-        let Pulse { hung_since, is_being_checked, next_check, .. } = rank.pulse;
-        let is_wanted = hung_since.is_some() && !is_being_checked && next_check <= Some(now);
-        is_wanted && rank.is_serving && serves_alone(&rank.at.instance)
-    };
-    let key = ranks.all().find(is_due)?.key;
-    ranks.update(key, |rank| {
-        rank.pulse.is_being_checked = true;
-        Check::Rank(rank.at.clone())
-    })
 }
 
 impl Scheduler {
@@ -243,53 +230,8 @@ impl Scheduler {
         }
     }
 
-    /// The next check that is due. It must be answered by an `Event::Checked`.
-    pub fn take_check(&mut self, now: Instant) -> Option<Check> {
-        let Self { prefills, decodes, pairs, .. } = self;
-        take_rank_check(prefills, now).or_else(|| take_rank_check(decodes, now)).or_else(|| {
-            let is_hung = |rank: &RankRef| {
-                let prefill = prefills.find(rank).and_then(loss_of);
-                prefill.or(decodes.find(rank).and_then(loss_of)).is_some()
-            };
-            pairs.take_check(is_hung, now)
-        })
-    }
-
-    pub(super) fn record_finding(&mut self, check: &Check, finding: Finding, now: Instant) {
-        match check {
-            Check::Rank(rank) => {
-                let end = |pulse: &mut Pulse| {
-                    pulse.is_being_checked = false;
-                    pulse.next_check = Some(now + CHECK_HUNG_EVERY);
-                    // An engine that refuses the proxy's key can be tried only by clients.
-                    pulse.hung_since.take_if(|since| {
-                        finding == Finding::Inconclusive && now > *since + RETRY_UNCHECKED_AFTER
-                    });
-                };
-                self.prefills.update_at(rank, |rank| end(&mut rank.pulse));
-                self.decodes.update_at(rank, |rank| end(&mut rank.pulse));
-            }
-            Check::Pair { prefill, decode, why } => {
-                let is_void = self.rank_loss(prefill).or(self.rank_loss(decode)).is_some();
-                // A check waits for its turn like any request, and can time out doing so.
-                let is_crowded = self
-                    .decodes
-                    .find(decode)
-                    .is_some_and(|x| x.load.is_crowded(self.options.decode, now));
-                let finding = match finding {
-                    Finding::Failed if is_crowded => Finding::Inconclusive,
-                    finding => finding,
-                };
-                self.pairs.record_finding([prefill, decode], *why, finding, is_void, now);
-                if let Some(siblings) = &mut self.siblings {
-                    siblings.tell_finding([prefill, decode], *why, finding, now);
-                }
-                if finding == Finding::WrongText {
-                    // So that no turn is appended to KV that came by this pair.
-                    self.decodes.update_at(decode, |rank| rank.load.cache.clear());
-                }
-            }
-        }
+    pub fn doubted_pairs(&self) -> impl Iterator<Item = DoubtedPair> {
+        self.pairs.doubted()
     }
 
     pub fn broken_pairs(&self) -> impl Iterator<Item = BrokenPair> {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use axum::extract::{Path, State};
+use axum::extract::{Path, Query, State};
 use http::StatusCode;
 use http::request::Parts;
 
@@ -10,7 +10,14 @@ use super::{PIN_HEADER, Server, admin, auth};
 use crate::error::ApiError;
 use crate::proof::{FINDINGS, finding_name};
 use crate::request::Target;
-use crate::schedule::{Check, Event, Why};
+use crate::schedule::{Event, LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, Verdict};
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Strength {
+    /// The length of the prompt that the finding is about.
+    tokens: Option<u64>,
+}
 
 /// The pair is named as a pinned request names it.
 pub async fn report(
@@ -28,8 +35,10 @@ pub async fn report(
         let message = format!("{PIN_HEADER} must name the pair, as `PREFILL/RANK DECODE/RANK`.");
         return Err(ApiError::bad_request(message));
     };
-    // It is the whole check, as that of a pair whose turn has come is.
-    let check = Check::Pair { prefill, decode, why: Why::Rotation };
-    server.placer.apply(Event::Checked(&check, finding));
+    let Query(Strength { tokens }) = Query::try_from_uri(&request.uri)
+        .map_err(|error| ApiError::bad_request(error.body_text()))?;
+    let tokens = tokens.unwrap_or(LONG_PROMPT_TOKENS).clamp(1, MOST_CHECKED_TOKENS);
+    let verdict = Verdict::new(finding, tokens);
+    server.placer.apply(Event::Verified { prefill: &prefill, decode: &decode, verdict });
     Ok(StatusCode::NO_CONTENT)
 }

@@ -236,6 +236,9 @@ impl Status {
         let hung = workers.iter().flat_map(describe_hung).take(MOST_DESCRIBED_PAIRS);
         let mut problems: Vec<_> = fleet.problems().iter().map(Problem::line).collect();
         problems.extend(hung.chain(describe(&broken)));
+        let doubted: Vec<_> =
+            server.placer.read(|x| x.doubted_pairs().take(MOST_DESCRIBED_PAIRS).collect());
+        problems.extend(doubted.iter().map(ToString::to_string));
         problems.extend(server.rejections.lock().problems(Instant::now()));
         problems.extend(server.config.get().mistakes());
         let gone = fleet.gone.listed(Instant::now());

@@ -154,6 +154,9 @@ impl Nodes {
     ) -> Option<u64> {
         let link = self.link(prefill, decode)?;
         if matches!(link, Link::Dead | Link::Stale) {
+            if self.get(decode)?.spec.is_hybrid {
+                self.crash(decode, "a failed read on a hybrid model".into());
+            }
             // Before 0.31 the scheduler is not told of a failed read.
             return (self.get(decode)?.spec.minor <= 30).then_some(GARBAGE);
         }

@@ -235,7 +235,7 @@ impl Generation {
             self.life.prompt_tokens.fetch_add(self.envelope.prompt_tokens, Relaxed);
         }
         self.sent += 1;
-        let id = self.sampler.as_mut().map_or(0, Sampler::next_id);
+        let id = self.life.spec.noise.id(self.sampler.as_mut().map_or(0, Sampler::next_id));
         self.detokenizer.push(id);
         if let Some(stop) = self.detokenizer.stop.take() {
             self.envelope.stop = Some(stop);
@@ -257,8 +257,8 @@ impl Generation {
                 offsets.push(self.text_offset);
                 self.text_offset += token.chars().count();
             }
-            let certain = vec![0.0; tokens.len()];
-            logprobs = json!({"tokens": tokens, "token_logprobs": certain, "text_offset": offsets});
+            let each: Vec<_> = tokens.iter().map(|_| self.life.spec.noise.logprob()).collect();
+            logprobs = json!({"tokens": tokens, "token_logprobs": each, "text_offset": offsets});
         }
         Extras {
             prompt_ids: self.prompt_ids.take().filter(|_| wants_ids),

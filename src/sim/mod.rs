@@ -9,6 +9,7 @@ mod detokenizer;
 mod engine;
 mod fabric;
 mod generation;
+mod noise;
 mod prefix_cache;
 mod replies;
 mod sockets;
@@ -23,4 +24,5 @@ pub use engine::{Engine, Fault, ReceivedRequest};
 pub use fabric::Fabric;
 #[allow(unused_imports, reason = "only the integration tests use it")]
 pub use fabric::Link;
+pub use noise::Noise;
 pub use spec::Spec;

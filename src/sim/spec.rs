@@ -3,6 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use super::Noise;
+
 #[derive(Debug, Clone)]
 pub struct Spec {
     pub prefill: bool,
@@ -29,7 +31,10 @@ pub struct Spec {
     pub max_new_tokens: u64,
     /// False is `--no-enable-prefix-caching`.
     pub caches_prefixes: bool,
+    /// It has several kinds of KV, and then a read that fails kills a decode.
+    pub is_hybrid: bool,
     pub speculates: bool,
+    pub noise: Noise,
     /// Its answers have characters of three tokens each.
     pub splits_characters: bool,
     pub rust_front_end: bool,
@@ -50,7 +55,7 @@ impl Spec {
         Self {
             prefill,
             read,
-            minor: 35,
+            minor: 36,
             reported_version: None,
             tp: 1,
             dp: 1,
@@ -64,7 +69,9 @@ impl Spec {
             context_parallel: 1,
             max_new_tokens: u64::MAX,
             caches_prefixes: true,
+            is_hybrid: false,
             speculates: false,
+            noise: Noise::default(),
             splits_characters: false,
             rust_front_end: false,
             reply_padding: 0,

@@ -47,6 +47,10 @@ pub fn tokenize(prompt: &Value) -> Value {
     ids_of(prompt).into()
 }
 
+pub fn any_word() -> u64 {
+    FIRST_WORD + fastrand::u64(..WORDS.len() as u64)
+}
+
 fn output_bytes(id: u64) -> Option<Vec<u8>> {
     let word = WORDS.get(id.checked_sub(FIRST_WORD)? as usize);
     let byte = || Some(vec![*CHARACTER.get((id - FIRST_BYTE) as usize)?]);

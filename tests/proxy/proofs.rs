@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
+use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::sim::{Engine, Link, Spec};
+use crate::sim::{Engine, Link, Noise, Spec};
 use crate::support::*;
 
 const OFTEN: &str = "--verify-interval-secs=0.2";
-const SELDOM: &str = "--verify-interval-secs=3600";
+
 const IN_TURN: &str = "--policy=round_robin";
 
 async fn checks(proxy: &Proxy, finding: &str) -> f64 {
@@ -44,24 +45,6 @@ async fn assert_first_pair_is_out(fleet: &Fleet) {
 
 fn prompt_sizes(engine: &Engine) -> Vec<usize> {
     engine.legs().iter().filter_map(|leg| leg.body["prompt"].as_str().map(str::len)).collect()
-}
-
-#[tokio::test]
-async fn a_corrupt_pair_never_serves_a_client() {
-    for read in MODES {
-        let mut fleet = Fleet::start(&[SELDOM, IN_TURN], [prefill(read), decode(read)]).await;
-        fleet.add(decode(read));
-        fleet.prefills[0].set_link(&fleet.decodes[1], Link::Corrupt);
-        eventually("it is found out", async || {
-            fleet.assert_completes(json!({})).await;
-            causes(&fleet).await == ["wrong_text"]
-        })
-        .await;
-        for _ in 0..4 {
-            fleet.assert_completes(json!({})).await;
-        }
-        assert!(fleet.decodes[1].legs().iter().all(|leg| leg.body["logprobs"] == 5));
-    }
 }
 
 #[tokio::test]
@@ -146,6 +129,8 @@ async fn checks_use_the_engine_key_and_without_it_take_no_pair_out() {
     let request = completion(json!({}));
     let answer = Answer::to(fleet.request("/v1/completions", &request).bearer_auth("key")).await;
     assert_eq!(answer.text(), expected(&request));
+    let problems = fleet.workers().await["problems"].to_string();
+    assert!(problems.contains("unproved") && problems.contains("--engine-api-key"), "{problems}");
 }
 
 #[tokio::test]
@@ -194,45 +179,156 @@ async fn only_an_admin_may_report_a_finding_and_only_of_a_pair() {
     assert_eq!(causes(&fleet).await, ["wrong_text"]);
 }
 
-/// Stands in for a proxy from before findings, by relaying every other route.
-async fn without_findings(proxy: &Proxy) -> String {
-    let (client, base) = (proxy.client.clone(), proxy.url(""));
-    let relay = async move |head: http::request::Parts, body: bytes::Bytes| {
-        if head.uri.path().starts_with("/findings") {
-            return (http::StatusCode::NOT_FOUND, bytes::Bytes::new());
-        }
-        let request = client.request(head.method, format!("{base}{}", head.uri));
-        let reply = request.headers(head.headers).body(body).send().await.unwrap();
-        (reply.status(), reply.bytes().await.unwrap())
-    };
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = listener.local_addr().unwrap().to_string();
-    let service =
-        hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
-            let relay = relay.clone();
-            async move {
-                let (head, body) = request.into_parts();
-                let body = axum::body::to_bytes(axum::body::Body::new(body), usize::MAX).await?;
-                Ok::<_, axum::Error>(axum::response::IntoResponse::into_response(
-                    relay(head, body).await,
-                ))
-            }
-        });
-    tokio::spawn(async move {
-        while let Ok((stream, _)) = listener.accept().await {
-            let stream = hyper_util::rt::TokioIo::new(stream);
-            let server = hyper::server::conn::http1::Builder::new();
-            tokio::spawn(server.serve_connection(stream, service.clone()));
-        }
-    });
-    address
+/// With no option set. The link of the first prefill and the first decode is so from the start.
+async fn by_default(specs: impl IntoIterator<Item = Spec>, link: Link) -> Fleet {
+    let mut fleet = Fleet::behind(Proxy::spawn(Proxy::checking(&[])).await, []).await;
+    // Tests run on one thread, so no engine answers before its link is set.
+    specs.into_iter().for_each(|spec| fleet.add(spec));
+    fleet.prefills[0].set_link(&fleet.decodes[0], link);
+    fleet
 }
 
 #[tokio::test]
-async fn verify_works_against_a_proxy_that_takes_no_findings() {
-    let fleet = Fleet::of(2, READ, &[], |_| ()).await;
-    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Corrupt);
-    let (sound, output) = run(command(&["verify", "--url", &without_findings(&fleet).await])).await;
-    assert!(!sound && output.contains("3 sound, 1 broken"), "{output}");
-    assert!(!output.contains("taken") && !output.contains("cannot tell"), "{output}");
+async fn with_no_option_no_client_is_answered_by_a_corrupt_pair_at_any_length() {
+    let links =
+        [Link::Corrupt, Link::CorruptPast(100), Link::CorruptPast(4096), Link::CorruptPast(40_000)];
+    for (read, link) in MODES.into_iter().flat_map(|read| links.map(|link| (read, link))) {
+        let fleet = by_default([prefill(read), decode(read), decode(read)], link).await;
+        eventually("it is found out", async || {
+            let prompts = [1, 20, 500, 5000].map(|times| fresh_prompt().repeat(times));
+            join_all(prompts.map(|prompt| fleet.assert_completes(json!({"prompt": prompt})))).await;
+            causes(&fleet).await == ["wrong_text"]
+        })
+        .await;
+        assert_first_pair_is_out(&fleet).await;
+    }
+}
+
+#[tokio::test]
+async fn a_prompt_with_more_tokens_than_it_seems_to_have_waits_for_its_check_too() {
+    for read in MODES {
+        let fleet = by_default([prefill(read), decode(read)], Link::CorruptPast(30_000)).await;
+        wait_until_proved(&fleet, 2).await;
+        // The simulator counts every byte of an image, and the proxy takes it to be of a usual size.
+        let messages = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": format!("data:,{}", "x".repeat(200_000))}}]}]);
+
+        let request = json!({"model": "demo", "messages": messages, "max_tokens": 4});
+        let answer = fleet.post("/v1/chat/completions", &request).await;
+        assert!(answer.status == 503 && answer.message().contains("wrong text"), "{answer:?}");
+        assert_eq!(fleet.metric(r#"retries_total{cause="too_long"}"#).await, Some(1.0));
+        fleet.assert_idle().await;
+    }
+}
+
+#[tokio::test]
+async fn a_script_that_polls_ready_is_served_and_a_corrupt_fleet_is_never_ready() {
+    for read in MODES {
+        let fleet = by_default([prefill(read), decode(read)], Link::Sound).await;
+        eventually("it is ready", async || fleet.get("/ready").await.status == 200).await;
+        fleet.assert_completes(json!({"prompt": fresh_prompt().repeat(5000)})).await;
+
+        let fleet = by_default([prefill(read), decode(read)], Link::Corrupt).await;
+        eventually("it is found out", async || {
+            assert_eq!(fleet.get("/ready").await.status, 503);
+            causes(&fleet).await == ["wrong_text"]
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn noisy_engines_stay_in_service_until_their_kv_is_wrong() {
+    let faults = [Some(Link::Corrupt), Some(Link::CorruptPast(4096)), None];
+    for (read, fault) in MODES.into_iter().cycle().zip(faults) {
+        let noisy = |spec: &mut Spec| spec.noise = Noise { jitter: 1.0, flips: 0.03 };
+        let fleet = Fleet::of(1, read, &["--verify-interval-secs=0.001"], noisy).await;
+        eventually("many have run", async || fleet.total("checks_total").await >= 40.0).await;
+        assert_eq!(checks(&fleet, "wrong_text").await, 0.0);
+        match fault {
+            Some(link) => fleet.prefills[0].set_link(&fleet.decodes[0], link),
+            None => fleet.prefills[0].drop_kv(),
+        }
+        wait_for_causes(&fleet, &["wrong_text"]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_shorter_check_does_not_bring_back_a_pair_that_failed_a_longer_one() {
+    let fleet = Fleet::of(1, READ, &[OFTEN], |_| ()).await;
+    wait_until_proved(&fleet, 2).await;
+    fleet.prefills[0].set_link(&fleet.decodes[0], Link::CorruptPast(22_000));
+    assert!(!fleet.cli(&["verify", "--long-prompt-tokens=24000"]).await.0);
+    assert!(fleet.cli(&["verify"]).await.0);
+    eventually("it is checked again", async || checks(&fleet, "wrong_text").await > 0.0).await;
+    assert_eq!(causes(&fleet).await, ["wrong_text"]);
+    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Sound);
+    wait_for_causes(&fleet, &[]).await;
+}
+
+#[tokio::test]
+async fn a_decode_that_had_wrong_kv_gets_a_cache_of_its_own_and_an_old_one_for_every_leg() {
+    let salts = async |fleet: &Fleet| {
+        let request = completion(json!({"cache_salt": "mine"}));
+        for _ in 0..2 {
+            assert_eq!(fleet.complete(&request).await.text(), expected(&request));
+        }
+        let salts_of = |engine: &Engine| {
+            let legs = engine.legs().into_iter().filter(|x| x.body["prompt"] == request["prompt"]);
+            legs.map(|leg| leg.body["cache_salt"].as_str().unwrap().to_owned()).collect::<Vec<_>>()
+        };
+        assert_eq!(salts_of(&fleet.prefills[0]), ["mine"; 2]);
+        salts_of(&fleet.decodes[0])
+    };
+    let old = salts(&Fleet::of(1, READ, &[], |spec| spec.minor = 30).await).await;
+    assert!(
+        old[0] != old[1] && old.iter().all(|x| x.bytes().all(|x| x.is_ascii_hexdigit())),
+        "{old:?}"
+    );
+
+    let fleet = Fleet::pair(READ).await;
+    assert_eq!(salts(&fleet).await, ["mine"; 2]);
+    for link in [Link::Corrupt, Link::Sound] {
+        fleet.prefills[0].set_link(&fleet.decodes[0], link);
+        assert_eq!(fleet.cli(&["verify"]).await.0, link == Link::Sound);
+    }
+    let fresh = salts(&fleet).await;
+    assert!(fresh[0] == fresh[1] && fresh[0] != "mine", "{fresh:?}");
+}
+
+#[tokio::test]
+async fn a_prefill_whose_kv_kills_decodes_kills_two_at_most() {
+    for pace in ["--log-level=info", "--verify-interval-secs=0"] {
+        let hybrid = |spec| Spec { is_hybrid: true, ..spec };
+        let specs =
+            [prefill(READ), prefill(READ)].into_iter().chain(vec![decode(READ); 5]).map(hybrid);
+        let fleet =
+            Fleet::behind(Proxy::spawn(Proxy::checking(&[pace, IN_TURN])).await, specs).await;
+        wait_for_causes(&fleet, &[]).await;
+        fleet.decodes.iter().for_each(|decode| fleet.prefills[0].set_link(decode, Link::Dead));
+        eventually("the prefill is out", async || {
+            fleet.assert_completes(json!({})).await;
+            causes(&fleet).await.contains(&json!("kills_decodes"))
+        })
+        .await;
+        fleet.cli(&["verify"]).await;
+        for _ in 0..8 {
+            fleet.assert_completes(json!({})).await;
+        }
+        assert_eq!(fleet.fabric.crashes().len(), 2);
+    }
+}
+
+#[tokio::test]
+async fn checks_leave_no_socket_open_to_an_engine_that_has_gone() {
+    let mut fleet = by_default([prefill(READ), decode(READ), decode(READ)], Link::Sound).await;
+    wait_until_proved(&fleet, 4).await;
+    let port = format!(":{:04X}", fleet.decodes[1].address.port());
+    fleet.decodes[1].kill().await;
+    const CLOSE_WAIT: &str = "08";
+    eventually("none is half closed", async || {
+        let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        let mut sockets = table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+        !sockets.any(|socket| socket[2].ends_with(&port) && socket[3] == CLOSE_WAIT)
+    })
+    .await;
 }

@@ -16,12 +16,9 @@ use self::pinned::Pinned;
 use self::report::Outcome;
 use super::remote::{Client, RemoteError};
 use super::{CommandResult, Remote};
-use crate::proof::{AskError, Depth, Failed, Fault, LONG_PROMPT_TOKENS, TOLERANCE, Trial};
-use crate::schedule::Finding;
+use crate::proof::{AskError, Failed, Fault, Passed, TOLERANCE, Trial, verdict};
+use crate::schedule::{Finding, LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, Verdict};
 use crate::server::Status;
-
-/// Bounds the memory that a prompt takes.
-const MOST_LONG_TOKENS: u64 = 10_000_000;
 
 #[derive(Debug, clap::Args)]
 pub struct VerifyOptions {
@@ -32,9 +29,9 @@ pub struct VerifyOptions {
     #[arg(long, default_value_t = TOLERANCE, value_name = "NATS")]
     tolerance: f64,
     /// Length of the long prompt, which shrinks to fit the model; 0 skips it
-    #[arg(long, default_value_t = LONG_PROMPT_TOKENS, value_name = "N", value_parser = clap::value_parser!(u64).range(..=MOST_LONG_TOKENS))]
+    #[arg(long, default_value_t = LONG_PROMPT_TOKENS, value_name = "N", value_parser = clap::value_parser!(u64).range(..=MOST_CHECKED_TOKENS))]
     long_prompt_tokens: u64,
-    /// Also try the pairs that a restart has broken; that can kill their other side
+    /// Also try the pairs that a restart has broken, or whose prefill kills decodes
     #[arg(long)]
     try_restarted: bool,
     /// Pairs to check at once
@@ -63,8 +60,8 @@ impl Verifier {
 
     /// An error means that nothing can be checked, for example without the admin key.
     async fn check(&self, pair: Pair<'_>, status: &Status) -> Result<Outcome, RemoteError> {
-        if !self.options.try_restarted && pair.is_broken_by_restart(status) {
-            return Ok(Outcome::Restarted);
+        if let Some(danger) = pair.danger(status).filter(|_| !self.options.try_restarted) {
+            return Ok(Outcome::Untried(danger));
         }
         let timeout = Duration::from_secs(self.options.timeout_secs.into());
         let model = pair.model().map(String::as_str);
@@ -74,11 +71,20 @@ impl Verifier {
             model,
             context: model.and_then(|model| self.context_length(model)),
             tolerance: self.options.tolerance,
-            depth: Depth::Whole { long_tokens: self.options.long_prompt_tokens },
         };
-        let failed = match trial.run().await {
+        let long_tokens = self.options.long_prompt_tokens;
+        let (result, asked) = match trial.short().await {
+            // The prefills that give no reference include those that hang on a prompt of two chunks.
+            Ok(short) if short.by_reference && long_tokens > short.length.tokens() => {
+                let long = trial.long(long_tokens).await;
+                (long.map(|long| Passed { length: long.length, ..short }), long_tokens)
+            }
+            short => (short, 0),
+        };
+        let verdict = verdict(&result, asked);
+        let failed = match result {
             Ok(passed) => {
-                tell_proxy(&pinned, Finding::Sound).await;
+                tell_proxy(&pinned, verdict).await;
                 return Ok(Outcome::Sound(passed));
             }
             Err(failed) => failed,
@@ -93,18 +99,18 @@ impl Verifier {
                 _ => {}
             }
         }
-        let finding = failed.finding();
-        let is_taken_out = finding != Finding::Inconclusive && tell_proxy(&pinned, finding).await;
+        let is_fault = matches!(verdict.finding, Finding::WrongText | Finding::Failed);
+        let is_taken_out = is_fault && tell_proxy(&pinned, verdict).await;
         Ok(Outcome::Broken { failed, is_taken_out })
     }
 }
 
 /// What was found is worth printing even if the proxy cannot be told.
-async fn tell_proxy(pinned: &Pinned<'_>, finding: Finding) -> bool {
-    pinned.report(finding).await.unwrap_or_else(|error| {
+async fn tell_proxy(pinned: &Pinned<'_>, verdict: Verdict) -> bool {
+    let told = pinned.report(verdict).await.inspect_err(|error| {
         let _ = writeln!(std::io::stderr(), "cannot tell the proxy of {}: {error}", pinned.pair);
-        false
-    })
+    });
+    told.is_ok()
 }
 
 pub async fn run(options: VerifyOptions) -> CommandResult {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
+use crate::schedule::Cause;
 use crate::server::{Status, WorkerStatus};
 
 #[derive(Debug, Clone, Copy)]
@@ -35,15 +36,19 @@ impl Pair<'_> {
         format!("{} {}", self.prefill, self.decode)
     }
 
-    pub fn is_broken_by_restart(&self, status: &Status) -> bool {
+    /// The cause for which it is out, if a transfer could then kill an engine.
+    pub fn danger(&self, status: &Status) -> Option<Cause> {
         let is = |end: &Rank, address: &str, rank: Option<u32>| {
             end.worker.address == address && rank.is_none_or(|rank| rank == end.rank)
         };
-        status.broken_pairs.iter().any(|broken| {
-            broken.cause == "restart"
-                && is(&self.prefill, &broken.prefill, broken.prefill_rank)
-                && is(&self.decode, &broken.decode, broken.decode_rank)
-        })
+        let is_out_for = |cause: &Cause| {
+            status.broken_pairs.iter().any(|broken| {
+                broken.cause == cause.name()
+                    && is(&self.prefill, &broken.prefill, broken.prefill_rank)
+                    && is(&self.decode, &broken.decode, broken.decode_rank)
+            })
+        };
+        [Cause::KillsDecodes, Cause::Restart].into_iter().find(is_out_for)
     }
 
     pub fn model(&self) -> Option<&String> {

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use http::{Method, StatusCode};
+use http::Method;
 use serde_json::Value;
 
 use super::pairs::Pair;
 use crate::commands::remote::{Client, RemoteError, root_cause, successful};
 use crate::commands::table::printable;
 use crate::proof::{AskError, Reply, Subject, Way, finding_name};
-use crate::schedule::Finding;
+use crate::schedule::Verdict;
 use crate::server::{HANDOFF_HEADER, PIN_HEADER};
 
 pub struct Pinned<'a> {
@@ -19,16 +19,11 @@ pub struct Pinned<'a> {
 }
 
 impl Pinned<'_> {
-    /// Tells the proxy, which takes the pair out or brings it back. Returns whether it listened.
-    pub async fn report(&self, finding: Finding) -> Result<bool, RemoteError> {
-        let path = format!("/findings/{}", finding_name(finding));
+    /// Tells the proxy, which takes the pair out or brings it back.
+    pub async fn report(&self, verdict: Verdict) -> Result<(), RemoteError> {
+        let path = format!("/findings/{}?tokens={}", finding_name(verdict.finding), verdict.tokens);
         let post = self.client.request(Method::POST, &path).header(PIN_HEADER, self.pair.pin());
-        let reply = self.client.send(post).await?;
-        // An older proxy has no such route.
-        if reply.status() == StatusCode::NOT_FOUND {
-            return Ok(false);
-        }
-        successful(reply).await.map(|_| true)
+        successful(self.client.send(post).await?).await.map(drop)
     }
 }
 

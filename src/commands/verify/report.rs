@@ -4,10 +4,12 @@ use super::pairs::{self, Pair, Rank};
 use crate::commands::table::table;
 use crate::commands::{CommandError, CommandResult, exit_code, print};
 use crate::proof::{Failed, Length, Passed};
+use crate::schedule::Cause;
 use crate::server::Status;
 
 const RESTARTED: &str = "one side has restarted on its old handshake_port. Start it on a new one, or \
-                         restart the other side. It was not tried; see --try-restarted";
+                         restart the other side";
+const KILLS_DECODES: &str = "two decodes have died as they read from this prefill. Restart it";
 
 pub enum Outcome {
     Sound(Passed),
@@ -15,8 +17,8 @@ pub enum Outcome {
         failed: Failed,
         is_taken_out: bool,
     },
-    /// It was not tried, as the proxy knows that a restart has broken it.
-    Restarted,
+    /// It is out for this cause, and to try it could kill an engine.
+    Untried(Cause),
     /// The proxy would never use this pair.
     NotAPair,
 }
@@ -26,7 +28,7 @@ impl Outcome {
         match self {
             Self::Sound(Passed { handoff_ms: Some(ms), .. }) => format!("ok {ms} ms"),
             Self::Sound(_) => "ok".into(),
-            Self::Broken { .. } | Self::Restarted => "BROKEN".into(),
+            Self::Broken { .. } | Self::Untried(_) => "BROKEN".into(),
             Self::NotAPair => "-".into(),
         }
     }
@@ -56,7 +58,7 @@ fn print_how_they_passed(passes: &[&Passed]) {
             "{by_known_answer} were judged by the known answer, as their prefill cannot serve a request alone."
         ));
     }
-    let long_tokens = |passed: &&Passed| match passed.longest {
+    let long_tokens = |passed: &&Passed| match passed.length {
         Length::Short => None,
         Length::Long(tokens) => Some(tokens),
     };
@@ -80,7 +82,10 @@ pub fn conclude(status: &Status, outcomes: &[(Pair, Outcome)]) -> CommandResult 
                 faults.push(format!("BROKEN {pair}: {failed}"));
                 taken_out += usize::from(*is_taken_out);
             }
-            Outcome::Restarted => faults.push(format!("BROKEN {pair}: {RESTARTED}")),
+            Outcome::Untried(cause) => {
+                let why = if *cause == Cause::Restart { RESTARTED } else { KILLS_DECODES };
+                faults.push(format!("BROKEN {pair}: {why}. It was not tried; see --try-restarted"));
+            }
             Outcome::NotAPair => {}
         }
     }

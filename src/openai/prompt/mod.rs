@@ -68,6 +68,12 @@ impl Prompt {
         (self.tokens - self.tokens_in(blocks)).max(1)
     }
 
+    pub fn set_exact(&mut self, tokens: u64) {
+        self.basis = Basis::Exact;
+        self.nominal_tokens = tokens.max(1);
+        self.tokens = self.nominal_tokens;
+    }
+
     /// Counts again, given the engine's tokens to one nominal token.
     pub fn rescale(&mut self, scale: f32) {
         if self.basis != Basis::Exact {

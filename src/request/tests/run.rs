@@ -241,6 +241,8 @@ impl Run {
             prompt_tokens: 3,
             expected_hit_tokens: 0,
             reusable_tokens: 0,
+            longest_prompt: u64::MAX,
+            decode_cache: None,
         }));
     }
 

@@ -7,18 +7,14 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::PairBook;
-use super::checks::FIRST_WAIT;
+use super::checks::{Finding, Verdict};
+use super::proof::FIRST_WAIT;
 use super::trouble::{Cause, PairId, Trouble};
 use crate::fleet::EngineName;
 use crate::schedule::siblings::{Hint, PairName};
 
 /// Past this many troubles, siblings add none. It also bounds a recap's handshakes and cures.
 const MOST_PAIRS: usize = 4096;
-
-/// Each replica makes its own first checks.
-fn fault_in(trouble: &Trouble) -> Option<Cause> {
-    trouble.cause().filter(|cause| *cause != Cause::Unproven)
-}
 
 impl PairBook {
     fn name(&self, id: PairId) -> Option<PairName> {
@@ -29,7 +25,8 @@ impl PairBook {
     fn hint_of(&self, id: PairId, trouble: &Trouble, now: Instant) -> Option<Hint> {
         Some(Hint::Broken {
             pair: self.name(id)?,
-            cause: fault_in(trouble)?,
+            cause: trouble.cause()?,
+            tokens: trouble.tokens,
             age: now.saturating_duration_since(trouble.since),
             may_check: trouble.due.is_some(),
         })
@@ -37,7 +34,7 @@ impl PairBook {
 
     /// How the pairs that are out have changed since the last call.
     pub fn take_news(&mut self, now: Instant) -> Vec<Hint> {
-        let out = self.troubles.iter().filter_map(|(id, x)| Some((*id, fault_in(x)?)));
+        let out = self.troubles.iter().filter_map(|(id, x)| Some((*id, (x.cause()?, x.tokens))));
         let out: BTreeMap<_, _> = out.collect();
         let before = std::mem::replace(&mut self.told, out);
         // A trouble also goes when its engine is forgotten or replaced, which mends nothing.
@@ -54,16 +51,16 @@ impl PairBook {
     pub fn recap(&self, now: Instant) -> Vec<Hint> {
         let met = self.links.iter().filter(|(_, link)| link.has_met).take(MOST_PAIRS);
         let met = met.filter_map(|(id, _)| self.name(*id)).map(Hint::Met);
-        let cured = self.cured.iter().filter_map(|(id, at)| {
-            let age = now.saturating_duration_since(*at);
-            Some(Hint::Passed { pair: self.name(*id)?, judged_text: true, age })
+        let cured = self.cured.iter().filter_map(|(id, &(at, tokens))| {
+            let age = now.saturating_duration_since(at);
+            Some(Hint::Passed { pair: self.name(*id)?, tokens, fills_context: false, age })
         });
         let broken = self.troubles.iter().filter_map(|(id, x)| self.hint_of(*id, x, now));
         cured.chain(broken).chain(met).collect()
     }
 
-    pub(super) fn record_cure(&mut self, id: PairId, at: Instant) {
-        self.cured.insert(id, at);
+    pub(super) fn record_cure(&mut self, id: PairId, tokens: u64, at: Instant) {
+        self.cured.insert(id, (at, tokens));
         if self.cured.len() > MOST_PAIRS
             && let Some((&oldest, _)) = self.cured.iter().min_by_key(|(_, at)| **at)
         {
@@ -83,7 +80,7 @@ impl PairBook {
     pub fn hear_broken(
         &mut self,
         id: PairId,
-        cause: Cause,
+        (cause, tokens): (Cause, u64),
         age: Duration,
         may_check: bool,
         now: Instant,
@@ -94,11 +91,13 @@ impl PairBook {
         let has_restarted = engines.iter().any(|engine| is_later(engine.restarted));
         // KV that gets across says nothing of the text, and no restart mends hardware.
         let is_outdated = match (cause, self.links.get(&id.link())) {
-            (Cause::WrongText, link) => link.is_some_and(|link| is_later(link.last_right_text)),
+            (Cause::WrongText, link) => {
+                link.is_some_and(|link| link.proof.has_passed_since(tokens, found))
+            }
             (_, link) => has_restarted || link.is_some_and(|link| is_later(link.last_success)),
         };
-        let known = self.troubles.get(&id).and_then(Trouble::cause);
-        if is_outdated || known >= Some(cause) || self.troubles.len() >= MOST_PAIRS {
+        let known = self.troubles.get(&id).and_then(|x| Some((x.cause()?, x.tokens)));
+        if is_outdated || known >= Some((cause, tokens)) || self.troubles.len() >= MOST_PAIRS {
             return None;
         }
         if cause == Cause::Restart {
@@ -107,11 +106,16 @@ impl PairBook {
         // The sibling is checking it too, and says so if it passes.
         let due = (may_check || cause == Cause::Failing).then_some(now + FIRST_WAIT);
         self.put_out(id, cause, due, found.unwrap_or(now));
-        self.troubles.get_mut(&id).map(|trouble| trouble.is_hearsay = true)
+        let trouble = self.troubles.get_mut(&id)?;
+        trouble.is_hearsay = true;
+        trouble.tokens = tokens;
+        Some(())
     }
 
     pub fn hear_withdrawn(&mut self, id: PairId) {
-        let Some(trouble) = self.troubles.get(&id).filter(|x| x.is_hearsay) else { return };
+        // Only a pass clears wrong text, and that is a hint of its own.
+        let may_go = |x: &&Trouble| x.is_hearsay && x.cause() != Some(Cause::WrongText);
+        let Some(trouble) = self.troubles.get(&id).filter(may_go) else { return };
         if trouble.cause() == Some(Cause::Restart) {
             self.record_handshake(id, true);
         }
@@ -122,15 +126,20 @@ impl PairBook {
     pub fn hear_passed(
         &mut self,
         id: PairId,
-        judged_text: bool,
+        (tokens, fills_context): (u64, bool),
         age: Duration,
         now: Instant,
     ) -> Option<()> {
         let at = now.checked_sub(age)?;
-        let checked = self.links.get(&id.link()).and_then(|link| link.last_checked);
+        let verdict = Verdict { fills_context, ..Verdict::new(Finding::Sound, tokens) };
+        let checked =
+            self.links.get(&id.link()).and_then(|x| x.proof.last_checked(verdict.is_long()));
         let troubled = [id, id.link()].map(|id| self.troubles.get(&id).map(|x| x.since));
         let restarted = [id.prefill, id.decode].map(|key| self.engines.get(&key)?.restarted);
         let latest = troubled.into_iter().chain(restarted).fold(checked, Option::max);
-        (self.are_up(id) && latest <= Some(at)).then(|| self.pass(id, judged_text, at))?
+        (self.are_up(id) && latest <= Some(at)).then_some(())?;
+        // It takes the place of one of this replica's own.
+        self.charge(id, verdict, true, at);
+        self.admit(id, verdict, at)
     }
 }

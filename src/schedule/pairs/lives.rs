@@ -4,18 +4,22 @@
 //! once. It files the result under the peer's host and handshake port for as long as it runs. So it
 //! cannot reach a peer that has restarted there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU16;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::PairBook;
+use super::lengths::RecentLengths;
+use super::pace::{Budget, Pace};
 use super::trouble::{Cause, PairId, Trouble};
 use crate::fleet::{EngineKey, Health, Instance, InstanceId, Member, mismatch};
 use crate::moriio::{Host, Mode, Role};
 
 const MOST_FORGOTTEN_ENGINES: usize = 1024;
 const MOST_HANDSHAKES: usize = 4096;
+/// A read that is stuck kills its decode after 30 s, and the death is found soon after.
+const READ_TO_DEATH: Duration = Duration::from_secs(45);
 
 /// One run of an engine's process.
 #[derive(Debug, Clone, Copy)]
@@ -33,8 +37,16 @@ pub(super) struct Engine {
     pub is_member: bool,
     pub is_up: bool,
     pub is_drained: bool,
-    /// The first checks that it has been in. They take its ranks in turn.
-    pub first_checks: u32,
+    /// Those that get no client's transfer until they have been in a check that passes.
+    pub new_ranks: BTreeSet<u32>,
+    pub budget: Budget,
+    /// Of the prompts that a decode was given.
+    pub lengths: RecentLengths,
+    /// See `PairBook::cache_of`.
+    pub fresh_cache: Option<u64>,
+    /// The first decode that has died as it read from this prefill, since its last pass, and when.
+    victim: Option<(EngineKey, Instant)>,
+    kills_decodes: bool,
     /// When its present life was first seen, if an earlier one was.
     pub restarted: Option<Instant>,
     died: Option<Instant>,
@@ -73,31 +85,41 @@ impl PairBook {
         match self.engines.get_mut(&instance.key) {
             Some(engine) if !is_up => {
                 engine.is_member = true;
+                let has_died = engine.is_up && member.died > engine.died;
                 engine.is_up = false;
+                self.next_survey = None;
+                if has_died {
+                    self.suspect_prefills_of(instance.key, now);
+                }
                 return;
             }
             None if !is_up => return,
             Some(engine) if !engine.has_restarted(member) => {
-                let is_back = !engine.is_up;
+                let has_changed = !engine.is_up
+                    || engine.is_drained != member.draining
+                    || !Arc::ptr_eq(&engine.instance, instance);
                 engine.instance = instance.clone();
                 engine.started = engine.started.or(instance.profile.started);
                 engine.is_member = true;
                 engine.is_up = true;
                 engine.is_drained = member.draining;
                 engine.died = member.died;
-                if !is_back {
+                if !has_changed {
                     return;
                 }
             }
             _ => self.begin_life(member, now),
         }
+        self.links_have_changed();
         let kv = &instance.registration.kv;
         let address = (kv.host.clone(), kv.handshake);
         let has_handshakes =
             self.engines.get(&instance.key).is_some_and(|x| !x.handshakes.is_empty());
-        let is_known = || self.engines.values().any(|x| x.handshakes.contains_key(&address));
+        let is_known = || {
+            self.engines.values().any(|x| x.handshakes.contains_key(&address) || x.victim.is_some())
+        };
         // Finding its partners takes a pass over the fleet's models, which a newcomer seldom needs.
-        if self.interval.is_none() && !has_handshakes && !is_known() {
+        if self.pace == Pace::Never && !has_handshakes && !is_known() {
             return;
         }
         for id in self.links_of(instance) {
@@ -122,6 +144,8 @@ impl PairBook {
         // Its count of requests has not fallen, so it may well still have its handshakes.
         let kept = guessed_after.filter(|engine| engine.http_requests.is_some());
         let handshakes = kept.map(|engine| engine.handshakes.clone()).unwrap_or_default();
+        let has_other_context =
+            earlier.is_some_and(|x| x.instance.context_length() != instance.context_length());
         let engine = Engine {
             instance: instance.clone(),
             life: Life { number: self.lives, last_certain },
@@ -131,7 +155,12 @@ impl PairBook {
             is_member: true,
             is_up: true,
             is_drained: member.draining,
-            first_checks: 0,
+            new_ranks: (0..instance.ranks).filter(|_| self.pace != Pace::Never).collect(),
+            budget: Budget::default(),
+            lengths: RecentLengths::default(),
+            fresh_cache: guessed_after.and_then(|engine| engine.fresh_cache),
+            victim: None,
+            kills_decodes: false,
             restarted: earlier.map(|_| now),
             died: member.died,
             handshakes,
@@ -144,12 +173,54 @@ impl PairBook {
         self.troubles.retain(|id, trouble| {
             if id.has(instance.key) {
                 trouble.due = Some(now);
+                // The prompt that it failed may no longer fit.
+                trouble.tokens = if has_other_context { 1 } else { trouble.tokens };
             }
             let is_prefill = id.prefill == instance.key;
             let rank = id.ranks.map_or(0, |ranks| if is_prefill { ranks.0 } else { ranks.1 });
             !id.has(instance.key)
                 || (trouble.cause() == Some(Cause::WrongText) && rank < instance.ranks)
         });
+    }
+
+    /// On a model with several kinds of KV, a read that fails kills its decode. So a prefill that
+    /// may have killed one is checked before its next transfer, and is out if that kills another.
+    fn suspect_prefills_of(&mut self, decode: EngineKey, now: Instant) {
+        let unanswered = self.links.iter().filter_map(|(id, link)| {
+            let sent = link.last_handoff.filter(|sent| Some(*sent) > link.last_success)?;
+            (id.decode == decode && now < sent + READ_TO_DEATH).then_some((id.prefill, sent))
+        });
+        for (key, sent) in unanswered.collect::<Vec<_>>() {
+            let reads = |engine: &&mut Engine| engine.instance.registration.mode == Mode::Read;
+            let Some(prefill) = self.engines.get_mut(&key).filter(reads) else { continue };
+            let (first, died) = *prefill.victim.get_or_insert((decode, now));
+            prefill.kills_decodes |= first != decode && sent >= died;
+
+            prefill.new_ranks.extend(0..prefill.instance.ranks);
+            let instance = prefill.instance.clone();
+            self.links_have_changed();
+            for id in self.links_of(&instance) {
+                self.judge_link(id, now);
+            }
+        }
+    }
+
+    /// A decode has read from this prefill, and lives.
+    pub(super) fn acquit(&mut self, prefill: EngineKey) {
+        let Some(engine) = self.engines.get_mut(&prefill) else { return };
+        engine.victim = None;
+        if std::mem::take(&mut engine.kills_decodes) {
+            let is_cured = |id: &PairId, x: &Trouble| {
+                id.has(prefill) && x.cause() == Some(Cause::KillsDecodes)
+            };
+            self.troubles.retain(|id, trouble| !is_cured(id, trouble));
+            self.links_have_changed();
+        }
+    }
+
+    pub(super) fn lives_of(&self, id: PairId) -> Option<[u64; 2]> {
+        let life = |key| self.engines.get(&key).map(|engine| engine.life.number);
+        Some([life(id.prefill)?, life(id.decode)?])
     }
 
     /// With each member that it can pair with.
@@ -178,17 +249,19 @@ impl PairBook {
         let (mover, peer) = self.mover_and_peer(id)?;
         let cause = self.troubles.get(&id).and_then(Trouble::cause);
         let known = mover.handshakes.get(&peer.handshake_address());
-        if let Some(known) = known.filter(|known| known.number != peer.life.number) {
+        if self.engines.get(&id.prefill)?.kills_decodes {
+            if cause != Some(Cause::KillsDecodes) {
+                self.put_out(id, Cause::KillsDecodes, None, now);
+            }
+        } else if let Some(known) = known.filter(|known| known.number != peer.life.number) {
             // A failed push kills the prefill, and a failed read the decode of a hybrid model. So
             // only a restart that is a mere guess is put to a check.
             let is_certain = known.last_certain != peer.life.last_certain;
             if cause != Some(Cause::Restart) {
                 self.put_out(id, Cause::Restart, (!is_certain).then_some(now), now);
             }
-        } else if self.interval.is_some() && cause.is_none() {
-            self.links.get(&id).is_none_or(|link| link.last_checked.is_none()).then_some(())?;
-            self.put_out(id, Cause::Unproven, Some(now), now);
         }
+        self.links.entry(id).or_default();
         Some(())
     }
 
@@ -224,7 +297,8 @@ impl PairBook {
         engine.is_member = false;
         engine.is_up = false;
         let key = engine.instance.key;
-        self.urgent.retain(|id| !id.has(key));
+        self.urgent.retain(|id, _| !id.has(key));
+        self.next_survey = None;
         // The rest is worked out again if it comes back.
         self.troubles.retain(|id, x| !id.has(key) || x.cause() == Some(Cause::WrongText));
         let forgotten = || self.engines.values().filter(|engine| !engine.is_member);

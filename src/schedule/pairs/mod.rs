@@ -1,15 +1,24 @@
-//! The health of pairs: which are distrusted and why, and which the proxy should check next.
+//! The health of pairs: which may be used for what, and which the proxy should check next.
 //!
 //! A *link* is a prefill instance and a decode instance, with every pair of their ranks. Clients'
 //! requests can only make a pair suspect, since they may fail by their own fault. It takes a
-//! *check*, a request of the proxy's own, to put it out or to bring it back.
+//! *check*, a request of the proxy's own, to let it serve, to put it out or to bring it back.
 
 mod book;
 mod checks;
+mod findings;
 mod hearsay;
+mod lengths;
 mod lives;
+mod pace;
+mod plan;
+mod proof;
 mod trouble;
 
-pub use book::PairBook;
-pub use checks::{Check, Finding, Why};
-pub use trouble::{BrokenPair, Cause, PairId};
+pub use book::{Need, PairBook};
+pub use checks::{
+    Check, Depth, Finding, LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, SHORT_PROMPT_TOKENS, Verdict,
+};
+pub use pace::Pace;
+pub use plan::Awaited;
+pub use trouble::{BrokenPair, Cause, DoubtedPair, PairId};

@@ -4,9 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::checks::{Finding, Verdict};
 use crate::fleet::{EngineKey, Instance};
 use crate::moriio::{Mode, Role};
-use crate::schedule::RankRef;
+use crate::schedule::{RankRef, serves_alone};
 
 /// Two ranks, or with no `ranks` a whole link.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,10 +58,13 @@ pub enum Cause {
     WrongText,
     /// One side has restarted, and the other still has its old handshake.
     Restart,
+    /// Two decodes in turn have died as they read from its prefill.
+    KillsDecodes,
 }
 
 impl Cause {
-    pub const ALL: [Self; 4] = [Self::Unproven, Self::Failing, Self::WrongText, Self::Restart];
+    pub const ALL: [Self; 5] =
+        [Self::Unproven, Self::Failing, Self::WrongText, Self::Restart, Self::KillsDecodes];
 
     /// As `/workers` and metrics name it.
     pub fn name(self) -> &'static str {
@@ -69,6 +73,7 @@ impl Cause {
             Self::Failing => "failing",
             Self::WrongText => "wrong_text",
             Self::Restart => "restart",
+            Self::KillsDecodes => "kills_decodes",
         }
     }
 
@@ -79,6 +84,7 @@ impl Cause {
             Self::Failing => "KV transfers fail; see /workers",
             Self::WrongText => "a check found wrong text; see /workers",
             Self::Restart => "an engine has restarted on the same handshake_port; see /workers",
+            Self::KillsDecodes => "decodes die as they read from the prefill; see /workers",
         }
     }
 }
@@ -92,6 +98,12 @@ pub enum State {
     Out(Cause),
 }
 
+impl State {
+    pub fn cause(self) -> Option<Cause> {
+        if let Self::Out(cause) = self { Some(cause) } else { None }
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Trouble {
     pub state: State,
@@ -99,17 +111,19 @@ pub struct Trouble {
     /// When to check it next.
     pub due: Option<Instant>,
     pub failed_checks: u32,
+    /// The length of prompt that it must pass to come back.
+    pub tokens: u64,
     /// It is out on the word of another replica.
     pub is_hearsay: bool,
 }
 
 impl Trouble {
     pub fn new(state: State, due: Option<Instant>, now: Instant) -> Self {
-        Self { state, since: now, due, failed_checks: 0, is_hearsay: false }
+        Self { state, since: now, due, failed_checks: 0, tokens: 0, is_hearsay: false }
     }
 
     pub fn cause(&self) -> Option<Cause> {
-        if let State::Out(cause) = self.state { Some(cause) } else { None }
+        self.state.cause()
     }
 }
 
@@ -148,14 +162,44 @@ impl fmt::Display for BrokenPair {
             Cause::WrongText => write!(
                 f,
                 "the pair returned wrong text, and is out until a check passes. Compare their \
-                 models and flags, restart the decode, whose cache may hold wrong KV, and run \
-                 `moriio-proxy verify`"
+                 models and flags, and run `moriio-proxy verify`"
             ),
             Cause::Restart => write!(
                 f,
                 "the {peer} has restarted on the same ports, and the {mover} still has its old \
                  handshake. Start the {peer} with a new handshake_port, or restart the {mover}"
             ),
+            Cause::KillsDecodes => write!(
+                f,
+                "two decodes in turn have died as they read from this prefill, so no other is \
+                 given its KV. See their logs, and restart the prefill"
+            ),
         }
+    }
+}
+
+/// A link that serves with no pass.
+#[derive(Debug, Clone)]
+pub struct DoubtedPair {
+    pub prefill: Arc<Instance>,
+    pub decode: Arc<Instance>,
+    pub(super) verdict: Verdict,
+}
+
+impl fmt::Display for DoubtedPair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let why = match self.verdict.finding {
+            _ if !serves_alone(&self.prefill) => {
+                "before vLLM 0.28 a WRITE prefill gives no answer to compare with"
+            }
+            Finding::Refused => {
+                "the engines refuse its checks. If they need a key, set --engine-api-key"
+            }
+            _ => {
+                "its answers differ from the prefill's own, but noise could explain that. `moriio-proxy verify` shows them"
+            }
+        };
+        let (prefill, decode) = (self.prefill.name(), self.decode.name());
+        write!(f, "prefill {prefill} and decode {decode} serve unproved: {why}")
     }
 }

@@ -120,14 +120,14 @@ impl Scheduler {
             }
             Hint::PrefixesReset => self.forget_prefixes(),
             Hint::Met(pair) => self.pair(pair).and_then(|id| self.pairs.hear_met(id))?,
-            Hint::Broken { pair, cause, age, may_check } => {
+            Hint::Broken { pair, cause, tokens, age, may_check } => {
                 let id = self.pair(pair)?;
-                self.pairs.hear_broken(id, cause, age, may_check, now)?;
+                self.pairs.hear_broken(id, (cause, tokens), age, may_check, now)?;
             }
             Hint::Withdrawn(pair) => self.pair(pair).map(|id| self.pairs.hear_withdrawn(id))?,
-            Hint::Passed { pair, judged_text, age } => {
+            Hint::Passed { pair, tokens, fills_context, age } => {
                 let id = self.pair(pair)?;
-                self.pairs.hear_passed(id, judged_text, age, now)?;
+                self.pairs.hear_passed(id, (tokens, fills_context), age, now)?;
             }
         }
         Some(())
@@ -147,6 +147,11 @@ impl Scheduler {
             0 => 0,
             _ => siblings.overtaken + usize::from(placed.prefill.is_some()),
         };
+        if !placed.is_check {
+            let ranks = [placed.prefill, placed.decode.map(|decode| decode.rank)];
+            let [prefill, decode] = ranks.map(|name| siblings.rank(name?));
+            self.pairs.record_use([prefill.as_ref(), decode.as_ref()], placed.tokens.into(), now);
+        }
         let flight = self.start_flight(placed, now);
         self.sibling(from)?.flights.insert(ticket, flight);
         Some(())

@@ -9,7 +9,7 @@ use crate::cache::Lineage;
 use crate::fleet::EngineName;
 use crate::openai::{Basis, Prompt};
 use crate::schedule::token_scales::BELIEVABLE;
-use crate::schedule::{Cause, RankRef};
+use crate::schedule::{Cause, MOST_CHECKED_TOKENS, RankRef};
 
 /// The first 16 MiB of a prompt, which is about four million tokens.
 pub const MOST_BLOCKS: usize = 1 << 14;
@@ -78,6 +78,7 @@ pub struct Placed {
     pub nominal_tokens: u32,
     pub tokens: u32,
     pub priority: i32,
+    pub is_check: bool,
     pub prefill: Option<RankName>,
     pub decode: Option<DecodeUse>,
 }
@@ -151,6 +152,8 @@ pub enum Hint {
     Broken {
         pair: PairName,
         cause: Cause,
+        /// The length of prompt that it must pass to come back.
+        tokens: u64,
         age: Duration,
         /// False if a check could kill an engine, or only an operator's can clear it.
         may_check: bool,
@@ -159,7 +162,8 @@ pub enum Hint {
     Withdrawn(PairName),
     Passed {
         pair: PairName,
-        judged_text: bool,
+        tokens: u64,
+        fills_context: bool,
         age: Duration,
     },
 }
@@ -168,7 +172,9 @@ impl Hint {
     pub fn is_valid(&self) -> bool {
         match self {
             Self::Placed(placed) | Self::Past(placed) => placed.is_valid(),
-            Self::Broken { cause, .. } => *cause != Cause::Unproven,
+            Self::Broken { cause, tokens, .. } => {
+                *cause != Cause::Unproven && *tokens <= MOST_CHECKED_TOKENS
+            }
             _ => true,
         }
     }

@@ -9,7 +9,7 @@ use crate::fleet::EngineName;
 use crate::moriio::Role;
 use crate::openai::Basis;
 use crate::schedule::fleet_view::Chosen;
-use crate::schedule::{Demand, Finding, Progress, RankRef, Scheduler, Ticket, Why};
+use crate::schedule::{Demand, Finding, Progress, RankRef, Scheduler, Ticket, Verdict};
 
 /// The link takes them within a millisecond, unless its thread is starved.
 const MOST_NEWS: usize = 1 << 16;
@@ -72,8 +72,7 @@ impl Siblings {
     pub(in crate::schedule) fn tell_finding(
         &mut self,
         [prefill, decode]: [&RankRef; 2],
-        why: Why,
-        finding: Finding,
+        verdict: Verdict,
         now: Instant,
     ) {
         let pair = PairName {
@@ -81,13 +80,13 @@ impl Siblings {
             decode: EngineName::of(&decode.instance),
             ranks: Some((prefill.rank, decode.rank)),
         };
+        let Verdict { finding, tokens, fills_context, .. } = verdict;
         match finding {
             Finding::Sound => {
-                let judged_text = why != Why::Failing;
-                self.tell(Hint::Passed { pair, judged_text, age: Duration::ZERO });
+                self.tell(Hint::Passed { pair, tokens, fills_context, age: Duration::ZERO })
             }
             Finding::WrongText => self.tell_spoiled(RankName::of(decode), now),
-            Finding::Failed | Finding::Inconclusive => {}
+            _ => {}
         }
     }
 }
@@ -116,6 +115,7 @@ impl Scheduler {
             nominal_tokens: narrow(prompt.nominal_tokens),
             tokens: narrow(prompt.tokens),
             priority: demand.standing.priority,
+            is_check: demand.is_check(),
             prefill: prefill.map(|rank| RankName::of(&rank.at)),
             decode: decode.map(|rank| DecodeUse {
                 rank: RankName::of(&rank.at),

@@ -1,6 +1,7 @@
 //! Pairs that fail, engines that restart, and the choice of what to check.
 
 mod ejections;
+mod proofs;
 
 use std::collections::BTreeSet;
 
@@ -31,7 +32,7 @@ impl Rig {
     fn of(policy: Policy, mode: Mode, engines: u16, ranks: u32, interval: Option<u64>) -> Self {
         let mut rig = Self::empty(policy);
         let mut options = rig.scheduler.options;
-        options.verify_interval = interval.map(Duration::from_secs);
+        options.checks = interval.map_or(Pace::Never, |x| Pace::Every(Duration::from_secs(x)));
         rig.scheduler = Scheduler::new(options, 1);
         (1..=engines).for_each(|number| rig.add(engine(number, mode, ranks, Some(1))));
         rig
@@ -58,17 +59,19 @@ impl Rig {
     fn check(&mut self, finding: impl Fn(Ranks) -> Finding) -> Vec<Ranks> {
         let mut checked = Vec::new();
         while let Some(check) = self.scheduler.take_check(self.now) {
-            let Check::Pair { prefill, decode, .. } = &check else { panic!("{check:?}") };
+            let Check::Pair { prefill, decode, depth } = &check else { panic!("{check:?}") };
             checked.push(numbers([prefill, decode]));
             assert!(checked.len() < 1000, "checks never end");
-            self.apply(Event::Checked(&check, finding(numbers([prefill, decode]))));
+            let verdict = Verdict::new(finding(numbers([prefill, decode])), depth.tokens());
+            self.apply(Event::Checked(&check, verdict));
         }
         checked
     }
 
     fn verify(&mut self, ranks: Ranks, finding: Finding) {
         let [prefill, decode] = ranks.map(|(number, rank)| self.rank(number, rank));
-        self.apply(Event::Checked(&Check::Pair { prefill, decode, why: Why::Rotation }, finding));
+        let verdict = Verdict::new(finding, SHORT_PROMPT_TOKENS);
+        self.apply(Event::Verified { prefill: &prefill, decode: &decode, verdict });
     }
 
     fn causes(&self) -> Vec<Cause> {
@@ -223,26 +226,6 @@ fn wrong_text_outlasts_a_restart_and_a_check_that_says_nothing() {
 }
 
 #[test]
-fn every_link_and_rank_is_proved_before_use_and_every_pair_in_rotation() {
-    let mut rig = Rig::of(Policy::CacheAware, Mode::Read, 4, 3, Some(10));
-    assert!(!rig.scheduler.has_working_pair(rig.now));
-    let first = rig.check(|_| Finding::Sound);
-    assert!(first.len() <= 8 && rig.causes().is_empty(), "{first:?}");
-    assert_eq!(first.iter().flatten().collect::<BTreeSet<_>>().len(), 12);
-    assert_eq!(first.iter().map(|x| x.map(|rank| rank.0)).collect::<BTreeSet<_>>().len(), 4);
-    let mut rotated = BTreeSet::new();
-    for _ in 0..36 {
-        rig.pass(10_000);
-        let checked = rig.check(|_| Finding::Sound);
-        assert_eq!(checked.len(), 1);
-        rotated.extend(checked);
-    }
-    assert_eq!(rotated.len(), 36);
-    rig.restart(engine(2, Mode::Read, 3, Some(2)));
-    assert_eq!(rig.causes(), [Cause::Unproven; 2]);
-}
-
-#[test]
 fn wrong_text_has_the_other_pairs_of_its_ranks_checked_at_once() {
     let mut rig = Rig::of(Policy::CacheAware, Mode::Read, 6, 1, Some(1000));
     rig.check(|_| Finding::Sound);
@@ -283,10 +266,9 @@ fn a_check_that_moved_no_kv_clears_nothing_and_is_not_repeated_at_once() {
 }
 
 #[test]
-fn a_new_link_stays_out_if_its_first_check_fails() {
+fn a_new_link_stays_out_if_its_first_checks_fail() {
     let mut rig = Rig::of(Policy::CacheAware, Mode::Read, 2, 4, Some(10));
-    let check = rig.scheduler.take_check(rig.now).unwrap();
-    rig.apply(Event::Checked(&check, Finding::WrongText));
+    assert_eq!(rig.check(|_| Finding::WrongText).len(), 2);
     assert!(!rig.scheduler.has_working_pair(rig.now));
 }
 
@@ -317,7 +299,7 @@ fn a_check_that_fails_in_a_full_decodes_queue_puts_no_pair_out() {
 fn a_restart_that_a_sibling_saw_outlasts_the_next_one() {
     let mut rig = Rig::of(Policy::CacheAware, Mode::Write, 2, 1, None);
     let link = crate::schedule::pairs::PairId::of(&rig.rank(1, 0), &rig.rank(2, 0)).link();
-    rig.scheduler.pairs.hear_broken(link, Cause::Restart, Duration::ZERO, false, rig.now);
+    rig.scheduler.pairs.hear_broken(link, (Cause::Restart, 0), Duration::ZERO, false, rig.now);
     rig.restart(engine(2, Mode::Write, 1, Some(2)));
     assert!(rig.check(|_| Finding::Sound).is_empty());
     assert_eq!(rig.causes(), [Cause::Restart]);

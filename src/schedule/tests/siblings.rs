@@ -92,8 +92,8 @@ impl Replica {
 
     fn check(&mut self, finding: Finding) {
         let [prefill, decode] = [1, DECODE].map(|number| self.rig.rank(number, 0));
-        let check = Check::Pair { prefill, decode, why: Why::Rotation };
-        self.rig.apply(Event::Checked(&check, finding));
+        let verdict = Verdict::new(finding, SHORT_PROMPT_TOKENS);
+        self.rig.apply(Event::Verified { prefill: &prefill, decode: &decode, verdict });
     }
 
     fn faults(&self) -> Vec<Cause> {

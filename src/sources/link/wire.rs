@@ -11,7 +11,7 @@ use crate::schedule::{Hint, Position, ReplicaId};
 use crate::upstream::ResponseNote;
 
 /// Any change to an item needs a new number here, as a batch is taken whole or not at all.
-pub const MARKER: &[u8] = b"moriio-proxy hints 1";
+pub const MARKER: &[u8] = b"moriio-proxy hints 2";
 /// `{"type": "-"}`. A release that does not know the marker reads the last frame as a ping, and
 /// passes over one of an unknown type without a word.
 pub const NOT_A_PING: &[u8] = b"\x81\xa4type\xa1-";

@@ -32,8 +32,15 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// Later flags beat these.
+    /// With no checks of pairs, whose requests would take the faults that a test injects.
     pub fn command(args: &[&str]) -> Command {
+        let mut command = Self::checking(args);
+        command.env("MORIIO_PROXY_VERIFY_INTERVAL_SECS", "0");
+        command
+    }
+
+    /// As users run it. Later flags beat these.
+    pub fn checking(args: &[&str]) -> Command {
         let listen = [
             "--host=127.0.0.1",
             "--port=0",
