@@ -15,6 +15,9 @@ COPY --from=build /src/target/dist/moriio-proxy /usr/local/bin/moriio-proxy
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY tools/healthcheck.sh /usr/local/bin/moriio-proxy-healthcheck
 COPY LICENSE THIRD-PARTY-NOTICES.md /usr/share/doc/moriio-proxy/
+RUN install -d -o 65532 -g 65532 /var/lib/moriio-proxy
+ENV MORIIO_PROXY_STATE_DIR=/var/lib/moriio-proxy
+VOLUME /var/lib/moriio-proxy
 USER 65532:65532
 EXPOSE 10001 36367
 HEALTHCHECK --interval=10s --timeout=5s CMD ["moriio-proxy-healthcheck"]

@@ -1,6 +1,6 @@
 //! The ZMQ socket that sends frames, to an engine or to a sibling replica.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 const UNSENT_MESSAGES: i32 = 4096;
 /// Nothing is expected back, so this only bounds what a peer can make libzmq buffer.
@@ -10,8 +10,9 @@ const LARGEST_FRAME: i64 = 1 << 20;
 pub enum Delivery {
     /// Messages wait for the connection.
     Queued,
-    /// Messages are refused while there is none, so that none arrives stale.
-    IfConnected,
+    /// Messages are refused while there is none, so that none arrives stale. The connection is
+    /// made from this address if it is a specific one, since replicas know each other by theirs.
+    IfConnected { from: IpAddr },
 }
 
 /// A socket that sends to `address`, and forgets unsent messages when it is dropped.
@@ -23,11 +24,19 @@ pub fn dealer(
     let dealer = zmq.socket(zmq::DEALER)?;
     dealer.set_ipv6(address.is_ipv6())?;
     dealer.set_linger(0)?;
-    dealer.set_immediate(delivery == Delivery::IfConnected)?;
+    dealer.set_immediate(delivery != Delivery::Queued)?;
     dealer.set_sndhwm(UNSENT_MESSAGES)?;
     dealer.set_tcp_keepalive(1)?;
     dealer.set_rcvhwm(1)?;
     dealer.set_maxmsgsize(LARGEST_FRAME)?;
-    dealer.connect(&format!("tcp://{address}"))?;
+    let source = match delivery {
+        Delivery::IfConnected { from }
+            if !from.is_unspecified() && from.is_ipv4() == address.is_ipv4() =>
+        {
+            format!("{};", SocketAddr::new(from, 0))
+        }
+        _ => String::new(),
+    };
+    dealer.connect(&format!("tcp://{source}{address}"))?;
     Ok(dealer)
 }

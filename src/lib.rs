@@ -23,6 +23,7 @@ mod server;
 #[allow(dead_code)]
 mod sim;
 mod sources;
+mod state;
 mod telemetry;
 mod upstream;
 

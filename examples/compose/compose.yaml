@@ -9,6 +9,9 @@ services:
     # Longer than shutdown_timeout_secs.
     stop_grace_period: 130s
     read_only: true
+    volumes: ["state:/var/lib/moriio-proxy"]
     cap_drop: [ALL]
     ulimits:
       nofile: 262144
+volumes:
+  state:

@@ -93,7 +93,10 @@ pub async fn run(proxy: Proxy, options: DemoOptions) -> CommandResult {
     print(&format!("\nThe client sent:\n  {request}"));
     for engine in &engines {
         let role = if engine.spec().prefill { "Prefill" } else { "Decode" };
-        for ReceivedRequest { body, .. } in engine.legs() {
+        // The rest are the proxy's own checks.
+        for ReceivedRequest { body, .. } in
+            engine.legs().iter().filter(|leg| leg.body["prompt"] == PROMPT)
+        {
             print(&format!("\n{role} {} got:\n  {body}", engine.address));
         }
     }

@@ -28,7 +28,8 @@ pub use report::ReportOptions;
 use serve::Proxy;
 pub use verify::VerifyOptions;
 
-use crate::config::{ConfigSources, Fingerprint};
+use crate::config::{Config, ConfigSources, Fingerprint};
+use crate::state;
 use crate::telemetry::{LogWriter, Telemetry, start_logging};
 
 type CommandResult = Result<ExitCode, CommandError>;
@@ -50,12 +51,13 @@ pub enum Invocation {
 
 pub fn run(invocation: Invocation) -> CommandResult {
     match invocation {
-        Invocation::Serve(sources) => with_proxy(sources, async |proxy| {
+        Invocation::Serve(sources) => with_proxy(sources, state::path_for, async |proxy| {
             proxy.serve().await;
             Ok(ExitCode::SUCCESS)
         }),
         Invocation::Demo(sources, options) => {
-            with_proxy(sources, async |proxy| demo::run(proxy, options).await)
+            // A simulated fleet has no place in the file of a real one.
+            with_proxy(sources, |_| None, async |proxy| demo::run(proxy, options).await)
         }
         Invocation::Config(sources) => {
             print(&sources.to_toml()?);
@@ -82,6 +84,7 @@ pub fn run(invocation: Invocation) -> CommandResult {
 
 fn with_proxy(
     sources: ConfigSources,
+    state_file: fn(&Config) -> Option<PathBuf>,
     then: impl AsyncFnOnce(Proxy) -> CommandResult,
 ) -> CommandResult {
     let runtime = runtime()?;
@@ -95,8 +98,9 @@ fn with_proxy(
         .map_err(CommandError::Runtime)?;
     let log_level = start_logging(&config.settings, log.clone());
     let reload = ReloadInputs { sources, hangups, log_level, files };
+    let state_file = state_file(&config);
     let outcome = run_last(runtime, async {
-        then(Proxy::start(config, telemetry, reload).await.map_err(start_failed)?).await
+        then(Proxy::start(config, telemetry, reload, state_file).await.map_err(start_failed)?).await
     });
     log.finish();
     outcome

@@ -192,9 +192,6 @@ fn warn_of_changes(running: &Config, new: &Config, need_restart: &[&str]) {
     for setting in need_restart {
         tracing::warn!("{setting} has changed, but keeps its old value until a restart");
     }
-    if running.requires_key() && !new.requires_key() {
-        tracing::warn!("there is no api_key or tenant any more, so clients need no key");
-    }
     let known = running.warnings();
     for warning in new.warnings().iter().filter(|warning| !known.contains(warning)) {
         tracing::warn!("{warning}");

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use crate::server::shutdown::{self, Signals};
 use crate::server::tls::{self, LiveCertificate};
 use crate::server::{Server, Threads, routes, sample_fleet};
 use crate::sources::{self, Discovery};
+use crate::state::Keeper;
 use crate::telemetry::{ANNOUNCE, Telemetry};
 use crate::upstream::{BufferBudget, Notifier, Upstream};
 
@@ -77,13 +79,19 @@ async fn listen(
     listener::bind(wanted, settings).map_err(|error| StartError::Listen(wanted, error, flag))
 }
 
-fn assemble(config: Arc<Config>, telemetry: Telemetry, notifier: Notifier) -> Arc<Server> {
+fn assemble(
+    config: Arc<Config>,
+    telemetry: Telemetry,
+    notifier: Notifier,
+    state_file: Option<PathBuf>,
+) -> Arc<Server> {
     let telemetry = Arc::new(telemetry);
     let placer = Placer::new(config.scheduling());
     let fleet = LiveFleet::new(placer.clone());
     let live = LiveConfig::new(config.clone());
     let rules = live.address_rules();
     Arc::new(Server {
+        keeper: state_file.map(|path| Keeper::restore(path, fleet.clone(), placer.clone())),
         upstream: Upstream::new(fleet.clone(), placer.clone(), telemetry.clone(), rules, notifier),
         fleet,
         placer,
@@ -107,17 +115,9 @@ async fn start_discovery(server: &Server, zmq: &zmq::Context) -> Result<SocketAd
         rejections: server.rejections.clone(),
         telemetry: server.telemetry.clone(),
     };
-    let is_open = discovery.rules.is_open();
     let (host, port) = config.discovery_address();
     let wanted = socket_address(host, port).await?;
-    let bound =
-        discovery.start(zmq, wanted).map_err(|error| StartError::Discovery(wanted, error))?;
-    if is_open && !bound.ip().is_loopback() {
-        tracing::warn!(
-            "discovery is open to everyone: any host that reaches {bound} can receive prompts and keys. See --allow-instance"
-        );
-    }
-    Ok(bound)
+    discovery.start(zmq, wanted).map_err(|error| StartError::Discovery(wanted, error))
 }
 
 /// The task ends after the first signal, once the blocks of its checks are freed.
@@ -138,6 +138,7 @@ impl Proxy {
         config: Arc<Config>,
         mut telemetry: Telemetry,
         reload: ReloadInputs,
+        state_file: Option<PathBuf>,
     ) -> Result<Self, StartError> {
         // A stream holds up to three sockets, and the usual soft limit is 1,024.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
@@ -154,7 +155,7 @@ impl Proxy {
         let zmq = zmq::Context::new();
         let checks = CheckCounter::register(&mut telemetry.metrics.registry);
         let reloads = ReloadMetrics::register(&mut telemetry.metrics.registry);
-        let server = assemble(config.clone(), telemetry, Notifier::start(zmq.clone())?);
+        let server = assemble(config.clone(), telemetry, Notifier::start(zmq.clone())?, state_file);
         tokio::spawn(server.placer.clone().tick_while_requests_wait());
         tokio::spawn(server.placer.clone().watch_for_stalls());
         tokio::spawn(sample_fleet(server.clone()));
@@ -171,13 +172,15 @@ impl Proxy {
             stop: stop_accepting.clone(),
         };
         if let Some(port) = settings.prometheus_port {
-            let host = settings.prometheus_host.as_ref().unwrap_or(&settings.host);
+            let host = &config.metrics_host();
             let (socket, address) = listen(host, port, "--prometheus-port", settings).await?;
             tokio::spawn(accept(routes::metrics_only(&server), None).run(socket));
             tracing::info!(target: ANNOUNCE, %address, "serving metrics");
         }
         let (socket, http) = listen(&settings.host, config.port(), "--port", settings).await?;
         let acceptor = tokio::spawn(accept(routes::all(&server), tls).run(socket));
+        // Only now is it certain that no other proxy has this port, and so this file.
+        server.keeper.clone().map(Keeper::start).transpose()?;
         reload::start(reload, server.config.clone(), certificate, reloads)?;
         tracing::info!(target: ANNOUNCE, %http, %discovery, version = env!("CARGO_PKG_VERSION"), "listening");
         Ok(Self { server, http, discovery, signals, stop_accepting, acceptor, prover })
@@ -189,8 +192,8 @@ impl Proxy {
         let drained = shutdown::drain(&self.server, self.stop_accepting, self.acceptor);
         let checks_ended = tokio::time::timeout(CHECK_CLEANUP, self.prover);
         tokio::select! {
-            _ = async { tokio::join!(drained, checks_ended) } => self.server.telemetry.flush(),
-            () = self.signals.next() => tracing::warn!("second signal: exiting at once"),
-        }
+        _ = async { tokio::join!(drained, checks_ended) } => self.server.telemetry.flush(),
+        () = self.signals.next() => tracing::warn!("second signal: exiting at once"), }
+        self.server.save_state().await;
     }
 }

@@ -16,7 +16,7 @@ pub async fn run(remote: Remote, json: bool) -> CommandResult {
 }
 
 pub async fn alive(remote: Remote) -> CommandResult {
-    let health: Value = remote.connect()?.json(Method::GET, "/health").await?;
+    let health: Value = remote.connect()?.json(Method::GET, "/liveness").await?;
     Ok(exit_code(health["status"] == "ok"))
 }
 
@@ -73,8 +73,13 @@ fn describe(status: &Status) -> String {
             gone.role, gone.address, gone.last_seen_secs
         )
     });
+    let from_file = format!(
+        "From the state file {}",
+        printable(status.state_file.as_deref().unwrap_or_default())
+    );
     for (title, lines) in [
         ("Problems", status.problems.clone()),
+        (&from_file, status.restored.clone()),
         ("Gone", gone.collect()),
         ("Rejected pings", pings.collect()),
     ] {

@@ -18,8 +18,10 @@ pub enum ConfigError {
     UnreadableFile { path: PathBuf, source: io::Error },
     #[error("{} is not UTF-8 text; save it as UTF-8", path.display())]
     UndecodableFile { path: PathBuf },
-    #[error("{} is empty; to go back to the defaults, put `config_version = 1` in it", .0.display())]
+    #[error("{} is empty; for the defaults, put `config_version = 1` in it", .0.display())]
     EmptyFile(PathBuf),
+    #[error("there would be no {0} any more; if that is meant, restart the proxy")]
+    LockLost(&'static str),
     #[error("{}, {source}", path.display())]
     InvalidFile { path: PathBuf, source: Box<FileMistake> },
     /// A file's value is checked whole, but a list setting then splits it at commas. So one part

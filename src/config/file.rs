@@ -26,7 +26,6 @@ pub struct ConfigFile {
     pub values: Layer,
     pub instances: Vec<InstanceSettings>,
     pub tenants: Vec<TenantSettings>,
-    pub is_blank: bool,
 }
 
 #[derive(serde::Deserialize)]
@@ -169,6 +168,10 @@ impl ConfigFile {
             }
             TextError::Undecodable => ConfigError::UndecodableFile { path: path.into() },
         })?;
+        // A file is empty while it is being written, or if its template failed. The defaults ask for no key.
+        if text.trim().is_empty() {
+            return Err(ConfigError::EmptyFile(path.into()));
+        }
         Self::parse(&text).map_err(|mistake| ConfigError::InvalidFile {
             path: path.into(),
             source: Box::new(mistake),
@@ -182,7 +185,7 @@ impl ConfigFile {
         let instances = instances::check(tables.instance)
             .map_err(|(span, problem)| FileMistake::at(text, span, Problem::Instance(problem)))?;
         let tenants = check_tenants(text, tables.tenant)?;
-        Ok(Self { values, instances, tenants, is_blank: text.trim().is_empty() })
+        Ok(Self { values, instances, tenants })
     }
 }
 

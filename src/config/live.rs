@@ -2,10 +2,26 @@
 
 use std::sync::Arc;
 
+use if_addrs::IfAddr;
+use ipnet::IpNet;
 use parking_lot::RwLock;
 
 use super::Config;
-use crate::fleet::AddressRules;
+use crate::fleet::{AddressRules, AllowList};
+
+fn allow_list(config: &Config) -> AllowList {
+    let listed = &config.settings.allow_instance;
+    if !listed.is_empty() {
+        return AllowList::Listed(listed.clone());
+    }
+    let subnet = |interface: if_addrs::Interface| match interface.addr {
+        IfAddr::V4(own) => IpNet::new(own.ip.into(), own.prefixlen).ok(),
+        IfAddr::V6(own) => IpNet::new(own.ip.into(), own.prefixlen).ok(),
+    };
+    // An interface with no netmask would let everybody in.
+    let subnets = if_addrs::get_if_addrs().into_iter().flatten().filter_map(subnet);
+    AllowList::Nearby(subnets.filter(|subnet| subnet.prefix_len() > 0).collect())
+}
 
 #[derive(Debug, Clone)]
 pub struct LiveConfig {
@@ -15,7 +31,7 @@ pub struct LiveConfig {
 
 impl LiveConfig {
     pub fn new(config: Arc<Config>) -> Self {
-        let address_rules = AddressRules::new(&config.settings.allow_instance);
+        let address_rules = AddressRules::new(allow_list(&config));
         Self { config: Arc::new(RwLock::new(config)), address_rules }
     }
 
@@ -30,7 +46,7 @@ impl LiveConfig {
 
     pub fn replace(&self, config: Arc<Config>) {
         // The rules go first, as a monitor that sees a new list checks its instance against them.
-        self.address_rules.replace(&config.settings.allow_instance);
+        self.address_rules.replace(allow_list(&config));
         *self.config.write() = config;
     }
 }

@@ -42,6 +42,8 @@ use crate::schedule;
 
 pub const DEFAULT_PORT: u16 = 10001;
 const VLLM_ROUTER_PORT: u16 = 30000;
+/// Where vllm-router serves HTTP, and metrics, unless it is told otherwise for each.
+const VLLM_ROUTER_HOST: &str = "127.0.0.1";
 
 /// Settings that have been checked together, with their keys read.
 #[derive(Debug)]
@@ -126,6 +128,26 @@ impl Config {
         self.settings.port.unwrap_or(default)
     }
 
+    pub fn is_from_router_line(&self) -> bool {
+        self.router_line.recognized
+    }
+
+    pub fn metrics_host(&self) -> Host {
+        let as_the_router =
+            || VLLM_ROUTER_HOST.parse().ok().filter(|_| self.router_line.recognized);
+        let own = self.settings.prometheus_host.clone().or_else(as_the_router);
+        own.unwrap_or_else(|| self.settings.host.clone())
+    }
+
+    /// Names the lock that `next` would take off. A file can lose a line by accident.
+    fn lock_lost_in(&self, next: &Self) -> Option<&'static str> {
+        let lost = [
+            (self.requires_key() && !next.requires_key(), "api_key or tenant"),
+            (self.admin_key.is_some() && next.admin_key.is_none(), "admin_key"),
+        ];
+        lost.into_iter().find_map(|(is_lost, lock)| is_lost.then_some(lock))
+    }
+
     pub fn discovery_address(&self) -> (&Host, u16) {
         match &self.settings.vllm_discovery_address {
             Some(address) => (&address.host, address.port.get()),
@@ -142,8 +164,10 @@ impl Config {
         self.instance(&registration.http).is_some_and(|table| table.lists(registration))
     }
 
-    pub fn writes_in_sequence(&self) -> bool {
-        self.settings.write_order == WriteOrder::InSequence
+    /// `None` leaves it to the engines' versions.
+    pub fn writes_in_sequence(&self) -> Option<bool> {
+        let order = self.settings.write_order;
+        (order != WriteOrder::Auto).then_some(order == WriteOrder::InSequence)
     }
 
     pub fn uses_sessions(&self) -> bool {

@@ -10,9 +10,6 @@ use crate::schedule::Policy;
 const NO_KV_PORTS: &str = "a URL lacks the KV ports. For an engine that does not ping, write an [[instance]] table with a role";
 const IDLE_METRICS_HOST: &str =
     "--prometheus-host has no effect without --prometheus-port: /metrics is on the main port";
-const OPEN_HOST: &str =
-    "the default --host differs from vllm-router's: it is every interface, not 127.0.0.1";
-
 impl Config {
     /// Those of the warnings that `/workers` shows too, as they cannot have been meant.
     pub fn mistakes(&self) -> impl Iterator<Item = String> {
@@ -40,9 +37,6 @@ impl Config {
             warnings.push(IDLE_METRICS_HOST.into());
         }
         warnings.extend(line.warnings.iter().cloned());
-        if line.recognized && !line.sets_host && settings.host.as_str() == "0.0.0.0" {
-            warnings.push(OPEN_HOST.into());
-        }
         warnings.extend(line.dropped_keys.iter().cloned());
         warnings.extend(self.stray_variables.iter().filter_map(|stray| stray.warning(self)));
         warnings

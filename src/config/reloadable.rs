@@ -33,6 +33,7 @@ const EFFECTS: &[(&str, Effect)] = &[
     ("max_attempts", Live),
     ("resume_streams", Live),
     ("verify_interval_secs", Restart),
+    ("state_dir", Restart),
     ("pair_wait_secs", Live),
     ("queue_timeout_secs", Live),
     ("connect_timeout_secs", Live),

@@ -17,7 +17,9 @@ use crate::schedule::{AppendOnDecode, Pace, Policy};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum WriteOrder {
-    /// Overlap the transfer with the prefill
+    /// At once from vLLM 0.33, and in sequence before
+    Auto,
+    /// Overlap the transfer with the prefill; before 0.33, a prefill that fails leaks decode's blocks
     AtOnce,
     /// Send the decode leg only after prefill has answered
     InSequence,
@@ -31,7 +33,7 @@ pub enum LogFormat {
 
 #[derive(Debug, Clone, Args)]
 pub struct Settings {
-    /// Address for both HTTP and discovery
+    /// Address for both HTTP and discovery; a vllm-router line makes 127.0.0.1 the default
     #[arg(long, default_value = "0.0.0.0", help_heading = "Listening")]
     pub host: Host,
     /// HTTP port [default: 10001, or 30000 with --vllm-pd-disaggregation]
@@ -54,12 +56,12 @@ pub struct Settings {
     #[arg(long, value_name = "VERSION", help_heading = "Engines")]
     pub engine_version: Option<Versions>,
     /// In WRITE, whether decode is called along with prefill or after its reply
-    #[arg(long, default_value = "at_once", value_name = "ORDER", help_heading = "Engines")]
+    #[arg(long, default_value = "auto", value_name = "ORDER", help_heading = "Engines")]
     pub write_order: WriteOrder,
     /// Let a pair serve a request whose media are URLs; decode can die if its fetch differs
     #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Engines")]
     pub split_remote_media: bool,
-    /// The engines' defer_timeout, after which prefill frees uncollected blocks
+    /// The engines' defer_timeout, where /server_info does not show it; READ goes by 60 at most
     #[arg(long, default_value = "60", value_parser = timeout, help_heading = "Engines")]
     pub defer_timeout_secs: Seconds,
     /// Forget an instance after this long with no ping and no healthy probe
@@ -78,7 +80,7 @@ pub struct Settings {
     /// Whether a returning turn may skip prefill, on the decode that holds its conversation
     #[arg(long, default_value = "auto", value_name = "WHEN", help_heading = "Routing")]
     pub append_on_decode: AppendOnDecode,
-    /// Sequences that one decode rank is given at once: the engines' --max-num-seqs
+    /// Sequences that one decode rank is given at once [default: its --max-num-seqs, once that shows]
     #[arg(long, value_name = "N", help_heading = "Routing")]
     pub max_decode_sequences: Option<NonZeroUsize>,
     /// Tries for each sequence, not counting connections that were refused or had gone stale
@@ -92,6 +94,11 @@ pub struct Settings {
     /// each engine's time allows]
     #[arg(long, help_heading = "Recovery")]
     pub verify_interval_secs: Option<Seconds>,
+
+    /// Folder in which drains and failed pairs outlast the process [default: under
+    /// $XDG_STATE_HOME or ~/.local/state]
+    #[arg(long, value_name = "DIR", help_heading = "Recovery")]
+    pub state_dir: Option<PathBuf>,
 
     /// How long a request waits when there is no usable pair, before it gets 503
     #[arg(long, default_value = "10", help_heading = "Deadlines")]
@@ -158,7 +165,7 @@ pub struct Settings {
     /// File that holds --api-key
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub api_key_file: Option<PathBuf>,
-    /// Key for the engines; without any, OPENAI_API_KEY or else the client's is sent
+    /// Key for engines that ask for one; without any, the client's is sent, or OPENAI_API_KEY for a local client
     #[arg(long, value_name = "KEY", help_heading = "Security")]
     pub engine_api_key: Option<Secret>,
     /// File that holds --engine-api-key
@@ -170,7 +177,8 @@ pub struct Settings {
     /// File that holds --admin-key
     #[arg(long, value_name = "FILE", help_heading = "Security")]
     pub admin_key_file: Option<PathBuf>,
-    /// Network in which engines and replicas may be [default: any]
+    /// Network in which engines and replicas may be [default: loopback, the private ranges and
+    /// this host's subnets]
     #[arg(long, value_name = "CIDR", value_parser = values::network, value_delimiter = ',', help_heading = "Security")]
     pub allow_instance: Vec<IpNet>,
     /// PEM certificate chain, to serve HTTPS
@@ -192,10 +200,10 @@ pub struct Settings {
     /// Log a line for every request
     #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Telemetry")]
     pub access_log: bool,
-    /// Second port for /metrics
+    /// Second port for /metrics, which shows every tenant's series with no key
     #[arg(long, value_name = "PORT", help_heading = "Telemetry")]
     pub prometheus_port: Option<u16>,
-    /// Address for --prometheus-port [default: --host]
+    /// Address for --prometheus-port [default: --host, or 127.0.0.1 on a vllm-router line]
     #[arg(long, value_name = "HOST", help_heading = "Telemetry")]
     pub prometheus_host: Option<Host>,
     /// OTLP/HTTP collector for spans, such as http://127.0.0.1:4318

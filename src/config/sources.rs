@@ -9,7 +9,9 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches};
 
 use super::file::ConfigFile;
-use super::{Config, ConfigError, RouterLine, Settings, StrayVariable, reloadable, show};
+use super::{
+    Config, ConfigError, RouterLine, Settings, StrayVariable, VLLM_ROUTER_HOST, reloadable, show,
+};
 
 /// The values of some settings by key, as they would be written after their flags.
 pub type Layer = BTreeMap<String, Vec<OsString>>;
@@ -43,6 +45,9 @@ impl ConfigSources {
             };
             layer.insert(key.to_owned(), values.map(OsString::from).collect());
         }
+        if router_line.recognized {
+            defaults.insert("host".into(), vec![VLLM_ROUTER_HOST.into()]);
+        }
         let openai_key = std::env::var("OPENAI_API_KEY").ok();
         let stray_variables = StrayVariable::of_this_process();
         Self { flags_and_variables, file, defaults, openai_key, router_line, stray_variables }
@@ -66,14 +71,13 @@ impl ConfigSources {
     /// those of them that have changed.
     pub fn reload(&self, running: &Config) -> Result<(Config, Vec<&'static str>), ConfigError> {
         let file = self.read_file()?;
-        // A file is empty for a moment while it is rewritten, and the defaults ask for no key.
-        if let Some(path) = self.file.as_ref().filter(|_| file.is_blank) {
-            return Err(ConfigError::EmptyFile(path.clone()));
-        }
         let mut values = self.merge(&file);
         let need_restart = reloadable::keep_fixed(&mut values, &running.fixed);
         let (config, _as_written) = self.build(values, file)?;
-        Ok((config, need_restart))
+        match running.lock_lost_in(&config) {
+            Some(lock) => Err(ConfigError::LockLost(lock)),
+            None => Ok((config, need_restart)),
+        }
     }
 
     /// The `running` settings, with their key files as they are now.
@@ -165,7 +169,7 @@ mod tests {
         let error = sources.load().unwrap_err().to_string();
         assert!(error.contains("line 2, key `max_attempts`"), "{error}");
 
-        write(&file, "").unwrap();
+        write(&file, "config_version = 1").unwrap();
         assert_eq!(sources.load().unwrap().port(), crate::config::DEFAULT_PORT);
     }
 
@@ -187,6 +191,7 @@ mod tests {
     #[test]
     fn each_load_reads_a_key_file_again_in_any_encoding() {
         let file = NamedTempFile::new().unwrap();
+        write(&file, "config_version = 1").unwrap();
         let key_file = NamedTempFile::new().unwrap();
         let sources = sources(&file, &["--api-key-file", key_file.path().to_str().unwrap()]);
         for key in ["first", "second"] {

@@ -64,7 +64,7 @@ impl StrayVariable {
         let danger = match key {
             "api_key" | "api_key_file" if !config.requires_key() => "clients would need no key",
             "allow_instance" if config.settings.allow_instance.is_empty() => {
-                "any host could register"
+                "any host of a private network could register"
             }
             _ => return Ok(()),
         };

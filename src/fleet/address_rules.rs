@@ -7,10 +7,29 @@ use ipnet::IpNet;
 use parking_lot::RwLock;
 
 /// Clones share one list, so that a reload reaches them all.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub struct AddressRules {
-    /// Empty allows every ordinary address.
-    allowed: Arc<RwLock<Vec<IpNet>>>,
+    list: Arc<RwLock<AllowList>>,
+}
+
+#[derive(Debug)]
+pub enum AllowList {
+    /// The operator's.
+    Listed(Vec<IpNet>),
+    /// Loopback, the private ranges, and these subnets of the host's own.
+    Nearby(Vec<IpNet>),
+}
+
+impl AllowList {
+    fn contains(&self, address: IpAddr) -> bool {
+        let is_private = match address {
+            IpAddr::V4(v4) => v4.is_private(),
+            IpAddr::V6(v6) => v6.is_unique_local(),
+        };
+        let (Self::Listed(networks) | Self::Nearby(networks)) = self;
+        networks.iter().any(|network| network.contains(&address))
+            || matches!(self, Self::Nearby(_)) && (is_private || address.is_loopback())
+    }
 }
 
 /// Cloud metadata services that lie outside the link-local ranges.
@@ -28,16 +47,17 @@ pub enum ForbiddenAddress {
 }
 
 impl AddressRules {
-    pub fn new(allowed: &[IpNet]) -> Self {
-        Self { allowed: Arc::new(RwLock::new(allowed.to_vec())) }
+    pub fn new(list: AllowList) -> Self {
+        Self { list: Arc::new(RwLock::new(list)) }
     }
 
-    pub fn replace(&self, allowed: &[IpNet]) {
-        *self.allowed.write() = allowed.to_vec();
+    pub fn replace(&self, list: AllowList) {
+        *self.list.write() = list;
     }
 
-    pub fn is_open(&self) -> bool {
-        self.allowed.read().is_empty()
+    /// The proxy never dials a name that it cannot resolve, but it would tell engines to.
+    pub fn allows_unresolved_names(&self) -> bool {
+        matches!(*self.list.read(), AllowList::Nearby(_))
     }
 
     pub fn check(&self, address: IpAddr) -> Result<(), ForbiddenAddress> {
@@ -49,8 +69,7 @@ impl AddressRules {
         if special || address.is_multicast() || METADATA.contains(&address) {
             return Err(ForbiddenAddress::Special(address));
         }
-        let allowed = self.allowed.read();
-        if !allowed.is_empty() && !allowed.iter().any(|network| network.contains(&address)) {
+        if !self.list.read().contains(address) {
             return Err(ForbiddenAddress::Unlisted(address));
         }
         Ok(())
@@ -63,7 +82,10 @@ mod tests {
 
     fn allows(networks: &[&str], address: &str) -> bool {
         let networks: Vec<IpNet> = networks.iter().map(|net| net.parse().unwrap()).collect();
-        AddressRules::new(&networks).check(address.parse().unwrap()).is_ok()
+        let own = vec!["203.0.113.9/28".parse().unwrap()];
+        let list =
+            if networks.is_empty() { AllowList::Nearby(own) } else { AllowList::Listed(networks) };
+        AddressRules::new(list).check(address.parse().unwrap()).is_ok()
     }
 
     #[test]
@@ -76,8 +98,19 @@ mod tests {
     }
 
     #[test]
+    fn with_no_list_only_nearby_hosts_are_admitted() {
+        for address in
+            ["127.3.2.1", "::1", "10.1.2.3", "172.31.0.1", "192.168.9.9", "fd12::1", "203.0.113.2"]
+        {
+            assert!(allows(&[], address), "{address}");
+        }
+        for address in ["192.0.2.1", "172.32.0.1", "203.0.113.16", "2001:db8::1", "fd00:ec2::254"] {
+            assert!(!allows(&[], address), "{address}");
+        }
+    }
+
+    #[test]
     fn a_list_admits_only_its_networks() {
-        assert!(allows(&[], "192.0.2.1"));
         assert!(allows(&["192.0.2.0/24"], "::ffff:192.0.2.1"));
         assert!(!allows(&["192.0.2.0/24"], "127.0.0.1"));
     }

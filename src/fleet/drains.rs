@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::EngineName;
+use crate::moriio::{HttpAddress, Role};
 
 const MOST_KEPT: usize = 4096;
 /// Thousands of years on. It leaves every order room for a later one.
@@ -40,12 +41,22 @@ impl DrainOrder {
     }
 }
 
+/// A drain, as it is kept for the next run of the proxy.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SavedDrain {
+    pub address: HttpAddress,
+    pub role: Role,
+    stamp: u64,
+}
+
 /// A resume is kept too, or a replica that had missed it would bring the drain back.
 #[derive(Debug, Clone, Default)]
 pub struct DrainOrders {
     latest: BTreeMap<EngineName, DrainOrder>,
     /// Those in `latest` that were given here, and that siblings have not been told of.
     untold: BTreeSet<EngineName>,
+    /// Those in `latest` that an earlier run saved.
+    restored: BTreeSet<EngineName>,
 }
 
 impl DrainOrders {
@@ -68,13 +79,35 @@ impl DrainOrders {
         is_later
     }
 
+    pub(super) fn saved(&self, address: &HttpAddress, role: Role) -> Option<SavedDrain> {
+        let order = self.latest.get(&EngineName::at(address)).filter(|x| x.service.is_drained())?;
+        Some(SavedDrain { address: address.clone(), role, stamp: order.stamp })
+    }
+
+    /// It keeps its stamp, so that a resume which a sibling has had since then wins.
+    pub(super) fn restore(&mut self, drain: &SavedDrain) {
+        let engine = EngineName::at(&drain.address);
+        self.keep(DrainOrder {
+            engine,
+            stamp: drain.stamp.min(LATEST_STAMP),
+            service: Service::Drained,
+        });
+        self.restored.insert(engine);
+    }
+
+    pub fn is_restored(&self, address: &HttpAddress) -> bool {
+        self.restored.contains(&EngineName::at(address))
+    }
+
     fn keep(&mut self, order: DrainOrder) {
+        self.restored.remove(&order.engine);
         self.latest.insert(order.engine, order);
         if self.latest.len() > MOST_KEPT
             && let Some(least_wanted) = self.all().min_by_key(|x| (x.service.is_drained(), x.stamp))
         {
             self.latest.remove(&least_wanted.engine);
             self.untold.remove(&least_wanted.engine);
+            self.restored.remove(&least_wanted.engine);
         }
     }
 

@@ -52,9 +52,17 @@ pub struct KvCapacity {
     pub is_prefix_caching_off: bool,
 }
 
+/// How an instance stores KV. No connector converts between two of these.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct KvFormat {
+    pub dtype: Option<String>,
+    pub block_size: Option<u64>,
+}
+
 #[derive(Debug, Default, PartialEq)]
 pub struct EngineReport {
     pub capacity: Option<KvCapacity>,
+    pub kv_format: Option<KvFormat>,
     /// It runs speculative decoding.
     pub speculates: bool,
     /// When its API server started, in seconds. It is absent when there are several.
@@ -64,9 +72,20 @@ pub struct EngineReport {
     pub ranks: BTreeMap<u32, RankReport>,
 }
 
-fn label(labels: &str, name: &str) -> Option<u64> {
+fn text_label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
     let mut pairs = labels.split(',').filter_map(|pair| pair.split_once('='));
-    pairs.find(|(key, _)| key.trim() == name)?.1.trim_matches('"').parse().ok()
+    Some(pairs.find(|(key, _)| key.trim() == name)?.1.trim_matches('"'))
+}
+
+fn label(labels: &str, name: &str) -> Option<u64> {
+    text_label(labels, name)?.parse().ok()
+}
+
+fn kv_format(labels: &str) -> KvFormat {
+    let is_name =
+        |x: &&str| x.len() <= 32 && x.bytes().all(|x| x.is_ascii_alphanumeric() || x == b'_');
+    let dtype = text_label(labels, "cache_dtype").filter(is_name).filter(|x| *x != "None");
+    KvFormat { dtype: dtype.map(Into::into), block_size: label(labels, "block_size") }
 }
 
 fn sample(line: &str) -> Option<(&str, &str, f64)> {
@@ -104,7 +123,10 @@ impl EngineReport {
                         Some(report.http_requests.unwrap_or(0).saturating_add(value))
                 }
                 "kv_cache_usage_perc" => report.rank(labels).kv_usage = Some((exact * 1e9) as u64),
-                "cache_config_info" => report.capacity = Some(capacity(labels)),
+                "cache_config_info" => {
+                    report.capacity = Some(capacity(labels));
+                    report.kv_format = Some(kv_format(labels));
+                }
                 "spec_decode_num_drafts_total" => report.speculates = true,
                 "num_requests_waiting" => report.rank(labels).waiting = Some(value),
                 "num_requests_running" => report.rank(labels).running = Some(value),

@@ -2,12 +2,16 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::time::Duration;
 
 use http::HeaderValue;
 
-use super::{KeySource, KvCapacity};
+use super::habits::Habits;
+use super::{KeySource, KvCapacity, KvFormat};
 use crate::moriio::{
-    Capabilities, Host, HttpAddress, Mode, Registration, Role, Topology, Versions,
+    Capabilities, DEFAULT_DEFER_TIMEOUT, FrontEnd, Host, HttpAddress, Mode, Registration, Role,
+    Topology, Versions,
 };
 
 /// Names one registration. A ping that differs from the last gets a new one.
@@ -17,6 +21,12 @@ pub struct InstanceId(pub u64);
 /// Names an HTTP address, and so an engine through all its restarts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct EngineKey(u64);
+
+impl EngineKey {
+    pub fn at(address: &HttpAddress) -> Self {
+        Self(xxhash_rust::xxh3::xxh3_64(address.to_string().as_bytes()))
+    }
+}
 
 /// What the operator says of an instance, in an `[[instance]]` table.
 #[derive(Debug, Clone)]
@@ -59,6 +69,36 @@ pub struct Model {
     pub parent: Option<String>,
 }
 
+/// Those of an engine's flags that the proxy must keep to. Only development mode shows them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct EngineFlags {
+    pub defer_timeout: Option<Duration>,
+    pub max_sequences: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Tokenization {
+    #[default]
+    Unknown,
+    Known {
+        tokens: usize,
+        hash: u64,
+    },
+    /// Its template prints the date or the time, so it says nothing against any other's.
+    Varies,
+}
+
+impl Tokenization {
+    /// What is known once the same engine has been asked again.
+    pub fn then(self, next: Self) -> Self {
+        match (self, next) {
+            (Self::Unknown, known) | (known, Self::Unknown) => known,
+            _ if self == next => self,
+            _ => Self::Varies,
+        }
+    }
+}
+
 /// What an instance's HTTP server says of it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Profile {
@@ -67,7 +107,15 @@ pub struct Profile {
     pub models: Option<Vec<Model>>,
     /// It answers 401 to the key that every request would carry.
     pub refused_key: Option<KeySource>,
+    pub front_end: FrontEnd,
     pub capacity: KvCapacity,
+    pub kv_format: KvFormat,
+    /// What its handshake port says of a block. It is asked only if a partner has another TP size.
+    pub block_bytes: Option<Option<u64>>,
+    /// What its template and tokenizer make of one fixed chat.
+    pub tokenization: Tokenization,
+    /// `None` until `/server_info` has answered, or has turned out not to exist.
+    pub flags: Option<EngineFlags>,
     pub speculates: bool,
     /// Tells one run of its process from the next.
     pub started: Option<u64>,
@@ -89,6 +137,7 @@ pub struct Instance {
     pub profile: Profile,
     pub version_known: bool,
     pub capabilities: Capabilities,
+    pub habits: Arc<Habits>,
 }
 
 impl Instance {
@@ -102,9 +151,8 @@ impl Instance {
         assumed: Option<Versions>,
     ) -> Self {
         let known = Versions::of_engine(profile.version.as_deref(), assumed);
-        let name = registration.http.to_string();
-        let key = EngineKey(xxhash_rust::xxh3::xxh3_64(name.as_bytes()));
-        let authority = HeaderValue::try_from(name);
+        let key = EngineKey::at(&registration.http);
+        let authority = HeaderValue::try_from(registration.http.to_string());
         Self {
             id,
             key,
@@ -113,9 +161,13 @@ impl Instance {
             settings: settings.cloned(),
             addresses,
             authority: authority.unwrap_or(HeaderValue::from_static("engine")),
-            profile,
             version_known: known.is_some(),
-            capabilities: known.unwrap_or(Versions::of_ping(registration.legacy)).into(),
+            capabilities: Capabilities::of(
+                known.unwrap_or(Versions::of_ping(registration.legacy)),
+                profile.front_end,
+            ),
+            profile,
+            habits: Arc::default(),
             registration,
         }
     }
@@ -169,6 +221,17 @@ impl Instance {
         !self.profile.capacity.is_prefix_caching_off && !self.may_cache_wrong_kv()
     }
 
+    /// For how long a prefill keeps a hand-off, given the operator's `setting`.
+    pub fn defer_timeout(&self, setting: Duration) -> Duration {
+        match self.profile.flags.and_then(|flags| flags.defer_timeout) {
+            Some(own) if setting < DEFAULT_DEFER_TIMEOUT => own.min(setting),
+            Some(own) => own,
+            // A read that comes too late gives wrong text, so no longer time is taken on trust.
+            None if self.registration.mode == Mode::Read => setting.min(DEFAULT_DEFER_TIMEOUT),
+            None => setting,
+        }
+    }
+
     /// About how many tokens one rank's prefix cache holds.
     pub fn cache_tokens(&self) -> Option<u64> {
         let KvCapacity { rank_tokens, block_tokens, .. } = self.profile.capacity;
@@ -199,11 +262,21 @@ impl Instance {
     /// A danger that the proxy cannot keep it from.
     pub fn hazard(&self) -> Option<&'static str> {
         let Registration { role, mode, .. } = self.registration;
-        (role == Role::Prefill && mode == Mode::Write && self.capabilities.chunked_write_hangs)
-            .then_some(
+        let able = &self.capabilities;
+        match (role, mode) {
+            _ if able.is_unknown_release => Some(
+                "its vLLM is newer than any that this proxy was tested with; upgrade the proxy",
+            ),
+            (Role::Prefill, Mode::Write) if able.chunked_write_hangs => Some(
                 "before vLLM 0.23, a WRITE prefill hangs for good on a prompt longer than its \
                  --max-num-batched-tokens; raise that to --max-model-len, or upgrade",
-            )
+            ),
+            (Role::Prefill, Mode::Read) if able.read_never_frees && self.version_known => Some(
+                "before vLLM 0.23, a READ prefill never frees a block, and stops once it is full; \
+                 upgrade, or use WRITE",
+            ),
+            _ => None,
+        }
     }
 
     /// The notify port of every TP rank of a DP rank, if they are all known.
@@ -241,7 +314,11 @@ pub mod tests {
         edit(&mut registration);
         let nodes = Topology::new(&registration, &[]).hosts().iter().map(Host::ip).collect();
         let addresses = Addresses { http: ([127, 0, 0, 1], 8000 + number).into(), nodes };
-        let profile = Profile { version: Some(version.into()), ..Profile::default() };
+        let profile = Profile {
+            version: Some(version.into()),
+            block_bytes: Some(None),
+            ..Profile::default()
+        };
         Instance::new(InstanceId(number.into()), registration, None, addresses, profile, None)
     }
 

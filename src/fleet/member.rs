@@ -46,8 +46,8 @@ pub struct Member {
     /// While it drains, its streams go to other instances if they can.
     pub moves_streams: bool,
     pub last_ping: Instant,
-    /// When the engine last showed that it was working.
-    pub last_progress: Instant,
+    /// When the engine last showed that it was working. `None` if it counts no work.
+    pub last_progress: Option<Instant>,
     /// When it was last found to have died, and so to have lost its blocks.
     pub died: Option<Instant>,
     pub warning: Option<String>,
@@ -77,7 +77,7 @@ impl Member {
             draining: earlier.is_some_and(|member| member.draining),
             moves_streams: false,
             last_ping: now,
-            last_progress: now,
+            last_progress: Some(now),
             died: None,
             warning: None,
             models_asked: now,

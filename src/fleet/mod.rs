@@ -5,6 +5,7 @@ mod drains;
 mod engine_name;
 mod engine_report;
 mod gone;
+mod habits;
 mod instance;
 mod key_source;
 mod member;
@@ -14,15 +15,20 @@ mod problems;
 mod registry;
 mod rivals;
 
-pub use address_rules::{AddressRules, ForbiddenAddress};
-pub use drains::{DrainOrder, Service};
+pub use address_rules::{AddressRules, AllowList, ForbiddenAddress};
+pub use drains::{DrainOrder, SavedDrain, Service};
 pub use engine_name::EngineName;
-pub use engine_report::{CacheCounts, EngineReport, KvCapacity, RankReport};
+pub use engine_report::{CacheCounts, EngineReport, KvCapacity, KvFormat, RankReport};
 pub use gone::Gone;
-pub use instance::{Addresses, EngineKey, Instance, InstanceId, InstanceSettings, Model, Profile};
+pub use instance::{
+    Addresses, EngineFlags, EngineKey, Instance, InstanceId, InstanceSettings, Model, Profile,
+    Tokenization,
+};
 pub use key_source::KeySource;
 pub use member::{Health, Member, Outage};
-pub use pairing::{collects_from_any_rank, mismatch, transfer_mismatch, usable_prefill_ranks};
+pub use pairing::{
+    collects_from_any_rank, depends_on_kv_heads, mismatch, transfer_mismatch, usable_prefill_ranks,
+};
 pub use problems::{Problem, name_a_few};
 pub use registry::Fleet;
 pub use rivals::PING_SILENCE;

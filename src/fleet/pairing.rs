@@ -1,11 +1,17 @@
 //! Which prefill and decode instances can work together.
 
-use super::Instance;
+use super::{Instance, Tokenization};
 use crate::moriio::Mode;
 
 /// What keeps a prefill and a decode apart. The more else they have in common, the earlier it is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Obstacle {
+    UnreadLayouts,
+    Tokenization,
+    KvHeads,
+    BlockSizes,
+    KvTypes,
+    Layouts,
     BlockIds,
     UnequalTp,
     IndivisibleTp,
@@ -43,16 +49,47 @@ impl Obstacle {
                 "block ids changed shape in vLLM 0.30, and they may be on different sides of it; \
                  run one version on both, or set --engine-version if one is unknown"
             }
+            Self::Layouts => {
+                "vLLM 0.36 changed the layout of KV, which versions before 0.33 do not convert; upgrade both to 0.33 or later"
+            }
+            Self::KvTypes => {
+                "their KV caches have different types; give both the same --kv-cache-dtype"
+            }
+            Self::BlockSizes => {
+                "their KV blocks have different sizes; give both the same --block-size"
+            }
+            Self::KvHeads => {
+                "in READ, unequal TP needs the same KV heads on each rank, as with MLA; use one TP size, or WRITE"
+            }
+            Self::Tokenization => {
+                "they make different tokens of one chat; give both the same --tokenizer, --chat-template and --default-chat-template-kwargs"
+            }
+            Self::UnreadLayouts => {
+                "their TP sizes differ, and the proxy has yet to read their KV layouts"
+            }
         }
     }
 
     /// What `instance` has, of the thing that differs.
     pub fn side_of(self, instance: &Instance) -> String {
+        let profile = &instance.profile;
         match self {
             Self::Models => instance.model_names().next().unwrap_or("?").into(),
             Self::Modes => instance.registration.mode.name().into(),
-            Self::IndivisibleTp | Self::UnequalTp => format!("TP {}", instance.topology.tp_size()),
-            Self::BlockIds => instance.profile.version.as_deref().unwrap_or("?").into(),
+            Self::IndivisibleTp | Self::UnequalTp | Self::KvHeads | Self::UnreadLayouts => {
+                format!("TP {}", instance.topology.tp_size())
+            }
+            Self::BlockIds | Self::Layouts => profile.version.as_deref().unwrap_or("?").into(),
+            Self::KvTypes => {
+                format!("cache_dtype {}", profile.kv_format.dtype.as_deref().unwrap_or("?"))
+            }
+            Self::BlockSizes => format!("block_size {}", profile.kv_format.block_size.unwrap_or(0)),
+            Self::Tokenization => match profile.tokenization {
+                Tokenization::Known { tokens, hash } => {
+                    format!("{tokens} tokens, hash {:04x}", hash >> 48)
+                }
+                _ => "?".into(),
+            },
         }
     }
 }
@@ -85,8 +122,50 @@ fn to_transfer(prefill: &Instance, decode: &Instance) -> Option<Obstacle> {
     } else if !same_ids {
         Some(Obstacle::BlockIds)
     } else {
-        None
+        between_formats(prefill, decode)
     }
+}
+
+/// False where one name may stand for the other, as `auto` does for the model's own type.
+fn are_other_types(types: [&str; 2]) -> bool {
+    let [first, second] = types.map(|name| if name == "fp8_e4m3" { "fp8" } else { name });
+    let may_mean = |vague, exact| {
+        matches!((vague, exact), ("auto", "bfloat16" | "float16") | ("fp8", "fp8_ds_mla"))
+    };
+    first != second && !may_mean(first, second) && !may_mean(second, first)
+}
+
+/// Only the KV heads tell whether a READ decode survives a prefill of another TP size.
+pub fn depends_on_kv_heads(one: &Instance, other: &Instance) -> bool {
+    [one, other].iter().all(|x| x.registration.mode == Mode::Read)
+        && one.registration.role != other.registration.role
+        && one.topology.tp_size() != other.topology.tp_size()
+}
+
+/// What an engine has not told is held against nothing. The pair's checks have the last word.
+fn between_formats(prefill: &Instance, decode: &Instance) -> Option<Obstacle> {
+    fn differ<T: PartialEq>(ours: Option<T>, theirs: Option<T>) -> bool {
+        ours.zip(theirs).is_some_and(|(ours, theirs)| ours != theirs)
+    }
+    let [ours, theirs] = [&prefill.profile, &decode.profile];
+    let misreads = |new: &Instance, old: &Instance| {
+        new.capabilities.lays_out_by_head && old.capabilities.ignores_layout
+    };
+    let types = ours.kv_format.dtype.as_deref().zip(theirs.kv_format.dtype.as_deref());
+    let by_heads = depends_on_kv_heads(prefill, decode);
+    let tokens = |x| Some(x).filter(|x| matches!(x, Tokenization::Known { .. }));
+    let found = [
+        (misreads(prefill, decode) || misreads(decode, prefill), Obstacle::Layouts),
+        (types.is_some_and(|types| are_other_types(types.into())), Obstacle::KvTypes),
+        (differ(ours.kv_format.block_size, theirs.kv_format.block_size), Obstacle::BlockSizes),
+        (
+            by_heads && differ(ours.block_bytes.flatten(), theirs.block_bytes.flatten()),
+            Obstacle::KvHeads,
+        ),
+        (differ(tokens(ours.tokenization), tokens(theirs.tokenization)), Obstacle::Tokenization),
+        (by_heads && ours.block_bytes.and(theirs.block_bytes).is_none(), Obstacle::UnreadLayouts),
+    ];
+    found.into_iter().find_map(|(is_there, obstacle)| is_there.then_some(obstacle))
 }
 
 /// An old READ decode always reads from a prefill's DP rank 0, whichever rank has the blocks.

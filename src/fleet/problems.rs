@@ -74,20 +74,20 @@ impl<'a> Side<'a> {
     }
 
     /// What keeps `instance` from the nearest that it has to a partner here, if it has none.
-    fn obstacle_to(&self, instance: &'a Instance) -> Option<Obstacle> {
+    fn obstacle_to(&self, instance: &'a Instance) -> Option<(Obstacle, &'a Instance)> {
         let names = instance.model_names().map(Some).chain([None]);
         let sharing = names.filter_map(|name| self.by_model.get(&name));
         let mut groups: Vec<_> = sharing.collect();
         if groups.is_empty() || instance.profile.models.is_none() {
             groups = vec![&self.all];
         }
-        let mut nearest: Option<Obstacle> = None;
+        let mut nearest: Option<(Obstacle, &Instance)> = None;
         for partner in groups.into_iter().flatten() {
             let obstacle = match instance.registration.role {
                 Role::Prefill => Obstacle::between(instance, partner),
                 Role::Decode => Obstacle::between(partner, instance),
             }?;
-            nearest = Some(nearest.map_or(obstacle, |nearest| nearest.min(obstacle)));
+            nearest = nearest.filter(|(least, _)| *least <= obstacle).or(Some((obstacle, partner)));
         }
         nearest
     }
@@ -99,24 +99,27 @@ impl<'a> Side<'a> {
 
 impl Fleet {
     /// The serving instances that can pair with none of the other role, though that role serves.
-    fn obstacles(&self) -> impl Iterator<Item = (Obstacle, &Instance)> {
+    /// Each comes with the nearest that it has to a partner.
+    fn obstacles(&self) -> impl Iterator<Item = (Obstacle, (&Instance, &Instance))> {
         ROLES.into_iter().flat_map(|role| {
             let others = Side::of(self, other(role));
-            self.serving(role).filter_map(move |x| Some((others.obstacle_to(x)?, &**x)))
+            self.serving(role).filter_map(move |x| {
+                others.obstacle_to(x).map(|(obstacle, nearest)| (obstacle, (&**x, nearest)))
+            })
         })
     }
 
     pub fn unpaired(&self) -> BTreeSet<InstanceId> {
-        self.obstacles().map(|(_, instance)| instance.id).collect()
+        self.obstacles().map(|(_, (instance, _))| instance.id).collect()
     }
 
     pub fn problems(&self) -> Vec<Problem> {
         let mut problems = Vec::from_iter(self.absent_roles());
         problems.extend(self.stuck_members());
         let mut unpaired = BTreeSet::new();
-        for (obstacle, instances) in grouped(self.obstacles()) {
-            unpaired.extend(instances.iter().map(|x| x.id));
-            problems.push(cannot_pair(obstacle, &instances));
+        for (obstacle, pairs) in grouped(self.obstacles()) {
+            unpaired.extend(pairs.iter().map(|(x, _)| x.id));
+            problems.push(cannot_pair(obstacle, &pairs));
         }
         problems.extend(ROLES.into_iter().flat_map(|role| self.one_sided_names(role, &unpaired)));
         problems.extend(self.shared_handshake_ports());
@@ -194,15 +197,21 @@ impl Fleet {
     }
 }
 
-fn cannot_pair(obstacle: Obstacle, instances: &[&Instance]) -> Problem {
+fn cannot_pair(obstacle: Obstacle, pairs: &[(&Instance, &Instance)]) -> Problem {
     let names = |role| {
-        let of_role = instances.iter().filter(|x| x.registration.role == role);
+        let of_role = pairs.iter().map(|(x, _)| x).filter(|x| x.registration.role == role);
         let names = name_a_few(of_role.map(|x| format!("{} ({})", label(x), obstacle.side_of(x))));
-        if names.is_empty() { format!("any {}", role.name()) } else { names }
+        match pairs.first().filter(|_| names.is_empty()) {
+            Some((_, nearest)) => format!("any {} ({})", role.name(), obstacle.side_of(nearest)),
+            None => names,
+        }
     };
-    let first = instances.first().map_or(Role::Prefill, |x| x.registration.role);
+    let first = pairs.first().map_or(Role::Prefill, |(x, _)| x.registration.role);
     let subject = format!("{} cannot pair with {}", names(first), names(other(first)));
-    Problem::new(subject, obstacle.and_cure())
+    Problem {
+        may_pass: obstacle == Obstacle::UnreadLayouts,
+        ..Problem::new(subject, obstacle.and_cure())
+    }
 }
 
 #[cfg(test)]
@@ -234,7 +243,7 @@ mod tests {
         let odd = (0..5).map(|n| (Role::Decode, Mode::Write, 1, 200 + n));
         let found = lines(sound.clone().chain(odd.clone()));
         let subject = "decode 127.0.0.1:8016 (WRITE), decode 127.0.0.1:8017 (WRITE), \
-                       decode 127.0.0.1:8018 (WRITE) and 2 more cannot pair with any prefill: ";
+                       decode 127.0.0.1:8018 (WRITE) and 2 more cannot pair with any prefill (READ): ";
         assert!(found.len() == 1 && found[0].starts_with(subject), "{found:?}");
         let their_partner = (Role::Prefill, Mode::Write, 1, 300);
         assert_eq!(lines(sound.chain(odd).chain([their_partner])), [""; 0]);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::drains::{DrainOrder, DrainOrders};
+use super::drains::{DrainOrder, DrainOrders, SavedDrain};
 use super::gone::{Gone, GoneInstances};
 use super::{EngineName, Instance, InstanceId, Member, mismatch};
 use crate::moriio::{HttpAddress, Registration, Role};
@@ -48,6 +48,21 @@ impl Fleet {
             gone.drained = order.service.is_drained();
         }
         Some(self.named(order.engine)?.instance.clone())
+    }
+
+    /// Those that an operator ordered, of members and of instances that have gone.
+    pub fn saved_drains(&self, now: Instant) -> Vec<SavedDrain> {
+        let members = self.members.iter().filter(|(_, member)| member.draining);
+        let members = members.map(|(address, x)| (address, x.instance.registration.role));
+        let gone = self.gone.listed(now).filter(|(_, gone)| gone.drained);
+        let all = members.chain(gone.map(|(address, gone)| (address, gone.role)));
+        all.filter_map(|(address, role)| self.drains.saved(address, role)).collect()
+    }
+
+    /// It must come before the first member.
+    pub fn restore_drain(&mut self, drain: SavedDrain, now: Instant) {
+        self.drains.restore(&drain);
+        self.gone.add(drain.address, Gone { role: drain.role, last_seen: now, drained: true });
     }
 
     /// The member that `instance` stands for, unless a later ping has replaced it.

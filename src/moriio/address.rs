@@ -60,6 +60,12 @@ impl TryFrom<String> for Host {
     }
 }
 
+impl serde::Serialize for Host {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
@@ -94,6 +100,12 @@ impl TryFrom<String> for HttpAddress {
 
     fn try_from(text: String) -> Result<Self, Expected> {
         text.parse()
+    }
+}
+
+impl serde::Serialize for HttpAddress {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
     }
 }
 

@@ -13,6 +13,8 @@ pub struct Versions {
 
 const FIRST_WITH_CONNECTOR: u32 = 14;
 const FIRST_SUPPORTED: u32 = 18;
+/// The newest release whose source has been read, and that the real-engine tests run.
+const NEWEST_KNOWN: u32 = 36;
 const LAST_WITH_LEGACY_PING: u32 = 19;
 /// vLLM's releases are further apart than this.
 const FEWEST_COMMITS_A_RELEASE: u32 = 300;
@@ -56,7 +58,7 @@ impl FromStr for Versions {
 
     /// Fails on a version that says nothing, such as the `0.1.dev0` of an untagged build.
     fn from_str(text: &str) -> Result<Self, Expected> {
-        let unknown = Expected("a vLLM version from 0.14 on, such as 0.35.0");
+        let unknown = Expected("a vLLM version from 0.14 on, such as 0.36.0");
         let public = text.trim().trim_start_matches('v').split('+').next().unwrap_or_default();
         let mut parts = public.splitn(3, '.');
         let mut number = || parts.next().and_then(|part| part.parse::<u16>().ok()).ok_or(unknown);
@@ -78,11 +80,27 @@ impl FromStr for Versions {
     }
 }
 
+/// The program that serves an engine's HTTP API.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum FrontEnd {
+    #[default]
+    Python,
+    Rust,
+}
+
 /// An ability is true only if every possible version has it, and a hazard if any one has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Capabilities {
     /// Matches the legs by `transfer_id`.
     pub supported: bool,
+    /// Hazard: it is newer than any release that this table was made from.
+    pub is_unknown_release: bool,
+    /// Its KV may be laid out by head, where that of the versions before is by token.
+    pub lays_out_by_head: bool,
+    /// Hazard: it copies KV as it finds it, whatever its peer's layout.
+    pub ignores_layout: bool,
+    /// Hazard: decode may need checksums that only prefill's reply has.
+    pub may_verify_checksums: bool,
     /// Block ids are a list of lists. `None` when that is unknown.
     pub nested_block_ids: Option<bool>,
 
@@ -148,10 +166,22 @@ pub struct Capabilities {
     pub null_limit_is_default: bool,
 }
 
+#[cfg(test)]
 impl From<Versions> for Capabilities {
-    fn from(v: Versions) -> Self {
+    fn from(versions: Versions) -> Self {
+        Self::of(versions, FrontEnd::Python)
+    }
+}
+
+impl Capabilities {
+    pub fn of(v: Versions, front_end: FrontEnd) -> Self {
+        let is_python = front_end == FrontEnd::Python;
         Self {
             supported: v.since(FIRST_SUPPORTED),
+            is_unknown_release: v.since(NEWEST_KNOWN + 1),
+            lays_out_by_head: v.since(36),
+            ignores_layout: !v.may_be(33, u32::MAX),
+            may_verify_checksums: v.may_be(36, u32::MAX),
             nested_block_ids: (v.since(30) || !v.may_be(30, u32::MAX)).then_some(v.since(30)),
 
             reads_any_dp_rank: v.since(27),
@@ -183,11 +213,11 @@ impl From<Versions> for Capabilities {
             responses_route: v.since(24),
             responses_rank_header: v.since(33),
             survives_missed_write: v.since(28),
-            messages_route: v.since(34),
+            messages_route: v.since(if is_python { 34 } else { 36 }),
             generate_route: v.since(29),
             transfers_embeds: v.since(31),
             truncates_apart_from_limit: v.since(33),
-            reuses_prompt_ids: v.since(35),
+            reuses_prompt_ids: v.since(35) && is_python,
             null_limit_is_default: v.since(24),
         }
     }
@@ -217,7 +247,7 @@ mod tests {
 
     #[test]
     fn an_unknown_version_has_every_hazard_and_gets_no_frames() {
-        let unknown = Capabilities::from(Versions::of_ping(false));
+        let unknown = Capabilities::of(Versions::of_ping(false), FrontEnd::Python);
         assert!(unknown.write_notifies_decode_slot && unknown.read_rejection_may_crash);
         assert!(unknown.write_rejection_may_crash && unknown.frees_after_defer_timeout);
         assert!(!unknown.release_by_id && !unknown.write_failed_message);

@@ -1,10 +1,15 @@
 //! What prefill says about the blocks that it holds. Decode answers garbage if this is empty.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
 use super::ping::MAX_NODES;
 use super::{Host, Topology, TransferId};
 use crate::json::Object;
+
+/// For how long prefill keeps the blocks, unless its `defer_timeout` says otherwise.
+pub const DEFAULT_DEFER_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum HandoffError {
@@ -49,6 +54,10 @@ impl Handoff {
     /// Has decode use the prompt's ids in place of tokenizing it, if they are a list of ids.
     pub fn add_prompt_ids(&mut self, ids: Option<Bytes>) {
         self.prompt_ids = ids.filter(|ids| is_list_of_ids(ids));
+    }
+
+    pub fn has_checksums(&self) -> bool {
+        self.echo.get("kv_checksums").is_some()
     }
 
     pub fn named_hosts(&self) -> impl Iterator<Item = &Host> {

@@ -11,7 +11,9 @@ const MAX_PARALLEL_SIZE: u64 = 1024;
 pub const MAX_NODES: usize = 256;
 const MAX_NESTING: usize = 16;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, Deserialize,
+)]
 pub enum Role {
     Prefill,
     Decode,

@@ -135,7 +135,11 @@ impl Request {
         let no_stops = [("stop", None), ("stop_token_ids", None)];
         match self.route {
             Route::Messages => edits.extend([("min_tokens", one()), ("stop_sequences", None)]),
-            Route::Responses => edits.extend([ignore_eos, ("store", Some(literal("false")))]),
+            Route::Responses => {
+                edits.extend([ignore_eos, ("store", Some(literal("false")))]);
+                // Only newer versions know the field.
+                edits.extend(self.body.raw("min_tokens").map(|_| ("min_tokens", one())));
+            }
             _ => edits.extend([ignore_eos, ("min_tokens", one())]),
         }
         edits.extend(no_stops);

@@ -105,7 +105,7 @@ impl Request {
     }
 
     /// The limit that decode will apply, unless it depends on the prompt and the server's defaults.
-    pub(super) fn known_limit(&self) -> Option<u64> {
+    pub fn known_limit(&self) -> Option<u64> {
         let defaulted = self.route == Route::Completions && self.body.raw("max_tokens").is_none();
         self.limit.or(defaulted.then_some(COMPLETIONS_DEFAULT_LIMIT))
     }

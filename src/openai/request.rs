@@ -74,7 +74,7 @@ pub struct Request {
     pub(super) continued: Option<Continued>,
 }
 
-fn parse_body(body: Bytes, max_depth: usize) -> Result<Object, ApiError> {
+pub fn parse_body(body: Bytes, max_depth: usize) -> Result<Object, ApiError> {
     Object::parse_within(body, max_depth).map_err(|error| {
         ApiError::bad_request(match error {
             JsonError::TooDeep => {

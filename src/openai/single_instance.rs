@@ -134,7 +134,10 @@ pub fn feature(route: Route, body: &Object, split_remote_media: bool) -> Option<
             found("tool_choice", any_item(body.get("tool_choice"), is_named))
         }
         Route::Generate => {
+            // These two describe the prompt, which decode does not compute.
+            let of_prompt = ["return_prompt_features", "encode_media_fragment"];
             found("features", body.get("features").is_some_and(media::omits_tensors))
+                .or(of_prompt.into_iter().find(|key| is_set(body, key)))
         }
     };
     own.or_else(|| {

@@ -7,7 +7,9 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::Placer;
-use crate::fleet::{DrainOrder, EngineName, Fleet, Gone, Health, Instance, Member, Service};
+use crate::fleet::{
+    DrainOrder, EngineName, Fleet, Gone, Health, Instance, Member, SavedDrain, Service,
+};
 use crate::moriio::{HttpAddress, Registration};
 use crate::schedule::Event;
 use crate::telemetry::log_state_change;
@@ -109,6 +111,34 @@ impl LiveFleet {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         fleet.drains.give(engine, service, since_1970.as_millis() as u64);
         self.placer.wake_teller();
+    }
+
+    pub fn restore_drains(&self, drains: Vec<SavedDrain>) {
+        let mut fleet = self.fleet.lock();
+        drains.into_iter().for_each(|drain| fleet.restore_drain(drain, Instant::now()));
+    }
+
+    /// The drains that stand only because an earlier run saved them.
+    pub fn restored_drains(&self) -> Vec<SavedDrain> {
+        let fleet = self.fleet.lock();
+        let mut drains = fleet.saved_drains(Instant::now());
+        drains.retain(|drain| fleet.drains.is_restored(&drain.address));
+        drains
+    }
+
+    /// Unless an operator has given the order again since.
+    pub fn undo_restored_drain(&self, address: &HttpAddress) {
+        let mut fleet = self.fleet.lock();
+        if !fleet.drains.is_restored(address) {
+            return;
+        }
+        self.record_order(&mut fleet, EngineName::at(address), Service::Resumed);
+        fleet.gone.take(address);
+        if let Some(instance) = fleet.at(address).map(|member| member.instance.clone()) {
+            self.change_locked(&mut fleet, &instance, |member| {
+                member.set_service(Service::Resumed)
+            });
+        }
     }
 
     pub fn take_untold_drains(&self) -> Vec<DrainOrder> {

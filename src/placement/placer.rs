@@ -12,7 +12,7 @@ use super::lease::{ReadWatch, StreamLease};
 use super::waiting::Waiting;
 use crate::error::ApiError;
 use crate::moriio::{Nonce, Role};
-use crate::schedule::{Check, Hint, Position, ReplicaId, Sample};
+use crate::schedule::{Check, Hint, Position, ReplicaId, Sample, SavedPairs};
 use crate::schedule::{Demand, Event, Options, Placement, Progress, Scheduler, Submitted, Ticket};
 
 /// A rank opens as its work advances, which no event announces.
@@ -151,6 +151,10 @@ impl Placer {
     /// is left to the next tick, which comes at a different moment on each.
     pub fn hear(&self, position: Position, hints: Vec<Hint>) -> bool {
         self.change_and_tell(|locked, now| locked.scheduler.hear(position, hints, now))
+    }
+
+    pub fn restore(&self, saved: SavedPairs) {
+        self.locked.lock().scheduler.restore(saved);
     }
 
     pub fn set_cut_off(&self, is_cut_off: bool) {

@@ -140,17 +140,19 @@ pub struct InProcess<'a> {
     decode: &'a RankRef,
     /// For how long the prefill, and the decode, may have been working on its requests.
     busy: Mutex<[Duration; 2]>,
+    began: Instant,
 }
 
 impl<'a> InProcess<'a> {
     pub fn new(sender: &'a Sender, prefill: &'a RankRef, decode: &'a RankRef) -> Self {
-        Self { sender, prefill, decode, busy: Mutex::default() }
+        Self { sender, prefill, decode, busy: Mutex::default(), began: Instant::now() }
     }
 
     /// The most that its requests have taken of either engine's time.
     pub fn cost(&self) -> Duration {
         let [prefill, decode] = *self.busy.lock();
-        prefill.max(decode)
+        // Requests that ran at once have each counted the same time.
+        prefill.max(decode).min(self.began.elapsed())
     }
 }
 

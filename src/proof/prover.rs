@@ -52,8 +52,8 @@ impl Prover {
     async fn answer(self: Arc<Self>, check: Check) {
         let run = async {
             match &check {
-                Check::Pair { prefill, decode, depth } => {
-                    self.check_pair(prefill, decode, *depth).await
+                Check::Pair { prefill, decode, depth, is_retrial } => {
+                    self.check_pair(prefill, decode, *depth, *is_retrial).await
                 }
                 Check::Rank(rank) => Verdict::new(self.check_rank(rank).await, 0),
             }
@@ -65,7 +65,13 @@ impl Prover {
         self.counter.count(verdict.finding);
     }
 
-    async fn check_pair(&self, prefill: &RankRef, decode: &RankRef, depth: Depth) -> Verdict {
+    async fn check_pair(
+        &self,
+        prefill: &RankRef,
+        decode: &RankRef,
+        depth: Depth,
+        is_retrial: bool,
+    ) -> Verdict {
         let instances = [&prefill.instance, &decode.instance];
         let subject = InProcess::new(&self.sender, prefill, decode);
         let trial = Trial {
@@ -73,6 +79,7 @@ impl Prover {
             model: base_models(&prefill.instance).find(|name| decode.instance.may_serve(name)),
             context: instances.iter().filter_map(|instance| instance.context_length()).min(),
             tolerance: TOLERANCE,
+            is_retrial,
         };
         let result = match depth {
             Depth::Completes => {

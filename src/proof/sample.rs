@@ -84,9 +84,11 @@ mod tests {
 
     use super::*;
 
-    /// Each token comes with the likeliest ones at its place, itself first.
-    fn sample(places: &[&[(&str, f64)]]) -> Sample {
-        let event = |top: &&[(&str, f64)]| {
+    /// A token, and then the other likeliest ones at its place.
+    type Place<'a> = &'a [(&'a str, f64)];
+
+    fn sample(places: &[Place]) -> Sample {
+        let event = |top: &Place| {
             let (text, logprob) = top[0];
             let top: HashMap<_, _> = top.iter().copied().collect();
             let logprobs =
@@ -99,7 +101,7 @@ mod tests {
     #[test]
     fn the_gap_is_what_the_logprobs_prove() {
         let reference = sample(&[&[("a", -0.5), ("b", -0.75)], &[("c", -0.25), ("d", -6.0)]]);
-        let cases: [(&[&[(&str, f64)]], f64); 5] = [
+        let cases: [(&[Place], f64); 5] = [
             (&[&[("a", -0.5)], &[("c", -0.25)]], 0.0),
             (&[&[("a", -0.5)], &[("c", -3.25)]], 3.0),
             // A near tie, and then other text.

@@ -56,7 +56,8 @@ impl Subject for Script {
 }
 
 fn finding_of(subject: &impl Subject, long_tokens: u64) -> Finding {
-    let trial = Trial { subject, model: None, context: None, tolerance: TOLERANCE };
+    let trial =
+        Trial { subject, model: None, context: None, tolerance: TOLERANCE, is_retrial: false };
     verdict(&trial.long(long_tokens).now_or_never().unwrap(), long_tokens).finding
 }
 
@@ -85,6 +86,30 @@ fn each_run_of_answers_has_its_finding_and_its_cost() {
         let script = Script { steps, current: Mutex::new(Right) };
         let finding = finding_of(&script, tokens);
         assert_eq!((finding, script.steps.lock().len()), (expected, 0), "case {index}");
+    }
+}
+
+#[test]
+fn a_pair_that_is_out_stays_so_for_one_wrong_answer_and_is_back_after_three_right_ones() {
+    use Step::*;
+    for (steps, passes) in
+        [(&[Wrong][..], false), (&[Right, Right, Wrong], false), (&[Right; 3], true)]
+    {
+        let script = Script {
+            steps: Mutex::new(steps.iter().copied().collect()),
+            current: Mutex::new(Right),
+        };
+        let trial = Trial {
+            subject: &script,
+            model: None,
+            context: None,
+            tolerance: TOLERANCE,
+            is_retrial: true,
+        };
+        assert_eq!(
+            (trial.short().now_or_never().unwrap().is_ok(), script.steps.lock().len()),
+            (passes, 0)
+        );
     }
 }
 

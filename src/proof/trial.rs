@@ -22,6 +22,8 @@ const REFERENCES: [usize; 3] = [1, 1, 6];
 const MOST_RIDDLES: usize = 16;
 /// A pair that is never odd, and never agrees, is left in doubt after this many.
 const MOST_UNCLEAR_RIDDLES: usize = 3;
+/// Or a pair that is only sometimes wrong would soon be back.
+const RIDDLES_TO_COME_BACK: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Way {
@@ -123,6 +125,8 @@ pub struct Trial<'a, S> {
     /// The smaller `max_model_len` of the two, if it is known.
     pub context: Option<u64>,
     pub tolerance: f64,
+    /// The pair has been convicted, so one riddle that it does not get right keeps it out.
+    pub is_retrial: bool,
 }
 
 impl<S: Subject> Trial<'_, S> {
@@ -173,7 +177,9 @@ impl<S: Subject> Trial<'_, S> {
             odds.record(showing);
             let most = if odds.favour_the_pair() { MOST_UNCLEAR_RIDDLES } else { MOST_RIDDLES };
             match showing {
+                Showing::Agrees if self.is_retrial && riddles < RIDDLES_TO_COME_BACK => {}
                 Showing::Agrees if odds.favour_the_pair() => return Ok(passed),
+                _ if self.is_retrial => return failed(Fault::WrongText(mismatch)),
                 _ if odds.convict() => return failed(Fault::WrongText(mismatch)),
                 _ if riddles >= most => return failed(Fault::Unclear(mismatch)),
                 _ => {}
@@ -202,7 +208,7 @@ impl<S: Subject> Trial<'_, S> {
                 }
                 (Err(error), _) => return Err(Fault::Reference(error)),
             }
-            if runs.early_showing().is_some() {
+            if runs.early_showing().is_some() || self.is_retrial {
                 break;
             }
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::advice::Advice;
 use super::forecast::Forecast;
 use super::history::{Handoffs, History, Pair, Slice};
-use super::tally::{StageSums, Tally};
+use super::tally::{PromptSums, StageSums, Tally};
 use crate::fleet::EngineKey;
 use crate::schedule::{RoleLoad, RoleSize};
 
@@ -33,6 +33,7 @@ pub struct Report {
     pub streamed: Option<Stages>,
     /// To the whole answer.
     pub unstreamed: Option<Stages>,
+    pub served_by: Option<Shapes>,
     pub tokens: Tokens,
     pub slowest_pair: Option<SlowestPair>,
     pub advice: Advice,
@@ -57,6 +58,14 @@ pub struct Stages {
     pub prefill_secs: f64,
     pub handoff_secs: f64,
     pub single_secs: f64,
+}
+
+/// The share of sequences in each shape. Only a pair's went through a KV transfer.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Shapes {
+    pub pair: f64,
+    pub prefill: f64,
+    pub decode: f64,
 }
 
 /// A share is `None` when there is nothing to take it of.
@@ -111,6 +120,17 @@ impl Stages {
             prefill_secs: mean(times.prefill)?,
             handoff_secs: mean(times.handoff)?,
             single_secs: mean(times.single)?,
+        })
+    }
+}
+
+impl Shapes {
+    fn of(PromptSums { sequences, prefill_alone, decode_alone, .. }: PromptSums) -> Option<Self> {
+        let of_all = |part: u64| share(part as f64, sequences as f64);
+        Some(Self {
+            pair: of_all(sequences - prefill_alone - decode_alone)?,
+            prefill: of_all(prefill_alone)?,
+            decode: of_all(decode_alone)?,
         })
     }
 }
@@ -218,6 +238,7 @@ impl Report {
             decode: Side::of(decodes, &busy.decode, &busy),
             streamed: Stages::of(all.streamed),
             unstreamed: Stages::of(all.unstreamed),
+            served_by: Shapes::of(all.prompts),
             tokens: Tokens::of(&all),
             slowest_pair: SlowestPair::of(&slices, name_of),
             advice,

@@ -114,8 +114,13 @@ impl History {
         let reusable = placement.reusable_tokens;
         let sums = PromptSums { sequences: 1, reusable, ..PromptSums::default() };
         tally.prompts += match first.instance.registration.role {
-            Role::Prefill => PromptSums { on_prefills: placement.prompt_tokens, ..sums },
+            Role::Prefill => PromptSums {
+                prefill_alone: matches!(placement.assignment, Assignment::Single { .. }).into(),
+                on_prefills: placement.prompt_tokens,
+                ..sums
+            },
             Role::Decode => PromptSums {
+                decode_alone: 1,
                 on_decodes: placement.prompt_tokens,
                 held_by_decodes: placement.expected_hit_tokens,
                 ..sums

@@ -36,6 +36,9 @@ impl AddAssign for StageSums {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct PromptSums {
     pub sequences: u64,
+    /// Those of them that one rank of each role served alone.
+    pub prefill_alone: u64,
+    pub decode_alone: u64,
     pub on_prefills: u64,
     /// Those that a decode got with no prefill, and the part that it was expected to hold.
     pub on_decodes: u64,
@@ -46,6 +49,8 @@ pub struct PromptSums {
 impl AddAssign for PromptSums {
     fn add_assign(&mut self, other: Self) {
         self.sequences += other.sequences;
+        self.prefill_alone += other.prefill_alone;
+        self.decode_alone += other.decode_alone;
         self.on_prefills += other.on_prefills;
         self.on_decodes += other.on_decodes;
         self.held_by_decodes += other.held_by_decodes;

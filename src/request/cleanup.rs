@@ -17,7 +17,8 @@ const GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Cause {
-    /// The client left, a leg failed, or a whole answer has been given.
+    ClientLeft,
+    /// A leg failed, or a whole answer has been given.
     Ended,
     /// Decode missed a deadline after prefill had handed over.
     DecodeOverdue,
@@ -199,10 +200,13 @@ impl Cleanup {
         if !self.tried_failing_decode && transfer.writer_has_died(context) {
             return self.prepare_to_fail_decode(context);
         }
+        if self.may_close_before_push(context) {
+            return self.close_before_push(context);
+        }
         // Closed while it waits for a push that is lost, a WRITE decode keeps its blocks for good.
         // Told to fail too soon, it frees blocks that a slow push may still write to.
         if !self.tried_failing_decode && transfer.may_await_push(context) {
-            if context.now < transfer.write_expiry(context) {
+            if context.now < transfer.write_expiry() {
                 return self.wait(CleanupStage::AwaitingDecode, context.now + GRACE);
             }
             self.release_if_harmless(context);
@@ -224,6 +228,35 @@ impl Cleanup {
             return self.finish(context);
         }
         self.wait(CleanupStage::AwaitingDecode, deadline.min(context.now + WATCH_WRITE_EVERY));
+    }
+
+    /// An unstreamed leg never shows that it has its KV, and generates for nobody until its rank's
+    /// gauges do. A new decode can be closed first, and be told later if the push was lost.
+    fn may_close_before_push(&self, context: &Context) -> bool {
+        let Transfer { prefill_rank, decode_rank, .. } = &self.transfer;
+        let is_new = |rank: &RankRef| rank.instance.capabilities.clean_write_abort;
+        self.cause == Cause::ClientLeft
+            && !self.tried_failing_decode
+            && !context.shows_first_token()
+            && self.transfer.mode() == Mode::Write
+            && is_new(prefill_rank)
+            && is_new(decode_rank)
+            && decode_rank.instance.notify_endpoints(decode_rank.rank).is_some()
+    }
+
+    fn close_before_push(&mut self, context: &mut Context) {
+        let transfer = &self.transfer;
+        // Closed before it has seen the leg, it would free nothing.
+        let seen = transfer.decode_sent.unwrap_or(context.now) + GRACE;
+        if context.now < seen {
+            return self.wait(CleanupStage::AwaitingDecode, seen);
+        }
+        let to = transfer.decode_rank.clone();
+        // By then no push can still land. If this one did, decode passes the frame over.
+        if let Some(frame) = write_failed_frame(&to.instance.capabilities, transfer.id) {
+            context.act(Action::NotifyLater { at: transfer.write_expiry() + GRACE, to, frame });
+        }
+        self.finish(context);
     }
 
     pub(super) fn wait(&mut self, stage: CleanupStage, until: Instant) {

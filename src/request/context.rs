@@ -14,6 +14,9 @@ use crate::openai::{Request, Sequence};
 use crate::schedule::{Demand, Evidence, Progress, Ticket};
 use crate::schedule::{Loss, Standing};
 
+/// No healthy decode is slower than this over a whole answer.
+const SLOWEST_TOKEN: Duration = Duration::from_millis(250);
+
 /// The settings that a sequence lives by. They are copied, so they cannot change midway.
 #[derive(Debug, Clone, Copy)]
 pub struct Rules {
@@ -22,7 +25,8 @@ pub struct Rules {
     pub defer_timeout: Duration,
     pub max_attempts: u32,
     pub max_reply_bytes: usize,
-    pub writes_in_sequence: bool,
+    /// `None` leaves it to the engines' versions.
+    pub writes_in_sequence: Option<bool>,
 }
 
 pub struct Work {
@@ -54,7 +58,7 @@ pub trait Surroundings {
     fn serving(&self, role: Role) -> Vec<Arc<Instance>>;
     /// What its rank's `/metrics` have shown of a decode leg that has given no output.
     fn evidence(&self, ticket: Ticket) -> Evidence;
-    /// When an instance last showed that it was working.
+    /// When an instance last showed that it was working. `None` if it counts no work.
     fn last_progress(&self, instance: &Instance) -> Option<Instant>;
     fn has_died_since(&self, instance: &Instance, time: Instant) -> bool;
     /// Whether an engine may be told to dial a host.
@@ -90,10 +94,20 @@ impl Context<'_> {
     ///
     /// An unstreamed leg is silent until its end, so it is given as long as its engine works.
     pub fn output_deadline(&self, instance: &Instance, began: Instant) -> Instant {
-        let progress = match self.shows_first_token() {
-            true => None,
-            false => self.surroundings.last_progress(instance),
-        };
-        progress.map_or(began, |progress| progress.max(began)) + self.work.rules.first_token_timeout
+        let patience = self.work.rules.first_token_timeout;
+        if self.shows_first_token() {
+            return began + patience;
+        }
+        match self.surroundings.last_progress(instance) {
+            Some(progress) => progress.max(began) + patience,
+            None => self.longest_generation(instance, began),
+        }
+    }
+
+    /// When even a slow engine would have written the longest answer that the request allows.
+    pub fn longest_generation(&self, instance: &Instance, began: Instant) -> Instant {
+        let tokens = self.work.request.known_limit().or(instance.context_length());
+        let tokens = tokens.and_then(|tokens| u32::try_from(tokens).ok()).unwrap_or(u32::MAX);
+        began + self.work.rules.first_token_timeout + SLOWEST_TOKEN * tokens
     }
 }

@@ -4,7 +4,7 @@
 //! decode's output is used only with proof that it began before then: the output itself, or an
 //! empty queue on its rank, seen in time.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::context::Context;
 use super::failure::{Lateness, LegFailure};
@@ -16,14 +16,12 @@ use crate::moriio::Mode;
 
 /// An expiry that is noticed after this share of `defer_timeout` was slept through.
 const LAST_DEFER_TIME: f64 = 0.95;
-/// No healthy decode is slower than this over a whole answer.
-const SLOWEST_TOKEN: Duration = Duration::from_millis(250);
 
 impl PairAttempt {
     pub(super) fn set_decode_timers(&mut self, context: &Context) {
         let first_output = self.transfer.prefill_ended + context.work.rules.first_token_timeout;
         self.transfer.timers.set(Timer::FirstOutput, first_output);
-        match (self.transfer.mode(), self.transfer.expiry(context)) {
+        match (self.transfer.mode(), self.transfer.expiry()) {
             (Mode::Read, Some(expiry)) => self.transfer.timers.set(Timer::HandOffExpiry, expiry),
             (Mode::Read, None) => {}
             (Mode::Write, _) => self.watch_write(context),
@@ -69,7 +67,7 @@ impl PairAttempt {
         if self.read_in_time || !self.transfer.has_expired(context) {
             return Ok(());
         }
-        let margin = context.work.rules.defer_timeout.mul_f64(LAST_DEFER_TIME);
+        let margin = self.transfer.defer_timeout.mul_f64(LAST_DEFER_TIME);
         let last_moment = self.transfer.unanswered_at + margin;
         let streamed = context.shows_first_token();
         let evidence = context.surroundings.evidence(self.transfer.ticket);
@@ -89,8 +87,7 @@ impl PairAttempt {
 
     fn watch_write(&mut self, context: &Context) {
         let next = context.now + WATCH_WRITE_EVERY;
-        let expiry =
-            Some(self.transfer.write_expiry(context)).filter(|expiry| *expiry > context.now);
+        let expiry = Some(self.transfer.write_expiry()).filter(|expiry| *expiry > context.now);
         self.transfer.timers.set(Timer::WatchWrite, expiry.map_or(next, |expiry| expiry.min(next)));
     }
 
@@ -100,7 +97,7 @@ impl PairAttempt {
         let evidence = context.surroundings.evidence(self.transfer.ticket);
         // A leg that is older than this when its prefill dies has long had its KV.
         let may_be_orphaned = evidence.push_is_overdue
-            && context.now < self.transfer.write_expiry(context)
+            && context.now < self.transfer.write_expiry()
             && self.transfer.writer_has_died(context);
         if !streamed && evidence.likely_started && !may_be_orphaned {
             if evidence.started_by.is_some() {
@@ -117,7 +114,7 @@ impl PairAttempt {
             return Err(self.at_prefill(LegError::Broken(Break::WriterDied)));
         }
         let prefill = &self.transfer.prefill_rank.instance.capabilities;
-        if prefill.frees_after_defer_timeout && context.now >= self.transfer.write_expiry(context) {
+        if prefill.frees_after_defer_timeout && context.now >= self.transfer.write_expiry() {
             if streamed || evidence.rank_idle || context.now >= self.longest_generation(context) {
                 return Err(self.late(Lateness::Unstarted));
             }
@@ -131,13 +128,7 @@ impl PairAttempt {
         Ok(())
     }
 
-    /// When even a slow decode would have written the longest answer that the request allows.
     fn longest_generation(&self, context: &Context) -> Instant {
-        let decode = &self.transfer.decode_rank.instance;
-        let tokens = context.work.request.limit.or(decode.context_length());
-        let tokens = tokens.and_then(|tokens| u32::try_from(tokens).ok()).unwrap_or(u32::MAX);
-        self.transfer.prefill_ended
-            + context.work.rules.first_token_timeout
-            + SLOWEST_TOKEN * tokens
+        context.longest_generation(&self.transfer.decode_rank.instance, self.transfer.prefill_ended)
     }
 }

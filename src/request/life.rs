@@ -7,7 +7,7 @@ use super::failure::LegFailure;
 use super::pair::PairAttempt;
 use super::preflight::{self, OnNo};
 use super::retries::{FailedAttempt, Retries};
-use super::shapes::{self, PREFILL_ALONE, choose_plan, engines};
+use super::shapes::{self, PREFILL_ALONE, choose_plan};
 use super::single::SingleAttempt;
 use super::state::{Assigned, State};
 use super::timer::Timers;
@@ -102,7 +102,7 @@ impl Life {
                     self.on_leg_failed(loss, context);
                 }
             }
-            Input::ClientLeft => self.abandon(Cause::Ended, context),
+            Input::ClientLeft => self.abandon(Cause::ClientLeft, context),
         }
     }
 
@@ -143,10 +143,12 @@ impl Life {
             Assignment::Single { rank } => {
                 request.check_survivable(&rank.instance.capabilities).map(|()| Plan::PrefillAlone)
             }
-            Assignment::Pair { prefill, decode } => {
-                let engines = engines(&prefill.instance, &decode.instance);
-                choose_plan(context.work, &engines, placement.prompt_tokens)
-            }
+            Assignment::Pair { prefill, decode } => choose_plan(
+                context.work,
+                &prefill.instance,
+                &decode.instance,
+                placement.prompt_tokens,
+            ),
         };
         let plan = match plan {
             Ok(plan) => plan,

@@ -41,7 +41,7 @@ impl State {
                 let at_decode = matches!(transfer.decode, DecodeLeg::Running | DecodeLeg::Failed);
                 let prefill =
                     at_prefill.then(|| leg(&transfer.prefill_rank, transfer.prefill_sent));
-                let decode = attempt
+                let decode = transfer
                     .decode_sent
                     .filter(|_| at_decode)
                     .map(|x| leg(&transfer.decode_rank, x));

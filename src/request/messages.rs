@@ -1,7 +1,7 @@
 //! What goes into a sequence's machine, and what comes out.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::losses::SentLeg;
 use super::{Blame, Failure, LegError, Reply};
@@ -165,6 +165,12 @@ pub enum Action {
     /// Sends a ZMQ frame to each of a rank's notify ports.
     Notify {
         endpoints: Vec<SocketAddr>,
+        frame: Vec<u8>,
+    },
+    /// The same at a later time, which the machine does not wait for, unless that engine has died.
+    NotifyLater {
+        at: Instant,
+        to: RankRef,
         frame: Vec<u8>,
     },
     /// Tells the scheduler.

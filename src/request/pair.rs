@@ -1,7 +1,5 @@
 //! An attempt on a pair, for as long as a client waits for it.
 
-use std::time::Instant;
-
 use super::context::Context;
 use super::failure::{Lateness, LegFailure};
 use super::shapes::engines;
@@ -33,7 +31,7 @@ pub(super) struct PairAttempt {
     plan: Plan,
     /// The longest that the pair's checks cover.
     longest_prompt: u64,
-    pub decode_sent: Option<Instant>,
+
     /// It can differ from the prefill leg's.
     decode_id: Option<RequestId>,
     /// A whole answer that came before prefill's reply.
@@ -57,7 +55,7 @@ impl PairAttempt {
             stage: PairStage::ConnectingPrefill,
             plan,
             longest_prompt: placement.longest_prompt,
-            decode_sent: None,
+
             decode_id: None,
             early_answer: None,
             read_in_time: false,
@@ -113,7 +111,7 @@ impl PairAttempt {
         });
         transfer.decode = DecodeLeg::Running;
         self.decode_id = Some(id);
-        self.decode_sent = Some(context.now);
+        self.transfer.decode_sent = Some(context.now);
     }
 
     fn on_connected(&mut self, context: &mut Context) -> Step {

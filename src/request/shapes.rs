@@ -48,11 +48,23 @@ pub(super) fn engines<'a>(prefill: &'a Instance, decode: &'a Instance) -> Engine
 }
 
 /// The request's plan for a pair, within what the settings allow.
-pub(super) fn choose_plan(work: &Work, engines: &Engines, tokens: u64) -> Result<Plan, ApiError> {
-    let Work { request, sequence, rules, .. } = work;
+pub(super) fn choose_plan(
+    work: &Work,
+    prefill: &Instance,
+    decode: &Instance,
+    tokens: u64,
+) -> Result<Plan, ApiError> {
+    let Work { request, sequence, rules, target, .. } = work;
+    let engines = &engines(prefill, decode);
     let plan = request.plan(sequence, engines)?;
+    // A decode that cannot be told that its prefill has failed would keep its blocks for good.
+    let is_safer = rules.writes_in_sequence.unwrap_or(!engines.decode.write_failed_message);
+    // A check finds out. With none, one request that fails does, which is then tried again.
+    let may_have_checksums =
+        engines.prefill.may_verify_checksums && matches!(target, Target::Pair { .. });
+    let needs_reply = prefill.habits.hands_off_checksums().unwrap_or(may_have_checksums);
     let in_sequence =
-        plan == Plan::InSequence || (plan == Plan::AtOnce && rules.writes_in_sequence);
+        plan == Plan::InSequence || (plan == Plan::AtOnce && (is_safer || needs_reply));
     Ok(match in_sequence {
         true if request.passes_ids(engines, tokens, rules.max_reply_bytes) => {
             Plan::InSequenceWithIds

@@ -64,9 +64,12 @@ pub(super) struct Transfer {
     pub decode: DecodeLeg,
     pub timers: Timers,
     decode_cache: Option<u64>,
+    /// For how long this prefill keeps a hand-off.
+    pub defer_timeout: Duration,
     passes_ids: bool,
     began: Instant,
     pub prefill_sent: Instant,
+    pub decode_sent: Option<Instant>,
     /// When the proxy read prefill's reply or failure. Before that, it has no meaning.
     pub prefill_ended: Instant,
     /// Prefill had not replied by this time, so the hand-off is no older.
@@ -96,6 +99,7 @@ impl Transfer {
         let assignment = Assignment::Pair { prefill: prefill.clone(), decode: decode.clone() };
         context.note(Note::Attempt { id: prefill_id.clone(), assignment });
         Self {
+            defer_timeout: prefill.instance.defer_timeout(context.work.rules.defer_timeout),
             ticket: placement.ticket,
             decode_cache: placement.decode_cache,
             prefill_rank: prefill,
@@ -108,6 +112,7 @@ impl Transfer {
             passes_ids: false,
             began: context.now,
             prefill_sent: context.now,
+            decode_sent: None,
             prefill_ended: context.now,
             unanswered_at: context.now,
             watch_began: context.now,
@@ -144,7 +149,7 @@ impl Transfer {
     }
 
     fn start_watch(&mut self, context: &Context) {
-        let period = context.work.rules.defer_timeout.mul_f64(WATCH_PREFILL_EVERY);
+        let period = self.defer_timeout.mul_f64(WATCH_PREFILL_EVERY);
         self.watch_began = context.now;
         self.timers.set(Timer::WatchPrefill, context.now + period.max(Duration::from_millis(1)));
     }
@@ -153,7 +158,7 @@ impl Transfer {
     pub fn note_no_reply(&mut self, context: &Context) {
         // A paused process wakes to its timers before it reads its sockets. So only a wait of the
         // usual length shows that the reply had not come when that wait began.
-        let longest_wait = context.work.rules.defer_timeout.mul_f64(2.0 * WATCH_PREFILL_EVERY);
+        let longest_wait = self.defer_timeout.mul_f64(2.0 * WATCH_PREFILL_EVERY);
         if context.now < self.watch_began + longest_wait {
             self.unanswered_at = self.watch_began;
         }
@@ -161,19 +166,19 @@ impl Transfer {
     }
 
     /// When the hand-off may no longer be used. `None` if this prefill never frees it unasked.
-    pub fn expiry(&self, context: &Context) -> Option<Instant> {
-        let usable = context.work.rules.defer_timeout.mul_f64(USABLE_DEFER_TIME);
+    pub fn expiry(&self) -> Option<Instant> {
+        let usable = self.defer_timeout.mul_f64(USABLE_DEFER_TIME);
         let expires = self.prefill_rank.instance.capabilities.frees_after_defer_timeout;
         expires.then(|| self.unanswered_at + usable)
     }
 
     pub fn has_expired(&self, context: &Context) -> bool {
-        self.expiry(context).is_some_and(|expiry| expiry <= context.now)
+        self.expiry().is_some_and(|expiry| expiry <= context.now)
     }
 
     /// After this, prefill no longer waits for a WRITE decode to announce its blocks.
-    pub fn write_expiry(&self, context: &Context) -> Instant {
-        self.prefill_ended + context.work.rules.defer_timeout.mul_f64(USABLE_DEFER_TIME)
+    pub fn write_expiry(&self) -> Instant {
+        self.prefill_ended + self.defer_timeout.mul_f64(USABLE_DEFER_TIME)
     }
 
     /// Whether decode may be waiting for its KV, and could be told to stop.
@@ -238,6 +243,7 @@ impl Transfer {
         let RankRef { instance, rank } = &self.prefill_rank;
         let params = body.shared("kv_transfer_params");
         let mut handoff = Handoff::check(params, self.id, *rank, instance.topology.dp_size())?;
+        instance.habits.record_handoff(handoff.has_checksums());
         if self.passes_ids {
             handoff.add_prompt_ids(body.shared("prompt_token_ids"));
         }

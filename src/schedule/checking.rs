@@ -69,6 +69,7 @@ impl Scheduler {
                     matches!(verdict.finding, Finding::Inconclusive | Finding::Refused);
                 let end = |pulse: &mut Pulse| {
                     pulse.is_being_checked = false;
+                    pulse.refuses_checks = verdict.finding == Finding::Refused;
                     pulse.next_check = Some(now + CHECK_HUNG_EVERY);
                     // An engine that refuses the proxy's key can be tried only by clients.
                     pulse

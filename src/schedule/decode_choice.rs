@@ -69,13 +69,11 @@ impl<'a> FleetView<'a> {
     }
 
     pub fn has_room(&self, rank: &Decode, tokens: u64) -> bool {
-        rank.load.has_room(
-            tokens,
-            self.ignored(rank),
-            rank.capacity(),
-            self.options.decode,
-            self.now,
-        ) && !self.reserved_pools().any(|(_, other)| other.contains(rank.key))
+        let mut limits = self.options.decode;
+        let stated = rank.at.instance.profile.flags.and_then(|flags| flags.max_sequences);
+        limits.max_sequences = limits.max_sequences.or(stated);
+        rank.load.has_room(tokens, self.ignored(rank), rank.capacity(), limits, self.now)
+            && !self.reserved_pools().any(|(_, other)| other.contains(rank.key))
     }
 
     pub fn is_in(&self, group: &Group, decode: &Decode) -> bool {

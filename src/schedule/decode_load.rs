@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::append::Appends;
+use super::batch_limit::BatchLimit;
 use super::ranks::Load;
 use super::siblings::Totals;
 use crate::cache::{DecodeCache, SharedOpenings};
@@ -93,6 +94,7 @@ pub struct DecodeLoad {
     queue_empty: Option<Range<Instant>>,
     /// The span of the latest reports, while they all show the same work.
     idle: Option<Range<Instant>>,
+    batch_limit: BatchLimit,
     pub openings: SharedOpenings,
     pub cache: DecodeCache,
     /// The tokens that legs with no output yet are adding to the cache.
@@ -103,6 +105,10 @@ pub struct DecodeLoad {
 }
 
 impl DecodeLimits {
+    pub fn new(max_sequences: Option<usize>, defer_timeout: Duration) -> Self {
+        Self { max_sequences, patience: defer_timeout / 12, longest_stop: defer_timeout / 2 }
+    }
+
     /// How long a leg is given to be tokenized, before an empty queue says anything of it.
     fn arrival_time(self) -> Duration {
         self.patience.max(ARRIVAL_TIME)
@@ -131,7 +137,10 @@ impl DecodeLoad {
         let held = self.held_tokens().saturating_sub(ignored.tokens);
         // What could never fit is let through, for the engine to reject, and holds up nobody.
         let full = capacity.is_some_and(|capacity| tokens <= capacity && held + tokens > capacity)
-            || limits.max_sequences.is_some_and(|most| sequences >= most);
+            || match limits.max_sequences {
+                Some(most) => sequences >= most,
+                None => self.batch_limit.get(now).is_some_and(|most| self.batch_size() >= most),
+            };
         sequences == 0 || !(full || backed_up)
     }
 
@@ -276,6 +285,7 @@ impl DecodeLoad {
     /// The engine wrote `report` at some time in `read`.
     pub fn observe(&mut self, report: RankReport, read: Range<Instant>) {
         report.cache.into_iter().for_each(|counts| self.appends.guesses.observe(counts));
+        self.batch_limit.observe(report, read.end);
         self.awaits_pushes = report.deferred > self.early;
         let handed = self.running + self.alone + self.arrived(read.start).count() as u64;
         self.runs_too_few = report.running.is_some_and(|running| running < handed);

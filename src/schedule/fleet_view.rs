@@ -97,6 +97,9 @@ impl<'a> FleetView<'a> {
             Ok(chosen) => return Choice::Go(chosen),
             Err(reason) => reason,
         };
+        if demand.retry && self.route.is_for_pairs() && self.pairs.holds_retries(self.now) {
+            return Choice::WaitForPrefill(None);
+        }
         let groups = &self.route.groups;
         let penalties = self.penalties(demand);
         // A group whose soundest ranks have failed more is used only when there is no other.

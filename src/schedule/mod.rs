@@ -16,6 +16,7 @@
 mod admission;
 mod affinity;
 mod append;
+mod batch_limit;
 mod breaker;
 mod candidates;
 mod checking;
@@ -66,7 +67,7 @@ pub use meter::StepSums;
 pub use options::{AppendOnDecode, Options};
 pub use pairs::{
     BrokenPair, Cause, Check, Depth, Finding, LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, Pace,
-    SHORT_PROMPT_TOKENS, Verdict,
+    SHORT_PROMPT_TOKENS, SavedPairs, Verdict,
 };
 pub use policy::Policy;
 pub use rank_load::RankLoad;

@@ -20,6 +20,8 @@ pub struct Options {
     pub append_on_decode: AppendOnDecode,
     pub max_queued: usize,
     pub checks: Pace,
+    /// The operator's setting. `decode` follows the prefills' own.
+    pub(super) defer_timeout: Duration,
     pub(super) decode: DecodeLimits,
 }
 
@@ -31,17 +33,14 @@ impl Options {
         max_sequences: Option<usize>,
         defer_timeout: Duration,
     ) -> Self {
-        let decode = DecodeLimits {
-            max_sequences,
-            patience: defer_timeout / 12,
-            longest_stop: defer_timeout / 2,
-        };
+        let decode = DecodeLimits::new(max_sequences, defer_timeout);
         Self {
             prefill_policy,
             decode_policy,
             append_on_decode,
             max_queued,
             checks: Pace::Never,
+            defer_timeout,
             decode,
         }
     }

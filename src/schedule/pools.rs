@@ -10,7 +10,7 @@ use super::RankRef;
 use super::orders::Orders;
 use super::ranks::RankKey;
 use super::slab::{Key, Slab};
-use crate::fleet::Instance;
+use crate::fleet::{Instance, KvFormat, Tokenization};
 use crate::moriio::{Capabilities, Mode, Role};
 
 /// Up to this size, every rank of a pool is considered for every request.
@@ -25,6 +25,9 @@ pub struct Class {
     tp_size: u32,
     dp_size: u32,
     capabilities: Capabilities,
+    kv_format: KvFormat,
+    block_bytes: Option<Option<u64>>,
+    tokenization: Tokenization,
     speculates: bool,
     context_length: Option<u64>,
     /// `None` when the list is hidden, so that it may serve anything.
@@ -43,6 +46,9 @@ impl Class {
             tp_size: instance.topology.tp_size(),
             dp_size: instance.topology.dp_size(),
             capabilities: instance.capabilities,
+            kv_format: instance.profile.kv_format.clone(),
+            block_bytes: instance.profile.block_bytes,
+            tokenization: instance.profile.tokenization,
             speculates: instance.profile.speculates,
             context_length: instance.context_length(),
             base_models,

@@ -21,6 +21,7 @@ pub struct Pulse {
     /// It has answered a leg, so its kernels are compiled.
     pub has_worked: bool,
     pub figures: RankReport,
+    has_reported: bool,
     /// How long it had owed an answer and shown nothing, when last looked at.
     silence: Duration,
     usual_step: Duration,
@@ -29,6 +30,7 @@ pub struct Pulse {
     /// A check is waiting for its answer, or the next one is not due until then.
     pub is_being_checked: bool,
     pub next_check: Option<Instant>,
+    pub refuses_checks: bool,
 }
 
 impl Pulse {
@@ -52,6 +54,7 @@ impl Pulse {
             self.record_progress(now);
         }
         self.figures = figures;
+        self.has_reported = true;
     }
 
     /// Without a counter that moves, nothing shows that an answer is being generated.
@@ -61,6 +64,12 @@ impl Pulse {
 
     pub fn wants_check(&self) -> bool {
         self.hung_since.is_some()
+            || (self.keeps_no_counts() && !self.refuses_checks && self.silence >= LEAST_SILENCE)
+    }
+
+    /// As with `--disable-log-stats`. Then only an answer to a check shows that it generates.
+    pub fn keeps_no_counts(&self) -> bool {
+        self.has_reported && self.figures.work_done.is_none()
     }
 
     pub fn wants_report(&self) -> bool {

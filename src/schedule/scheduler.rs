@@ -1,12 +1,12 @@
 //! The scheduler's state, the events that change it, and what can be asked of it.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::decode_load::DecodeLoad;
+use super::decode_load::{DecodeLimits, DecodeLoad};
 use super::ledger::Ledger;
 use super::pair_choice::Penalties;
-use super::pairs::{Need, PairBook};
+use super::pairs::{Need, PairBook, SavedPairs};
 use super::prefill_load::PrefillLoad;
 use super::queue::Queues;
 use super::ranks::HUNG_PENALTY;
@@ -98,6 +98,9 @@ impl Scheduler {
                     Role::Decode => self.decodes.sync_member(member),
                 };
                 self.pairs.sync_member(member, now);
+                if has_changed {
+                    self.follow_defer_timeouts();
+                }
                 self.siblings.iter_mut().for_each(|siblings| siblings.sync_member(member));
                 self.fleet_version += u64::from(has_changed);
             }
@@ -105,6 +108,7 @@ impl Scheduler {
                 self.prefills.remove_member(id);
                 self.decodes.remove_member(id);
                 self.pairs.remove_member(id);
+                self.follow_defer_timeouts();
                 self.siblings.iter_mut().for_each(|siblings| siblings.remove_member(id));
                 self.fleet_version += 1;
             }
@@ -151,6 +155,14 @@ impl Scheduler {
         self.decodes.for_each(|rank| rank.load.cache.clear());
         self.siblings.iter_mut().for_each(|siblings| siblings.forget_prompts(|_| true));
         self.fleet_version += 1;
+    }
+
+    /// Any decode may be given a hand-off of the prefill that keeps them least long.
+    fn follow_defer_timeouts(&mut self) {
+        let Options { defer_timeout: setting, decode, .. } = self.options;
+        let each = self.prefills.all().map(|rank| rank.at.instance.defer_timeout(setting));
+        self.options.decode =
+            DecodeLimits::new(decode.max_sequences, each.fold(setting, Duration::min));
     }
 
     fn pools_version(&self) -> u64 {
@@ -214,6 +226,26 @@ impl Scheduler {
     /// Whether any two ranks can pair, and have passed a check if they need one.
     pub fn has_working_pair(&self, now: Instant) -> bool {
         self.least_penalty(&self.router().every_pair(), Need::ANY, now).is_some()
+    }
+
+    /// It must come before the first member.
+    pub fn restore(&mut self, saved: SavedPairs) {
+        self.pairs.restore(saved);
+    }
+
+    /// What the next run of the proxy should know.
+    pub fn saved(&self) -> SavedPairs {
+        self.pairs.saved()
+    }
+
+    /// It changes when `saved` does in a way that matters at once.
+    pub fn saved_revision(&self) -> u64 {
+        self.pairs.revision()
+    }
+
+    /// Whether every engine has restarted since what was restored was saved.
+    pub fn restored_another_fleet(&self, now: Instant) -> bool {
+        self.pairs.memory_is_of_another_fleet(now)
     }
 
     pub fn waiting(&self) -> usize {

@@ -25,6 +25,7 @@ const TOKENS_AT_HALF_SPEED: u64 = 65_536;
 /// Moving a token's KV is at least this many times as fast as computing it.
 const TRANSFER_SPEEDUP: u64 = 10;
 
+const WAIT_A_LEG: Duration = Duration::from_secs(1);
 /// A hung rank that cannot be checked is given a client's request again after this long.
 pub const RETRY_UNCHECKED_AFTER: Duration = Duration::from_secs(30);
 
@@ -53,8 +54,9 @@ struct Owed {
 }
 
 /// When the oldest leg was sent, and the tokens of the step under way. `None` if nothing can be told.
-fn work_owed(legs: &[Owed], pulse: &Pulse) -> Option<(Instant, u64)> {
-    if legs.iter().any(|leg| leg.generates) && !pulse.counts_work() {
+fn work_owed(legs: &[Owed], pulse: &Pulse, can_be_checked: bool) -> Option<(Instant, u64)> {
+    let is_watched = pulse.counts_work() || (pulse.keeps_no_counts() && can_be_checked);
+    if legs.iter().any(|leg| leg.generates) && !is_watched {
         return None;
     }
     // An engine is done with a stream long before a slow client is.
@@ -77,13 +79,22 @@ fn judge<L: Load>(
     ranks.for_each(|Rank { key, at, load, pulse, is_down, .. }| {
         let was_hung = pulse.hung_since.is_some();
         let legs = owed.get(key).filter(|_| !*is_down);
-        let work = legs.and_then(|legs| work_owed(legs, pulse));
+        let work = legs.and_then(|legs| {
+            work_owed(legs, pulse, serves_alone(&at.instance) && !pulse.refuses_checks)
+        });
+        // A check has to be sent first, and in a full batch waits until one of the answers ends.
+        let generating = legs.into_iter().flatten().filter(|leg| leg.generates).count() as u32;
+        let for_check = if pulse.keeps_no_counts() && generating > 0 {
+            LEAST_SILENCE + WAIT_A_LEG * generating
+        } else {
+            Duration::ZERO
+        };
         if legs.is_none_or(|legs| legs.iter().all(|leg| leg.is_siblings))
             && !serves_alone(&at.instance)
         {
             pulse.hung_since.take_if(|since| now > *since + RETRY_UNCHECKED_AFTER);
         }
-        pulse.judge(work.map(|(oldest, tokens)| (oldest, time_for(load, tokens))), now);
+        pulse.judge(work.map(|(oldest, tokens)| (oldest, time_for(load, tokens) + for_check)), now);
         let role = at.instance.registration.role.name();
         match (was_hung, pulse.hung_since) {
             (false, Some(since)) => tracing::warn!(

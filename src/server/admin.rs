@@ -74,7 +74,9 @@ pub async fn drain(
             "Streams can be moved only if the proxy runs with --resume-streams.",
         ));
     }
-    set_draining(&server, &address, Some(drain))
+    let status = set_draining(&server, &address, Some(drain))?;
+    server.save_state().await;
+    Ok(status)
 }
 
 pub async fn resume(
@@ -83,7 +85,9 @@ pub async fn resume(
     request: Parts,
 ) -> Result<Json<WorkerStatus>, ApiError> {
     auth::require_admin(&server.config.get(), &request)?;
-    set_draining(&server, &address, None)
+    let status = set_draining(&server, &address, None)?;
+    server.save_state().await;
+    Ok(status)
 }
 
 /// A drained instance can be pinned, so that it can be verified before it is resumed.

@@ -6,13 +6,25 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use http::header::{AUTHORIZATION, FORWARDED, ORIGIN};
+use http::header::{AUTHORIZATION, ORIGIN};
 use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 
 use super::{body, respond};
 use crate::config::{Config, LiveConfig, Secret, Tenant};
 use crate::error::ApiError;
+
+/// A page in the operator's browser calls from loopback too, and cannot hide the first two. Load
+/// balancers on this host add the rest.
+const ON_BEHALF_OF_OTHERS: [&str; 7] = [
+    "origin",
+    "sec-fetch-site",
+    "forwarded",
+    "x-forwarded-for",
+    "x-forwarded-proto",
+    "x-real-ip",
+    "via",
+];
 
 #[derive(Debug, Clone, Copy)]
 pub struct Caller(pub IpAddr);
@@ -62,33 +74,51 @@ pub fn require_admin(config: &Config, request: &Parts) -> Result<(), ApiError> {
     if config.tenants.iter().any(|tenant| presents_key(&request.headers, &tenant.key)) {
         return Err(ApiError::new(StatusCode::FORBIDDEN, "A tenant's key may not do this."));
     }
-    check_admin(&config.admin_key, &request.headers, request.extensions.get().copied())
+    if config.admin_key.is_some() {
+        let message = "This needs the admin key, as `Authorization: Bearer KEY`.";
+        let missing = ApiError::new(StatusCode::UNAUTHORIZED, message);
+        return if presents(&request.headers, &config.admin_key) { Ok(()) } else { Err(missing) };
+    }
+    let message = "Only a caller on the proxy's own host, and no web page, may do this. Set \
+                   --admin-key to allow others.";
+    if is_local(request) { Ok(()) } else { Err(ApiError::new(StatusCode::FORBIDDEN, message)) }
 }
 
-fn check_admin(
-    key: &Option<Secret>,
-    headers: &HeaderMap,
-    caller: Option<Caller>,
-) -> Result<(), ApiError> {
-    let forbidden = |message| Err(ApiError::new(StatusCode::FORBIDDEN, message));
-    if key.is_some() {
-        let missing = ApiError::new(
-            StatusCode::UNAUTHORIZED,
-            "This needs the admin key, as `Authorization: Bearer KEY`.",
-        );
-        return if presents(headers, key) { Ok(()) } else { Err(missing) };
+/// A program on the proxy's own host.
+pub fn is_local(request: &Parts) -> bool {
+    let caller = request.extensions.get::<Caller>();
+    caller.is_some_and(|Caller(ip)| ip.to_canonical().is_loopback())
+        && !ON_BEHALF_OF_OTHERS.iter().any(|name| request.headers.contains_key(*name))
+}
+
+/// A browser lets any page send a simple POST without asking, and only hides the reply from it.
+pub fn is_from_foreign_page<B>(config: &Config, request: &http::Request<B>) -> bool {
+    let is_allowed = |origin| config.settings.cors_origin.iter().any(|x| x == "*" || x == origin);
+    !request.method().is_safe() && request.headers().get(ORIGIN).is_some_and(|x| !is_allowed(x))
+}
+
+/// Whose traffic a caller may see.
+pub enum Sight {
+    Everyone,
+    /// With no tenant, that of none.
+    Own(Option<Arc<Tenant>>),
+}
+
+impl Sight {
+    pub fn of(config: &Config, headers: &HeaderMap) -> Self {
+        let is_operator =
+            presents(headers, &config.api_key) || presents(headers, &config.admin_key);
+        if is_operator || !config.requires_key() {
+            return Self::Everyone;
+        }
+        Self::Own(config.tenants.iter().find(|tenant| presents_key(headers, &tenant.key)).cloned())
     }
-    // A page in the operator's browser calls from loopback too, and cannot hide these.
-    if headers.contains_key(ORIGIN) || headers.contains_key("sec-fetch-site") {
-        return forbidden("A web page may not do this.");
-    }
-    // So does a load balancer on this host.
-    let relayed = headers.contains_key(FORWARDED) || headers.contains_key("x-forwarded-for");
-    match caller {
-        Some(Caller(ip)) if ip.to_canonical().is_loopback() && !relayed => Ok(()),
-        _ => forbidden(
-            "Only a caller on the proxy's own host may do this. Set --admin-key to allow others.",
-        ),
+
+    pub fn includes(&self, tenant: &str) -> bool {
+        match self {
+            Self::Everyone => true,
+            Self::Own(own) => own.as_ref().is_some_and(|own| *own.settings.name == *tenant),
+        }
     }
 }
 
@@ -97,11 +127,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn without_an_admin_key_only_loopback_may_change_things() {
-        let allowed = |ip: &str| {
-            check_admin(&None, &HeaderMap::new(), Some(Caller(ip.parse().unwrap()))).is_ok()
+    fn only_loopback_is_local() {
+        let from = |ip: &str| {
+            let request = http::Request::builder().extension(Caller(ip.parse().unwrap()));
+            is_local(&request.body(()).unwrap().into_parts().0)
         };
-        assert!(allowed("127.0.0.1") && allowed("::1") && allowed("::ffff:127.0.0.1"));
-        assert!(!allowed("192.0.2.1"));
+        assert!(from("127.0.0.1") && from("::1") && from("::ffff:127.0.0.1"));
+        assert!(!from("192.0.2.1"));
     }
 }

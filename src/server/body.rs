@@ -12,14 +12,17 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::config::Settings;
+use crate::config::{Settings, Tenant};
 use crate::error::ApiError;
+use crate::openai::{isolate, parse_body};
 use crate::upstream::{BufferBudget, Reservation};
 
 /// An upload earns a second for each of these, so a large one can be slow and a trickle cannot.
 const BYTES_PER_EXTRA_SECOND: usize = 64 << 10;
 /// A declared length is only a claim, so room is made for it once this share of it has come.
 const DECLARED_BYTES_PER_RECEIVED: usize = 1024;
+/// A larger body is worked on off the serving thread, whose streams would stall.
+const LARGEST_INLINE_BODY: usize = 4 << 20;
 const SLOW_AFTER: Duration = Duration::from_secs(1);
 const DISCARD_TIME: Duration = Duration::from_secs(10);
 
@@ -49,6 +52,35 @@ pub async fn read(
         read_and_drop(body);
     }
     result
+}
+
+/// Runs `work` on a body of this size where it holds up no stream.
+pub async fn process<T: Send + 'static>(
+    size: usize,
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    if size <= LARGEST_INLINE_BODY {
+        return work();
+    }
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|_| ApiError::unavailable("The proxy is stopping."))?
+}
+
+/// What takes the place of a tenant's body.
+pub async fn for_tenant(
+    settings: &Settings,
+    tenant: Option<&Arc<Tenant>>,
+    path: &'static str,
+    (body, mut reservation): (Bytes, Reservation),
+) -> Result<(Bytes, Reservation), ApiError> {
+    let Some(tenant) = tenant.filter(|_| !body.is_empty()).cloned() else {
+        return Ok((body, reservation));
+    };
+    let (size, depth) = (body.len(), settings.max_json_depth.into());
+    let work = move || isolate(path, &parse_body(body, depth)?, &tenant.settings.name);
+    let body = process(size, work).await?;
+    reservation.grow(body.len().saturating_sub(size))?;
+    Ok((body, reservation))
 }
 
 async fn collect(

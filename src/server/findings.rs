@@ -40,5 +40,6 @@ pub async fn report(
     let tokens = tokens.unwrap_or(LONG_PROMPT_TOKENS).clamp(1, MOST_CHECKED_TOKENS);
     let verdict = Verdict::new(finding, tokens);
     server.placer.apply(Event::Verified { prefill: &prefill, decode: &decode, verdict });
+    server.save_state().await;
     Ok(StatusCode::NO_CONTENT)
 }

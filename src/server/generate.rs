@@ -23,9 +23,6 @@ use crate::request::{Failure, Target};
 use crate::telemetry::Observation;
 use crate::upstream::{self, Answer, EventBatch, Job, Losses};
 
-/// A larger body is parsed off the serving thread, whose streams would stall.
-const LARGEST_INLINE_BODY: usize = 4 << 20;
-
 pub async fn generate(server: Arc<Server>, route: Route, mut request: HttpRequest) -> Response {
     let (mut observation, config) = server.observe(route.path(), &mut request);
     let trace = observation.trace.clone();
@@ -82,11 +79,7 @@ pub fn admit(server: &Server, config: &Config, observation: &Observation) -> Res
 
 async fn parse(settings: &Settings, route: Route, body: Bytes) -> Result<Request, ApiError> {
     let limits = Job::limits(settings);
-    if body.len() <= LARGEST_INLINE_BODY {
-        return Request::parse(route, body, limits);
-    }
-    let parsed = tokio::task::spawn_blocking(move || Request::parse(route, body, limits)).await;
-    parsed.map_err(|_| ApiError::unavailable("The proxy is stopping."))?
+    body::process(body.len(), move || Request::parse(route, body, limits)).await
 }
 
 async fn prepare(
@@ -98,13 +91,15 @@ async fn prepare(
 ) -> Result<Arc<Job>, ApiError> {
     let trace = observation.trace.clone();
     let (head, body) = request.into_parts();
-    let (body, mut buffer) = body::read(&config.settings, &server.buffers, body).await?;
+    let body = body::read(&config.settings, &server.buffers, body).await?;
+    let (body, mut buffer) =
+        body::for_tenant(&config.settings, trace.tenant.as_ref(), route.path(), body).await?;
     let mut target = admin::target(&server, &head)?;
     server.upstream.check_quarantine(&body)?;
     let losses = Arc::new(Losses::new(body.clone()));
     let mut request = parse(&config.settings, route, body.clone()).await?;
     observation.describe(&request, body.len());
-    let mut headers = headers::for_engines(&config, &head.headers, trace.tenant.is_some());
+    let mut headers = headers::for_engines(&config, &head, trace.tenant.is_some());
     if let Some(tenant) = &trace.tenant
         && let Some(body) =
             priority::hold_to(tenant.settings.priority, &request, &mut headers, &body)

@@ -2,10 +2,12 @@
 
 use http::HeaderMap;
 use http::header::{AUTHORIZATION, CONNECTION, HeaderName};
+use http::request::Parts;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{PIN_HEADER, auth};
 use crate::config::Config;
+use crate::fleet::KeySource;
 
 /// In vllm-router's order of preference.
 const SESSION_HEADERS: [&str; 6] =
@@ -30,10 +32,14 @@ fn is_withheld(name: &str) -> bool {
     )
 }
 
-pub fn for_engines(config: &Config, client: &HeaderMap, is_tenant: bool) -> HeaderMap {
-    let key = &config.engine_authorization;
-    let keeps_credentials =
-        key.is_none() && !is_tenant && !auth::presents(client, &config.admin_key);
+pub fn for_engines(config: &Config, request: &Parts, is_tenant: bool) -> HeaderMap {
+    let client = &request.headers;
+    let is_known = is_tenant || auth::presents(client, &config.admin_key);
+    // Nobody chose to lend the shell's key to the network, and it may be what locks the engines.
+    let is_the_shells = config.engine_key_source == Some(KeySource::OpenAiVariable);
+    let may_borrow = !is_the_shells || is_known || auth::is_local(request);
+    let key = config.engine_authorization.as_ref().filter(|_| may_borrow);
+    let keeps_credentials = key.is_none() && !is_known;
     let per_hop = client.get(CONNECTION).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let mut headers = HeaderMap::new();
     for (name, value) in client {
@@ -46,7 +52,7 @@ pub fn for_engines(config: &Config, client: &HeaderMap, is_tenant: bool) -> Head
             headers.append(name, value.clone());
         }
     }
-    headers.extend(key.clone().map(|key| (AUTHORIZATION, key)));
+    headers.extend(key.map(|key| (AUTHORIZATION, key.clone())));
     headers
 }
 

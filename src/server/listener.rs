@@ -142,7 +142,7 @@ impl Acceptor {
         let service = hyper::service::service_fn(move |mut request: http::Request<_>| {
             request.extensions_mut().insert(caller);
             let server = this.server.clone();
-            let mut router = this.routers.for_config(&server.config.get());
+            let mut router = this.routers.for_request(&server.config.get(), &request);
             let response = router.call(request).map_ok(move |mut response| {
                 if server.stopping.get().is_some() {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

@@ -9,6 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
 use super::Server;
+use super::auth::Sight;
 use super::{Status, WorkerStatus};
 use crate::schedule::{Cause, RankLoad};
 use crate::telemetry::{PREFIX, add};
@@ -78,8 +79,8 @@ fn add_ranks(registry: &mut Registry, workers: &[WorkerStatus]) {
     }
 }
 
-pub fn render_metrics(server: &Server) -> Result<String, std::fmt::Error> {
-    let status = Status::of(server);
+pub fn render_metrics(server: &Server, sight: &Sight) -> Result<String, std::fmt::Error> {
+    let status = Status::of(server, sight);
     server.telemetry.metrics.tenants.follow(&server.config.get().tenants);
     let mut registry = Registry::with_prefix(PREFIX);
     for (name, help, value) in [
@@ -118,6 +119,14 @@ pub fn render_metrics(server: &Server) -> Result<String, std::fmt::Error> {
     }
     let mut text = String::new();
     encode_registry(&mut text, &server.telemetry.metrics.registry)?;
+    if !matches!(sight, Sight::Everyone) {
+        // No tenant's name has a quote in it.
+        let is_seen = |line: &&str| {
+            let tenant = line.split_once("tenant=\"").and_then(|(_, rest)| rest.split('"').next());
+            tenant.is_none_or(|tenant| sight.includes(tenant))
+        };
+        text = text.split_inclusive('\n').filter(is_seen).collect();
+    }
     encode_registry(&mut text, &registry)?;
     encode_eof(&mut text)?;
     Ok(text)

@@ -19,7 +19,7 @@ use crate::fleet::{Health, Instance, Member};
 use crate::json::Object;
 use crate::request::{Failure, Reply};
 use crate::schedule::{Event, TenantId};
-use crate::upstream::{Answer, Call, Reservation};
+use crate::upstream::{Answer, Call, Reservation, explain_loss};
 
 const QUICK_CALL: Duration = Duration::from_secs(60);
 const MODEL_LIST: Duration = Duration::from_secs(10);
@@ -49,12 +49,16 @@ async fn observed(
         return respond::finish(observation, Err(error.into()), respond::dialect_of(route));
     }
     let (head, body) = request.into_parts();
-    let result = match body::read(&config.settings, &server.buffers, body).await {
+    let body = async {
+        let body = body::read(&config.settings, &server.buffers, body).await?;
+        body::for_tenant(&config.settings, trace.tenant.as_ref(), route, body).await
+    };
+    let result = match body.await {
         Ok((body, _buffer)) => {
             // Only the path of a request that came with a whole URL.
             let uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
             let method = head.method.clone();
-            let headers = headers::for_engines(&config, &head.headers, trace.tenant.is_some());
+            let headers = headers::for_engines(&config, &head, trace.tenant.is_some());
             let call =
                 Call { method, uri, headers, body, ids: Default::default(), timeout: QUICK_CALL };
             serve(Received { head, call, tenant: trace.tenant_id(), _buffer }).await
@@ -225,7 +229,11 @@ pub async fn stored_response(
             let uri = format!("/v1/responses/{}{action}{query}", stored.name()).parse();
             let uri = uri.map_err(|_| ApiError::bad_request("The query is not valid."))?;
             let call = Call { uri, ids: stored.ids, ..request };
-            server.upstream.call(&stored.instance, &call, &server.config.get().settings).await
+            server
+                .upstream
+                .call(&stored.instance, &call, &server.config.get().settings)
+                .await
+                .map_err(explain_loss)
         },
     )
     .await

@@ -6,15 +6,19 @@ use axum::extract::{Request, State};
 use axum::response::{Html, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
-use http::header::{CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderName, RETRY_AFTER, SERVER};
-use http::{Method, StatusCode};
+use http::header::{
+    CONTENT_SECURITY_POLICY, CONTENT_TYPE, HeaderName, RETRY_AFTER, SERVER, UPGRADE,
+};
+use http::{HeaderMap, Method, StatusCode};
 use serde_json::json;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
 use super::Server;
+use super::auth::Sight;
 use super::metrics::render_metrics;
 use super::{
-    Status, adapters, admin, auth, body, findings, generate, passthrough, report, unknown_route,
+    Status, adapters, admin, auth, body, findings, generate, passthrough, report, respond,
+    unknown_route,
 };
 use crate::config::Config;
 use crate::error::ApiError;
@@ -40,16 +44,28 @@ const POSTS_TO_ONE: [&str; 9] = [
 pub struct Routers {
     open: Router,
     keyed: Router,
+    /// For web pages that may not call.
+    forbidden: Router,
 }
 
 impl Routers {
-    pub fn for_config(&self, config: &Config) -> Router {
-        if config.requires_key() { self.keyed.clone() } else { self.open.clone() }
+    fn new(open: Router, keyed: Router) -> Self {
+        Self { open, keyed, forbidden: Router::new().fallback(foreign_page) }
+    }
+
+    pub fn for_request<B>(&self, config: &Config, request: &http::Request<B>) -> Router {
+        if auth::is_from_foreign_page(config, request) {
+            self.forbidden.clone()
+        } else if config.requires_key() {
+            self.keyed.clone()
+        } else {
+            self.open.clone()
+        }
     }
 }
 
 pub fn all(server: &Arc<Server>) -> Routers {
-    Routers { open: router(server, false), keyed: router(server, true) }
+    Routers::new(router(server, false), router(server, true))
 }
 
 fn router(server: &Arc<Server>, requires_key: bool) -> Router {
@@ -98,7 +114,7 @@ fn router(server: &Arc<Server>, requires_key: bool) -> Router {
         .route("/health", get(health))
         .route("/ready", get(ready))
         // vllm-router's names for them.
-        .route("/liveness", get(health))
+        .route("/liveness", get(alive))
         .route("/readiness", get(ready))
         // SageMaker's name, which vLLM answers with 200 only while it can serve.
         .route("/ping", get(ready).post(ready))
@@ -113,9 +129,9 @@ fn router(server: &Arc<Server>, requires_key: bool) -> Router {
 }
 
 pub fn metrics_only(server: &Arc<Server>) -> Routers {
-    let router = Router::new().route("/metrics", get(metrics)).fallback(not_metrics);
+    let router = Router::new().route("/metrics", get(all_metrics)).fallback(not_metrics);
     let open = router.with_state(server.clone());
-    Routers { keyed: open.clone(), open }
+    Routers::new(open.clone(), open)
 }
 
 fn cors(server: &Server) -> Option<CorsLayer> {
@@ -134,9 +150,20 @@ fn cors(server: &Server) -> Option<CorsLayer> {
     Some(layer)
 }
 
-/// The header lets a probe tell a proxy from an engine.
-async fn health() -> Response {
-    ([(SERVER, env!("CARGO_PKG_NAME"))], Json(json!({"status": "ok"}))).into_response()
+/// It lets a probe tell a proxy from an engine.
+const OWN_NAME: [(HeaderName, &str); 1] = [(SERVER, env!("CARGO_PKG_NAME"))];
+
+async fn alive() -> Response {
+    (OWN_NAME, Json(json!({"status": "ok"}))).into_response()
+}
+
+/// Scripts that were written for vllm-router poll this until there is a pair.
+async fn health(State(server): State<Arc<Server>>) -> Response {
+    let awaits_pair = server.config.get().is_from_router_line() && server.stopping.get().is_none();
+    match awaits_pair && !server.is_ready() {
+        true => (OWN_NAME, ready(State(server)).await).into_response(),
+        false => alive().await,
+    }
 }
 
 async fn ready(State(server): State<Arc<Server>>) -> Result<Response, ApiError> {
@@ -150,15 +177,34 @@ async fn ready(State(server): State<Arc<Server>>) -> Result<Response, ApiError> 
     }
 }
 
-async fn metrics(State(server): State<Arc<Server>>) -> Result<Response, ApiError> {
-    let text = render_metrics(&server)
+async fn metrics(
+    State(server): State<Arc<Server>>,
+    headers: HeaderMap,
+) -> Result<Response, ApiError> {
+    metrics_within(&server, &Sight::of(&server.config.get(), &headers))
+}
+
+/// The operator opened this port for Prometheus, and clients are not sent to it.
+async fn all_metrics(State(server): State<Arc<Server>>) -> Result<Response, ApiError> {
+    metrics_within(&server, &Sight::Everyone)
+}
+
+fn metrics_within(server: &Server, sight: &Sight) -> Result<Response, ApiError> {
+    let text = render_metrics(server, sight)
         .map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
     Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
         .into_response())
 }
 
-async fn workers(State(server): State<Arc<Server>>) -> Json<Status> {
-    Json(Status::of(&server))
+async fn workers(State(server): State<Arc<Server>>, headers: HeaderMap) -> Json<Status> {
+    Json(Status::of(&server, &Sight::of(&server.config.get(), &headers)))
+}
+
+async fn foreign_page(request: Request) -> Response {
+    let dialect = respond::dialect_of(request.uri().path());
+    body::discard(request);
+    let message = "A web page may call the proxy only if --cors-origin names its origin.";
+    respond::error(&ApiError::new(StatusCode::FORBIDDEN, message), dialect)
 }
 
 async fn not_found(request: Request) -> ApiError {
@@ -175,6 +221,13 @@ async fn not_metrics(request: Request) -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, message)
 }
 
-async fn wrong_method(method: Method) -> ApiError {
+async fn wrong_method(method: Method, headers: HeaderMap) -> ApiError {
+    // Codex falls back to HTTP at once on this status, and on any other only after retries.
+    if headers.get(UPGRADE).is_some_and(|to| to.as_bytes().eq_ignore_ascii_case(b"websocket")) {
+        return ApiError::new(
+            StatusCode::UPGRADE_REQUIRED,
+            "There is no WebSocket here. Use POST.",
+        );
+    }
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("This route does not take {method}."))
 }

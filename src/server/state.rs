@@ -11,6 +11,7 @@ use super::auth::Client;
 use crate::config::{Config, LiveConfig};
 use crate::placement::{LiveFleet, Placer};
 use crate::sources::Rejections;
+use crate::state::Keeper;
 use crate::telemetry::{Observation, Telemetry};
 use crate::upstream::{BufferBudget, Upstream};
 
@@ -22,6 +23,8 @@ pub struct Server {
     pub rejections: Arc<Mutex<Rejections>>,
     pub telemetry: Arc<Telemetry>,
     pub buffers: Arc<BufferBudget>,
+    /// `None` with no state file.
+    pub keeper: Option<Arc<Keeper>>,
     /// Requests that a client is waiting for.
     pub requests: TaskTracker,
     /// When the first signal came.
@@ -32,6 +35,13 @@ impl Server {
     pub(super) fn is_ready(&self) -> bool {
         self.stopping.get().is_none()
             && self.placer.read(|scheduler| scheduler.has_working_pair(Instant::now()))
+    }
+
+    /// So that an order which has been acknowledged outlasts `kill -9`.
+    pub async fn save_state(&self) {
+        if let Some(keeper) = &self.keeper {
+            keeper.flush().await;
+        }
     }
 
     /// Counts a request as in flight, until the observation is dropped. Gives its settings too.

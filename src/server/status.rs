@@ -7,6 +7,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::Server;
+use super::auth::Sight;
 use crate::fleet::Gone;
 use crate::fleet::{Fleet, Member, Problem};
 use crate::moriio::{HttpAddress, Role};
@@ -30,6 +31,11 @@ pub struct Status {
     /// The instances that have been forgotten.
     #[serde(default)]
     pub gone: Vec<GoneStatus>,
+    #[serde(default)]
+    pub state_file: Option<String>,
+    /// What is in force because that file said so.
+    #[serde(default)]
+    pub restored: Vec<String>,
     pub rejected_pings: Vec<RejectedPing>,
     pub recent_failures: Vec<FailureStatus>,
     pub totals: Totals,
@@ -210,7 +216,7 @@ impl WorkerStatus {
 }
 
 impl Status {
-    pub fn of(server: &Server) -> Self {
+    pub(super) fn of(server: &Server, sight: &Sight) -> Self {
         // A copy, so that comparing every pair holds up nothing else.
         let fleet = server.fleet.read(Fleet::clone);
         let mut members: Vec<&Member> = fleet.members().collect();
@@ -223,7 +229,13 @@ impl Status {
                 last_seen_secs: age(x.last_seen),
             })
             .collect();
-        let failures = server.telemetry.failures.recent().into_iter();
+        // They are of everybody's requests.
+        let failures = server
+            .telemetry
+            .failures
+            .recent()
+            .into_iter()
+            .filter(|_| matches!(sight, Sight::Everyone));
         let metrics = &server.telemetry.metrics;
         let mut broken: Vec<_> = server.placer.read(|x| x.broken_pairs().collect());
         broken.sort_by_key(|pair| Reverse(pair.cause));
@@ -241,6 +253,14 @@ impl Status {
         problems.extend(doubted.iter().map(ToString::to_string));
         problems.extend(server.rejections.lock().problems(Instant::now()));
         problems.extend(server.config.get().mistakes());
+        problems.extend(server.keeper.iter().flat_map(|keeper| keeper.problems()));
+        let drains = server.fleet.restored_drains().into_iter();
+        let drains = drains.map(|x| format!("{} {} is drained", x.role.name(), x.address));
+        let pairs =
+            broken.iter().filter(|pair| pair.is_restored).take(MOST_DESCRIBED_PAIRS).map(|x| {
+                let (prefill, decode, cause) = (x.prefill.name(), x.decode.name(), x.cause.name());
+                format!("prefill {prefill} and decode {decode} are out: {cause}")
+            });
         let gone = fleet.gone.listed(Instant::now());
         Self {
             ready: server.is_ready(),
@@ -250,6 +270,8 @@ impl Status {
             problems,
             broken_pairs: broken.iter().take(MOST_LISTED_PAIRS).map(BrokenPairStatus::of).collect(),
             gone: gone.map(|(address, gone)| GoneStatus::of(address, gone)).collect(),
+            state_file: server.keeper.as_ref().map(|keeper| keeper.path().display().to_string()),
+            restored: drains.chain(pairs).collect(),
             rejected_pings,
             recent_failures: failures
                 .map(|x| FailureStatus {
@@ -263,6 +285,7 @@ impl Status {
                 .get()
                 .tenants
                 .iter()
+                .filter(|x| sight.includes(&x.settings.name))
                 .map(|x| metrics.tenants.status_of(x))
                 .collect(),
             totals: Totals {

@@ -17,13 +17,16 @@ use super::replies::{Api, error};
 use super::{ReceivedRequest, Spec, text, validation};
 
 fn cache_config(spec: &Spec) -> String {
-    let blocks = spec.kv_tokens / 16 / spec.context_parallel * u64::from(spec.dp);
+    let blocks = spec.kv_tokens / spec.block_size / spec.context_parallel * u64::from(spec.dp);
     let stated = match spec.minor {
         24.. => format!("kv_cache_size_tokens=\"{}\",", spec.kv_tokens),
         _ => String::new(),
     };
     let caches = if spec.caches_prefixes { "True" } else { "False" };
-    let labels = format!("block_size=\"16\",enable_prefix_caching=\"{caches}\",{stated}");
+    let Spec { block_size, cache_dtype, .. } = spec;
+    let labels = format!(
+        "block_size=\"{block_size}\",cache_dtype=\"{cache_dtype}\",enable_prefix_caching=\"{caches}\",{stated}"
+    );
     format!("vllm:cache_config_info{{{labels}num_gpu_blocks=\"{blocks}\"}} 1.0\n")
 }
 
@@ -66,6 +69,7 @@ fn metrics(life: &Life) -> String {
         + &cache_config(&life.spec)
         + speculation.unwrap_or_default()
         + &start_time(life)
+        + &format!("http_requests_total {}.0\n", life.answered.load(Relaxed))
 }
 
 fn models(life: &Life) -> Value {
@@ -91,13 +95,18 @@ pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<R
     let raw = body.collect().await.map_err(io::Error::other)?.to_bytes();
     let body = serde_json::from_slice(&raw).unwrap_or_default();
     let leg = ReceivedRequest { path: head.uri.path().into(), headers: head.headers, raw, body };
-    if head.method == "POST" {
+    // The proxy's own probe of the template names no model.
+    let is_probe =
+        leg.path == "/tokenize" && leg.body["model"].is_null() && leg.body["messages"].is_array();
+    if head.method == "POST" && !is_probe {
         remember(&life.legs, leg.clone());
     }
     let _ = life.stopped.subscribe().wait_for(|stopped| !stopped).await;
     if life.fabric.nodes().get(life.number).is_none() {
         return Ok(error(if leg.path == "/health" { 503 } else { 500 }, "EngineDeadError"));
     }
+    life.answered.fetch_add((!matches!(&*leg.path, "/health" | "/metrics")).into(), Relaxed);
+    life.keys_seen.fetch_add(leg.headers.contains_key("authorization").into(), Relaxed);
     if !is_authorized(&life, &leg) {
         return Ok(error(401, "Unauthorized"));
     }
@@ -113,9 +122,23 @@ pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<R
             StatusCode::OK.into_response()
         }
         "/metrics" => metrics(&life).into_response(),
-        "/version" => json(
-            json!({"version": spec.reported_version.clone().unwrap_or(format!("0.{}.0", spec.minor))}),
-        ),
+        "/version" => {
+            let mut reply = json!({"version": spec.reported_version.clone().unwrap_or(format!("0.{}.0", spec.minor))});
+            if spec.rust_front_end {
+                reply["rust_frontend_version"] = "0.1.0".into();
+            }
+            json(reply)
+        }
+        "/server_info" if spec.is_in_dev_mode => {
+            let connector = json!({"kv_connector_extra_config": {"defer_timeout": spec.defer_timeout.as_secs_f64().to_string()}});
+            let scheduler = json!({"max_num_seqs": spec.max_num_seqs});
+            json(
+                json!({"vllm_config": {"kv_transfer_config": connector, "scheduler_config": scheduler}}),
+            )
+        }
+        "/tokenize" if leg.body["messages"].is_array() => {
+            json(json!({"tokens": text::tokenize(&json!([spec.template, leg.body["messages"]]))}))
+        }
         "/v1/models" => json(models(&life)),
         "/v1/load_lora_adapter" | "/v1/unload_lora_adapter" => {
             let name = leg.body["lora_name"].as_str().unwrap_or_default();

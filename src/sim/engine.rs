@@ -31,6 +31,8 @@ pub enum Fault {
     Reset,
     /// A 200 stream whose first event is an error.
     ErrorEvent,
+    /// The same, with data that is no JSON object.
+    BareErrorEvent,
     NoHandoff,
     EmptyHandoff,
     /// It waits this long to be scheduled.
@@ -86,6 +88,10 @@ pub struct Life {
     pub running: AtomicU64,
     pub generated: AtomicU64,
     pub prompt_tokens: AtomicU64,
+    /// Requests of any kind that had an `Authorization` header.
+    pub keys_seen: AtomicU64,
+    /// Those that vLLM counts in `http_requests_total`.
+    pub answered: AtomicU64,
 }
 
 pub(super) fn remember<T>(log: &Mutex<VecDeque<T>>, entry: T) {
@@ -141,7 +147,12 @@ impl Engine {
         socket.bind(SocketAddr::new(head, http))?;
         let address = socket.local_addr()?;
         let listener = socket.listen(8192)?;
-        let handshake = handshake.unwrap_or(address.port());
+        // Peers shake hands through the fabric. Only the proxy asks the port, and only for the heads.
+        let layout = (spec.kv_heads > 1)
+            .then(|| sockets::bind_handshake(&zmq, &spec, notify - 1))
+            .transpose()?;
+        let handshake =
+            handshake.unwrap_or(if layout.is_some() { notify - 1 } else { address.port() });
         let ping = sockets::ping(&spec, address.port(), handshake, notify);
         let number = fabric.nodes().add(spec.clone(), handshake, notify);
         let life = Arc::new(Life {
@@ -166,9 +177,11 @@ impl Engine {
             running: AtomicU64::default(),
             generated: AtomicU64::default(),
             prompt_tokens: AtomicU64::default(),
+            keys_seen: AtomicU64::default(),
+            answered: AtomicU64::default(),
         });
         let server = tokio::spawn(serve(listener, life.clone()));
-        let listener = Some(sockets::serve(&zmq, &life, listeners, proxy, &ping)?);
+        let listener = Some(sockets::serve(&zmq, &life, listeners, layout, proxy, &ping)?);
         Ok(Self { life, address, server, listener })
     }
 
@@ -256,6 +269,11 @@ impl Engine {
         *self.life.models.lock() = self.spec().models.iter().cloned().chain(adapters).collect();
     }
 
+    /// As when the next request reaches another of its API servers.
+    pub fn forget_responses(&self) {
+        self.life.stored.lock().clear();
+    }
+
     /// As when other senders' prompts have evicted all of it.
     pub fn evict_prefixes(&self) {
         self.life.prefix_cache.lock().clear();
@@ -301,6 +319,10 @@ impl Engine {
 
     pub fn running(&self) -> u64 {
         self.life.running.load(Relaxed)
+    }
+
+    pub fn keys_seen(&self) -> u64 {
+        self.life.keys_seen.load(Relaxed)
     }
 
     pub fn generated(&self) -> u64 {

@@ -141,6 +141,14 @@ impl Nodes {
         let address = self.get(peer).map(|node| (node.spec.head(), node.handshake))?;
         let known = *self.get(mover)?.handshakes.entry(address).or_insert(peer);
         let link = self.get(prefill)?.links.get(&decode).copied().unwrap_or_default();
+        let format = |spec: &Spec| (spec.cache_dtype == "fp8", spec.block_size, spec.template);
+        let [ours, theirs] = [prefill, decode].map(|life| &self.alive[&life].spec);
+        let by_head = [ours, theirs].map(|spec| spec.minor >= 36);
+        let misreads = by_head[0] != by_head[1] && ours.minor.min(theirs.minor) <= 32;
+        let link = if format(ours) != format(theirs) || misreads { Link::Corrupt } else { link };
+        if reads && ours.tp != theirs.tp && ours.block_bytes() != theirs.block_bytes() {
+            self.crash(decode, "unequal TP requires replicated KV heads".into());
+        }
         Some(if known == peer { link } else { Link::Stale })
     }
 

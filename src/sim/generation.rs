@@ -63,7 +63,7 @@ impl Generation {
             _ => None,
         };
         let prefixes_id = api == Api::Responses && life.spec.rust_front_end;
-        let ids = api.prompt_ids(&leg.body, life.spec.minor);
+        let ids = api.prompt_ids(&leg.body, life.spec.minor >= 27 && !life.spec.rust_front_end);
         let later_prompts: u64 =
             api.prompts(&leg.body).iter().skip(1).map(text::count_tokens).sum();
         let envelope = Envelope {
@@ -107,7 +107,7 @@ impl Generation {
             return Some(error(404, &format!("The model `{}` does not exist.", envelope.model)));
         }
         if previous.is_some_and(|id| !self.life.stored.lock().iter().any(|x| x["id"] == id)) {
-            return Some(error(404, "Response not found."));
+            return Some(error(404, "Response with that id not found."));
         }
         let poison = memchr::memmem::find(&self.leg.raw, b"<poison>").map(|_| "a poison request");
         if let Some(reason) = validation::crash(spec, envelope.api, body).or(poison) {
@@ -182,7 +182,7 @@ impl Generation {
             life.hung.send_replace(true);
         }
         let _ = life.hung.subscribe().wait_for(|hung| !hung).await;
-        if self.fault == Some(Fault::ErrorEvent) {
+        if matches!(self.fault, Some(Fault::ErrorEvent | Fault::BareErrorEvent)) {
             self.transfer.iter_mut().for_each(Transfer::fail_in_engine);
             return Err("An injected engine error.");
         }
@@ -191,7 +191,8 @@ impl Generation {
         let own = text::kv_of(ids);
         // A decode caches transferred blocks as it does those that it computes.
         let cached = prompts.first().filter(|_| spec.caches_prefixes);
-        self.envelope.cached_tokens = cached.map_or(0, |x| life.prefix_cache.lock().admit(x));
+        self.envelope.cached_tokens = cached
+            .map_or(0, |x| life.prefix_cache.lock().admit(x, self.leg.body["cache_salt"].as_str()));
         let kv = match (&mut self.transfer, spec.prefill, spec.read) {
             (Some(transfer), false, _) => {
                 let told =
@@ -284,7 +285,10 @@ impl Generation {
     async fn next_event(&mut self) -> (io::Result<String>, bool) {
         if self.kv.is_none() {
             if let Err(reason) = self.obtain_kv().await {
-                let events = format!("data: {}\n\ndata: [DONE]\n\n", error_body(500, reason));
+                let events = match self.fault {
+                    Some(Fault::BareErrorEvent) => "event: error\ndata: \"boom\"\n\n".into(),
+                    _ => format!("data: {}\n\ndata: [DONE]\n\n", error_body(500, reason)),
+                };
                 return (Ok(events), false);
             }
             let is_chat = self.envelope.api == Api::Chat;

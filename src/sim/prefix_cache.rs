@@ -19,13 +19,13 @@ pub struct PrefixCache {
 
 impl PrefixCache {
     /// Caches a prompt's whole blocks, and returns how many of its tokens were there already.
-    pub fn admit(&mut self, prompt: &Value) -> u64 {
+    pub fn admit(&mut self, prompt: &Value, salt: Option<&str>) -> u64 {
         if self.blocks.len() >= MOST_BLOCKS {
             self.clear();
         }
         let tokens = text::count_tokens(prompt);
         let mut found = 0;
-        let mut chain = 0;
+        let mut chain = text::hash(salt);
         for block in prompt.to_string().as_bytes().chunks_exact(4 * BLOCK_TOKENS) {
             chain = text::hash((chain, block));
             found += if self.blocks.insert(chain) { 0 } else { BLOCK_TOKENS as u64 };

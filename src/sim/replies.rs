@@ -71,10 +71,10 @@ impl Api {
         }
     }
 
-    /// The ids of the first prompt. From 0.27 a chat can bring its own.
-    pub fn prompt_ids(self, body: &Value, minor: u32) -> Vec<u64> {
+    /// The ids of the first prompt. From 0.27 a chat can bring its own, but not to the Rust front end.
+    pub fn prompt_ids(self, body: &Value, takes_ids: bool) -> Vec<u64> {
         match &body["kv_transfer_params"]["prompt_token_ids"] {
-            ids @ Value::Array(_) if self == Self::Chat && minor >= 27 => text::ids_of(ids),
+            ids @ Value::Array(_) if self == Self::Chat && takes_ids => text::ids_of(ids),
             _ => self.prompts(body).first().map(text::ids_of).unwrap_or_default(),
         }
     }

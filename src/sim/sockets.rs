@@ -41,6 +41,23 @@ pub fn bind(zmq: &zmq::Context, spec: &Spec, base: u16) -> zmq::Result<Listeners
     ranks.map(listen).collect()
 }
 
+pub fn bind_handshake(zmq: &zmq::Context, spec: &Spec, port: u16) -> zmq::Result<zmq::Socket> {
+    socket(zmq, zmq::ROUTER, SocketAddr::new(spec.hosts[0], port))
+}
+
+/// Any other message ends the real listener for good.
+fn answer_handshakes(life: &Life, socket: &zmq::Socket) {
+    while let Ok(frames) = socket.recv_multipart(zmq::DONTWAIT) {
+        if frames[1..] != [b"get_meta_msg"] {
+            return life.fabric.nodes().crash(life.number, "a bad handshake".into());
+        }
+        for reply in [json!({"engine_id": "a", "block_len": life.spec.block_bytes()}), json!({})] {
+            let reply = rmp_serde::to_vec(&reply).unwrap_or_default();
+            let _ = socket.send_multipart([&frames[0][..], b"", &reply], 0);
+        }
+    }
+}
+
 pub fn ping(spec: &Spec, http: u16, handshake: u16, notify: u16) -> Value {
     let role = if spec.prefill { "P" } else { "D" };
     let host = spec.head();
@@ -96,6 +113,7 @@ pub fn serve(
     zmq: &zmq::Context,
     life: &Arc<Life>,
     listeners: Listeners,
+    handshakes: Option<zmq::Socket>,
     proxy: SocketAddr,
     ping: &Value,
 ) -> io::Result<std::thread::JoinHandle<()>> {
@@ -115,6 +133,7 @@ pub fn serve(
             let mut items: Vec<_> =
                 listeners.iter().map(|(_, socket)| socket.as_poll_item(zmq::POLLIN)).collect();
             let _ = zmq::poll(&mut items, POLL_MILLIS);
+            handshakes.iter().for_each(|socket| answer_handshakes(&life, socket));
             for (rank, socket) in &listeners {
                 while let Ok(frames) = socket.recv_multipart(zmq::DONTWAIT) {
                     match parse_frame(&life.spec, &frames[1]) {

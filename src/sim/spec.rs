@@ -33,6 +33,17 @@ pub struct Spec {
     pub caches_prefixes: bool,
     /// It has several kinds of KV, and then a read that fails kills a decode.
     pub is_hybrid: bool,
+    pub cache_dtype: &'static str,
+    pub block_size: u64,
+    /// Its model's KV heads. With one, as with MLA, every TP rank holds all of the KV.
+    pub kv_heads: u32,
+    /// What its chat template puts before the messages.
+    pub template: &'static str,
+    /// `enable_kv_checksum`.
+    pub checksums: bool,
+    /// `VLLM_SERVER_DEV_MODE`, which turns on `/server_info`.
+    pub is_in_dev_mode: bool,
+    pub max_num_seqs: u64,
     pub speculates: bool,
     pub noise: Noise,
     /// Its answers have characters of three tokens each.
@@ -70,6 +81,13 @@ impl Spec {
             max_new_tokens: u64::MAX,
             caches_prefixes: true,
             is_hybrid: false,
+            cache_dtype: "auto",
+            block_size: 16,
+            kv_heads: 1,
+            template: "",
+            checksums: false,
+            is_in_dev_mode: false,
+            max_num_seqs: 1024,
             speculates: false,
             noise: Noise::default(),
             splits_characters: false,
@@ -81,6 +99,10 @@ impl Spec {
             ping_every: Duration::from_secs(3),
             keep_alive: None,
         }
+    }
+
+    pub(super) fn block_bytes(&self) -> u64 {
+        self.block_size * 512 * u64::from(self.kv_heads.div_ceil(self.tp))
     }
 
     pub(super) fn head(&self) -> String {

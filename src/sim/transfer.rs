@@ -116,7 +116,9 @@ impl Transfer {
             None => delivered.await.ok().flatten(),
         };
         self.stage = Stage::Done;
-        kv.ok_or("The KV transfer failed.")
+        let verifies = self.life.spec.checksums && !self.life.spec.read;
+        kv.filter(|_| !verifies || self.params["kv_checksums"] == self.id)
+            .ok_or("The KV transfer failed.")
     }
 
     /// `None` hangs, and `Some(None)` fails.
@@ -196,6 +198,7 @@ impl Transfer {
             (28, "remote_dp_size_local", json!(spec.dp_local())),
             (0, "tp_size", json!(spec.tp)),
             (20, "transfer_id", json!(self.id)),
+            (if spec.checksums { 36 } else { u32::MAX }, "kv_checksums", json!(self.id)),
             (31, "remote_prefill_cached_tokens", json!(cached_tokens)),
             (if spec.spans_tp() { 0 } else { u32::MAX }, "remote_hosts", json!(spec.host_list())),
         ];

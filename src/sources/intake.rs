@@ -72,7 +72,7 @@ impl Intake {
     fn check_sender(&self, sender: Option<IpAddr>) -> Result<(), Refusal> {
         match sender {
             Some(ip) => self.discovery.rules.check(ip).map_err(Refusal::ForbiddenSender),
-            None if self.discovery.rules.is_open() => Ok(()),
+
             None => Err(Refusal::UnknownSender),
         }
     }

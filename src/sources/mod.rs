@@ -42,13 +42,14 @@ pub struct Discovery {
 impl Discovery {
     /// Binds the discovery port and returns its address. The tasks run on the current runtime.
     pub fn start(self, zmq: &zmq::Context, address: SocketAddr) -> io::Result<SocketAddr> {
-        let link = link::Link::of(&self);
+        let peers = &self.config.get().settings.peer;
+        let replicas = replicas::Replicas::start(peers, address.ip(), &self.rules, zmq);
+        let link = link::Link::of(&self, &replicas);
         let hearer = link.clone().map(link::Hearer::new);
         let (bound, messages) = socket::listen(zmq, address, &self.rules, hearer)?;
-        let prober = probe::Prober::new(self.config.clone())?;
-        let replicas =
-            replicas::Replicas::start(&self.config.get().settings.peer, &self.rules, zmq);
-        link.map(|link| link.start(replicas.clone(), zmq)).transpose()?;
+        let prober = probe::Prober::new(self.config.clone(), zmq.clone())?;
+
+        link.map(|link| link.start(zmq)).transpose()?;
         tokio::spawn(problem_log::run(self.fleet.clone(), self.rejections.clone()));
         let registrar = registrar::Registrar::new(Arc::new(self), prober);
         tokio::spawn(listed::Listed::new(registrar.clone()).run());

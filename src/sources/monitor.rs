@@ -11,7 +11,9 @@ use super::probe::{ModelList, Prober};
 use super::rejections::Refusal;
 use super::resolve::resolve;
 use crate::config::Config;
-use crate::fleet::{Addresses, EngineReport, Health, Instance, Outage, Profile};
+use crate::fleet::{
+    Addresses, EngineReport, Health, Instance, Outage, Profile, Tokenization, depends_on_kv_heads,
+};
 use crate::schedule::Event;
 
 const PROBE_EVERY: Duration = Duration::from_secs(1);
@@ -30,7 +32,8 @@ pub struct Monitor {
     instance: Arc<Instance>,
     /// The allow list that its addresses have passed.
     allow_list: Vec<IpNet>,
-    learnt: Instant,
+    /// `None` once its profile is known to be out of date.
+    learnt: Option<Instant>,
     /// The settings at that time, which hold the key that was sent.
     learnt_under: Arc<Config>,
     /// When `/metrics` last answered, and the work that it showed.
@@ -46,7 +49,7 @@ impl Monitor {
             discovery,
             prober,
             instance,
-            learnt: Instant::now(),
+            learnt: None,
             last_report: None,
             http_requests: None,
         }
@@ -140,7 +143,11 @@ impl Monitor {
         // Only `/health` decides. If these fail, what is known stands.
         let key_is_in_doubt = self.instance.profile.refused_key.is_some()
             || !Arc::ptr_eq(&self.learnt_under, &self.discovery.config.get());
-        if now - self.learnt >= RELEARN_EVERY || key_is_in_doubt {
+        let lacks_layout = self.instance.profile.block_bytes.is_none() && self.needs_layout();
+        if self.learnt.is_none_or(|then| now - then >= RELEARN_EVERY)
+            || key_is_in_doubt
+            || lacks_layout
+        {
             let _ = self.learn(addresses, self.instance.profile.clone()).await;
         } else if self.progress_is_old(now)
             || self.counts_are_old(now)
@@ -149,6 +156,12 @@ impl Monitor {
             let _ = self.read_report(&addresses).await;
         }
         Ok(())
+    }
+
+    fn needs_layout(&self) -> bool {
+        let fleet = &self.discovery.fleet;
+        fleet
+            .read(|x| x.members().any(|other| depends_on_kv_heads(&self.instance, &other.instance)))
     }
 
     /// Reports are the only sign of life of an unstreamed request, so they must outpace its deadline.
@@ -169,7 +182,10 @@ impl Monitor {
         let mut outage = Outage::Refused;
         for addresses in resolved.unwrap_or_else(|_| vec![self.instance.addresses.clone()]) {
             match self.prober.health(&self.instance, addresses.http).await {
-                Ok(()) => return self.learn(addresses, Profile::default()).await,
+                Ok(()) => {
+                    self.instance.habits.forget();
+                    return self.learn(addresses, Profile::default()).await;
+                }
                 Err(found) => outage = found,
             }
         }
@@ -177,7 +193,7 @@ impl Monitor {
     }
 
     async fn learn(&mut self, addresses: Addresses, known: Profile) -> Result<(), Outage> {
-        self.learnt = Instant::now();
+        self.learnt = Some(Instant::now());
         self.learnt_under = self.discovery.config.get();
         let version = self.prober.version(&self.instance, addresses.http).await?;
         let list = self.prober.models(&self.instance, addresses.http).await?;
@@ -186,8 +202,27 @@ impl Monitor {
             Err(outage) if self.http_requests.is_some() => return Err(outage),
             report => report.unwrap_or_default(),
         };
+        // A restart that no probe has seen may have changed any flag.
+        let is_same_run = report.started.is_none() || report.started == known.started;
+        let (prober, instance) = (&self.prober, &self.instance);
+        let flags = match known.flags.filter(|_| is_same_run) {
+            None => prober.flags(instance, addresses.http).await.ok(),
+            flags => flags,
+        };
+        let block_bytes = match known.block_bytes.filter(|_| is_same_run) {
+            None if self.needs_layout() => Some(prober.block_bytes(instance, &addresses).await),
+            block_bytes => block_bytes,
+        };
+        let earlier = if is_same_run { known.tokenization } else { Tokenization::Unknown };
+        let tokenization = earlier.then(prober.tokenization(instance, addresses.http).await);
+        let (version, front_end) = version.unzip();
         let profile = Profile {
             version: version.or(known.version),
+            front_end: front_end.unwrap_or(known.front_end),
+            kv_format: report.kv_format.unwrap_or(known.kv_format),
+            block_bytes,
+            tokenization,
+            flags,
             models: list.models.or(known.models),
             refused_key: list.refused_key,
             capacity: report.capacity.unwrap_or(known.capacity),
@@ -208,7 +243,7 @@ impl Monitor {
             || new.addresses != old.addresses
             || new.capabilities != old.capabilities
         {
-            self.instance = Arc::new(new);
+            self.instance = Arc::new(Instance { habits: old.habits.clone(), ..new });
         }
     }
 
@@ -232,7 +267,16 @@ impl Monitor {
             || has_fallen(http_requests, report.http_requests);
         // A node that reboots refuses no connection, so no probe has seen it die.
         if has_new_start || counts_anew {
-            let profile = Profile { started: report.started, ..self.instance.profile.clone() };
+            // It may have other flags now, which are asked for at the next probe.
+            let profile = Profile {
+                started: report.started,
+                flags: None,
+                block_bytes: None,
+                tokenization: Tokenization::Unknown,
+                kv_format: report.kv_format.clone().unwrap_or_default(),
+                ..self.instance.profile.clone()
+            };
+            self.learnt = None;
             self.update(addresses.clone(), profile);
             self.discovery.fleet.change_member(&self.instance, |member| {
                 if member.died < earlier.map(|(asked, _)| asked) {
@@ -240,9 +284,11 @@ impl Monitor {
                 }
             });
         }
-        // An engine that counts no work is taken to be working.
-        if earlier.is_some_and(|(_, before)| before.is_none() || before != work_done) {
-            self.discovery.fleet.change_member(&self.instance, |member| member.last_progress = now);
+        if work_done.is_none() || earlier.is_none_or(|(_, before)| before != work_done) {
+            let progress = work_done.map(|_| now);
+            self.discovery
+                .fleet
+                .change_member(&self.instance, |member| member.last_progress = progress);
         }
         Ok(report)
     }

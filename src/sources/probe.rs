@@ -5,15 +5,25 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use http::StatusCode;
 use http::header::{AUTHORIZATION, HOST, SERVER};
+use http::{HeaderValue, StatusCode};
 use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::config::LiveConfig;
-use crate::fleet::{EngineReport, Instance, KeySource, Model, Outage};
+use crate::dealer::{Delivery, dealer};
+use crate::fleet::{
+    Addresses, EngineFlags, EngineReport, Instance, KeySource, Model, Outage, Tokenization,
+};
+use crate::moriio::{ASK_FOR_LAYOUT, DEFAULT_DEFER_TIMEOUT, FrontEnd, block_bytes_in};
 use crate::request::is_refusal;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+const HANDSHAKE_MILLIS: i32 = 2000;
+/// Long enough to mean never, and short enough to add to any instant.
+const LONGEST_DEFER_SECONDS: f64 = 1e8;
 const LARGEST_REPLY: usize = 16 << 20;
 const MOST_MODELS: usize = 4096;
 const LONGEST_NAME: usize = 1024;
@@ -28,6 +38,7 @@ pub struct ModelList {
 pub struct Prober {
     client: reqwest::Client,
     config: LiveConfig,
+    zmq: zmq::Context,
 }
 
 fn outage(error: reqwest::Error) -> Outage {
@@ -37,7 +48,7 @@ fn outage(error: reqwest::Error) -> Outage {
 }
 
 impl Prober {
-    pub fn new(config: LiveConfig) -> io::Result<Self> {
+    pub fn new(config: LiveConfig, zmq: zmq::Context) -> io::Result<Self> {
         let client = reqwest::Client::builder()
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
@@ -46,21 +57,35 @@ impl Prober {
             .pool_idle_timeout(Duration::from_secs(3))
             .timeout(TIMEOUT)
             .build();
-        Ok(Self { client: client.map_err(io::Error::other)?, config })
+        Ok(Self { client: client.map_err(io::Error::other)?, config, zmq })
     }
 
-    async fn get(
+    /// A GET, or with a body a POST. The key is sent only once the engine has asked for one.
+    async fn ask(
         &self,
         instance: &Instance,
         address: SocketAddr,
         path: &str,
+        body: Option<&Value>,
     ) -> Result<(StatusCode, Vec<u8>), Outage> {
-        let mut request =
-            self.client.get(format!("http://{address}{path}")).header(HOST, &instance.authority);
-        if let Some(key) = &self.config.get().engine_authorization {
-            request = request.header(AUTHORIZATION, key);
+        let send = async |key: Option<&HeaderValue>| {
+            let url = format!("http://{address}{path}");
+            let request = match body {
+                Some(body) => self.client.post(url).json(body),
+                None => self.client.get(url),
+            };
+            let key = key.map(|key| (AUTHORIZATION, key.clone()));
+            let headers = key.into_iter().chain([(HOST, instance.authority.clone())]).collect();
+            request.headers(headers).send().await.map_err(outage)
+        };
+        let config = self.config.get();
+        let key = config.engine_authorization.as_ref();
+        let wants_key = instance.habits.wants_key();
+        let mut reply = send(key.filter(|_| wants_key)).await?;
+        if reply.status() == StatusCode::UNAUTHORIZED && !wants_key && key.is_some() {
+            instance.habits.record_refusal();
+            reply = send(key).await?;
         }
-        let mut reply = request.send().await.map_err(outage)?;
         // An engine whose http_port is a proxy's would have requests go round in a circle.
         if reply.headers().get(SERVER).is_some_and(|name| name == env!("CARGO_PKG_NAME")) {
             return Err(Outage::Proxy);
@@ -81,14 +106,14 @@ impl Prober {
         address: SocketAddr,
         path: &str,
     ) -> Result<Option<Vec<u8>>, Outage> {
-        match self.get(instance, address, path).await? {
+        match self.ask(instance, address, path, None).await? {
             (StatusCode::SERVICE_UNAVAILABLE, _) => Err(Outage::Unhealthy(503)),
             (status, body) => Ok(status.is_success().then_some(body)),
         }
     }
 
     pub async fn health(&self, instance: &Instance, address: SocketAddr) -> Result<(), Outage> {
-        match self.get(instance, address, "/health").await?.0.as_u16() {
+        match self.ask(instance, address, "/health", None).await?.0.as_u16() {
             // The client may hold a key that the proxy does not.
             200..=299 | 401 | 403 => Ok(()),
             status => Err(Outage::Unhealthy(status)),
@@ -99,15 +124,71 @@ impl Prober {
         &self,
         instance: &Instance,
         address: SocketAddr,
-    ) -> Result<Option<String>, Outage> {
+    ) -> Result<Option<(String, FrontEnd)>, Outage> {
         #[derive(Deserialize)]
         struct Reply {
             version: String,
+            rust_frontend_version: Option<Value>,
         }
         let body = self.read(instance, address, "/version").await?;
         let reply = body.and_then(|body| serde_json::from_slice::<Reply>(&body).ok());
-        Ok(reply
-            .map(|reply| reply.version.chars().filter(char::is_ascii_graphic).take(64).collect()))
+        Ok(reply.map(|reply| {
+            let front_end =
+                reply.rust_frontend_version.map_or(FrontEnd::Python, |_| FrontEnd::Rust);
+            (reply.version.chars().filter(char::is_ascii_graphic).take(64).collect(), front_end)
+        }))
+    }
+
+    pub async fn flags(
+        &self,
+        instance: &Instance,
+        address: SocketAddr,
+    ) -> Result<EngineFlags, Outage> {
+        let body = self.read(instance, address, "/server_info?config_format=json").await?;
+        let reply: Value = serde_json::from_slice(&body.unwrap_or_default()).unwrap_or_default();
+        let config = &reply["vllm_config"];
+        let connector = config["kv_transfer_config"]["kv_connector_extra_config"].as_object();
+        // The connector makes a number of a string too.
+        let seconds = |x: &Value| x.as_f64().or_else(|| x.as_str()?.trim().parse().ok());
+        let time = |x| Duration::try_from_secs_f64(seconds(x)?.min(LONGEST_DEFER_SECONDS)).ok();
+        let sequences =
+            config["scheduler_config"]["max_num_seqs"].as_u64().filter(|most| *most > 0);
+        Ok(EngineFlags {
+            defer_timeout: connector
+                .and_then(|x| x.get("defer_timeout").map_or(Some(DEFAULT_DEFER_TIMEOUT), time)),
+            max_sequences: sequences.and_then(|most| most.try_into().ok()),
+        })
+    }
+
+    /// Each leg is tokenized by its own engine, and nothing in vLLM compares the two.
+    pub async fn tokenization(&self, instance: &Instance, address: SocketAddr) -> Tokenization {
+        let turns =
+            [("user", "Grüße!  What is 1234.5 × 6?"), ("assistant", "7407\n"), ("user", "谢谢 🙂")];
+        let chat =
+            json!({"messages": turns.map(|(role, text)| json!({"role": role, "content": text}))});
+        let (_, body) =
+            self.ask(instance, address, "/tokenize", Some(&chat)).await.unwrap_or_default();
+        let reply: Value = serde_json::from_slice(&body).unwrap_or_default();
+        reply["tokens"].as_array().map_or(Tokenization::Unknown, |tokens| Tokenization::Known {
+            tokens: tokens.len(),
+            hash: xxh3_64(reply["tokens"].to_string().as_bytes()),
+        })
+    }
+
+    /// Asks the connector of its first rank, as a peer would.
+    pub async fn block_bytes(&self, instance: &Instance, addresses: &Addresses) -> Option<u64> {
+        let port = instance.registration.kv.handshake.get();
+        let address = SocketAddr::new((*addresses.nodes.first()?)?, port);
+        // ZMQ would go on dialling a port that is closed.
+        tokio::time::timeout(TIMEOUT, TcpStream::connect(address)).await.ok()?.ok()?;
+        let zmq = self.zmq.clone();
+        let ask = move || {
+            let socket = dealer(&zmq, address, Delivery::Queued)?;
+            socket.set_rcvtimeo(HANDSHAKE_MILLIS)?;
+            socket.send(ASK_FOR_LAYOUT, zmq::DONTWAIT)?;
+            socket.recv_multipart(0)
+        };
+        block_bytes_in(tokio::task::spawn_blocking(ask).await.ok()?.ok()?.last()?)
     }
 
     pub async fn models(
@@ -119,7 +200,7 @@ impl Prober {
         struct Reply {
             data: Vec<Model>,
         }
-        let body = match self.get(instance, address, "/v1/models").await? {
+        let body = match self.ask(instance, address, "/v1/models", None).await? {
             (StatusCode::SERVICE_UNAVAILABLE, _) => return Err(Outage::Unhealthy(503)),
             (StatusCode::UNAUTHORIZED, _) => {
                 let refused_key = self.config.get().engine_key_source;

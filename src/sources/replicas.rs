@@ -31,12 +31,20 @@ pub enum Envelope<'a> {
 
 pub struct Replicas {
     replica: Nonce,
+    /// That of its discovery port.
+    own_address: IpAddr,
     peers: Mutex<HashMap<SocketAddr, zmq::Socket>>,
 }
 
 impl Replicas {
-    pub fn start(peers: &[HttpAddress], rules: &AddressRules, zmq: &zmq::Context) -> Arc<Self> {
-        let replicas = Arc::new(Self { replica: Nonce::fresh(), peers: Mutex::default() });
+    pub fn start(
+        peers: &[HttpAddress],
+        own_address: IpAddr,
+        rules: &AddressRules,
+        zmq: &zmq::Context,
+    ) -> Arc<Self> {
+        let replicas =
+            Arc::new(Self { replica: Nonce::fresh(), own_address, peers: Mutex::default() });
         if !peers.is_empty() {
             tokio::spawn(replicas.clone().follow_peers(peers.to_vec(), rules.clone(), zmq.clone()));
         }
@@ -75,12 +83,20 @@ impl Replicas {
         peers.retain(|address, _| wanted.contains(address));
         for address in wanted {
             if !peers.contains_key(address) {
-                match dealer(zmq, *address, Delivery::IfConnected) {
+                match self.dial(zmq, *address) {
                     Ok(socket) => drop(peers.insert(*address, socket)),
                     Err(error) => tracing::warn!("cannot relay pings to {address}: {error}"),
                 }
             }
         }
+    }
+
+    pub fn dial(&self, zmq: &zmq::Context, peer: SocketAddr) -> zmq::Result<zmq::Socket> {
+        dealer(zmq, peer, Delivery::IfConnected { from: self.own_address })
+    }
+
+    pub fn is_peer(&self, host: IpAddr) -> bool {
+        self.peers.lock().keys().any(|peer| peer.ip() == host.to_canonical())
     }
 
     /// Where the peers are now, as far as the allow list lets them be dialled.

@@ -33,7 +33,7 @@ async fn vet(
     required: bool,
 ) -> Result<Vec<IpAddr>, Refusal> {
     let addresses = lookup(host).await;
-    if addresses.is_empty() && (required || !discovery.rules.is_open()) {
+    if addresses.is_empty() && (required || !discovery.rules.allows_unresolved_names()) {
         return Err(Refusal::Unresolved { field, host: host.clone() });
     }
     let checked = addresses.iter().try_for_each(|address| discovery.rules.check(*address));

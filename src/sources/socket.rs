@@ -67,9 +67,7 @@ pub fn listen(
     // Or a node that lost power would hold its connection for good.
     router.set_tcp_keepalive(1)?;
     let (sender, receiver) = mpsc::channel(BACKLOG);
-    if !rules.is_open() {
-        gate::guard(zmq, &router, rules.clone(), sender.clone())?;
-    }
+    gate::guard(zmq, &router, rules.clone(), sender.clone())?;
     router.bind(&format!("tcp://{address}"))?;
     let endpoint = router.get_last_endpoint()?.unwrap_or_default();
     let port = endpoint.rsplit(':').next().and_then(|port| port.parse().ok());

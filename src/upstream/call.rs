@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Method, Uri};
 
 use super::connection::Connection;
-use super::exchange::{Reading, Received, engine_request, exchange};
+use super::exchange::{Reading, Received, engine_request, exchange, key_withheld_from};
 use super::relay::{PrefillResult, Source, relay};
 use super::{Answer, Upstream};
 use crate::config::Settings;
@@ -30,18 +30,20 @@ pub struct Call {
 impl Call {
     pub(super) async fn once(
         &self,
-        instance: &Instance,
+        instance: &Arc<Instance>,
         settings: &Settings,
     ) -> Result<Received, LegError> {
         let connection =
             Connection::open(instance.addresses.http, settings.connect_timeout_secs.0).await?;
         let mut body = Rope::default();
         body.share(&self.body, &self.body);
+        let key_withheld_from = key_withheld_from(instance, &self.headers);
         let request =
             engine_request(instance, self.method.clone(), self.uri.clone(), &self.headers, body);
         let reading = Reading {
             route: None,
             ids: self.ids.clone(),
+            key_withheld_from,
             max_bytes: settings.max_payload_size.get(),
             keep_alives: None,
         };

@@ -18,15 +18,16 @@ use super::answer::Served;
 use super::connection::Connection;
 use super::exchange::{OpenStream, Received};
 use super::relay::{PrefillResult, Source, relay};
-use super::{Answer, Job, Notifier, questions};
+use super::{Answer, Job, Notifier, explain_loss, questions};
 use crate::error::ApiError;
 use crate::moriio::{HandoffError, Role};
 use crate::openai::{PrefillUsage, Sequence};
 use crate::placement::{Patience, Submission};
 use crate::request::{
-    Accusation, Action, Answered, Failure, Input, LegError, LegId, Machine, Output, Unplaced,
+    Accusation, Action, Answered, Failure, Input, LegError, LegId, Machine, Output, Target,
+    Unplaced,
 };
-use crate::schedule::{Demand, Event, RankRef};
+use crate::schedule::{Demand, Event, Progress, RankRef, Ticket};
 
 /// Where a leg's connection has got to.
 enum Link {
@@ -50,6 +51,17 @@ struct Driver {
     /// To a stream that began before prefill had replied.
     confirmation: Option<oneshot::Sender<Result<PrefillUsage, HandoffError>>>,
     sent_frame: bool,
+    /// Those that it has been given. To cancel one that has ended does nothing.
+    tickets: Vec<Ticket>,
+}
+
+/// Only the machine gives tickets back. One that a panic has ended would hold its ranks for good.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        for ticket in self.tickets.drain(..) {
+            self.job.upstream.placer.apply(Event::Request(ticket, Progress::Cancelled));
+        }
+    }
 }
 
 pub async fn serve(job: Arc<Job>, sequence: Sequence) -> Result<Answer, Failure> {
@@ -71,6 +83,7 @@ pub async fn open(job: Arc<Job>, sequence: Sequence) -> Result<Served, Failure> 
         opened: None,
         confirmation: None,
         sent_frame: false,
+        tickets: Vec::new(),
     };
     upstream.drivers.spawn(Box::new(driver).run().instrument(span));
     answer.await.unwrap_or_else(|_| Err(ApiError::unavailable("The proxy is stopping.").into()))
@@ -105,8 +118,12 @@ impl Driver {
                 input => input,
             };
             let input = std::future::poll_fn(next).await;
+            if let Input::Placed(placement) = &input {
+                self.tickets.push(placement.ticket);
+            }
             machine.handle(input, Instant::now(), &*self.job);
         }
+        self.tickets.clear();
         if self.sent_frame {
             tokio::time::sleep(Notifier::FLIGHT_TIME).await;
         }
@@ -201,6 +218,7 @@ impl Driver {
                 upstream.notifier.send(endpoints, frame);
                 self.sent_frame = true;
             }
+            Action::NotifyLater { at, to, frame } => upstream.notify_later(at, to, frame),
             Action::Report(ticket, progress) => {
                 upstream.placer.apply(Event::Request(ticket, progress))
             }
@@ -222,6 +240,9 @@ impl Driver {
                 if let Some(answer) = self.answer(*answered) {
                     self.tell_client(Ok(answer));
                 }
+            }
+            Action::Fail(failure) if matches!(self.job.target, Target::StoredResponse { .. }) => {
+                self.tell_client(Err(explain_loss(failure)))
             }
             Action::Fail(failure) => self.tell_client(Err(failure)),
             Action::Confirm(result) => drop(self.confirmation.take().map(|x| x.send(result))),

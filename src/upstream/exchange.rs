@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, HOST, HeaderName, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderName, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use serde_json::Value;
 use tokio::sync::Notify;
@@ -35,6 +35,8 @@ pub struct Reading {
     pub route: Option<Route>,
     /// Applied to the body of an error.
     pub ids: IdRewrite,
+    /// The engine, if the proxy has a key for it that the request does not carry.
+    pub key_withheld_from: Option<Arc<Instance>>,
     pub max_bytes: usize,
     /// Told of each keep-alive that comes before the first token.
     pub keep_alives: Option<Arc<Notify>>,
@@ -70,10 +72,19 @@ pub fn engine_request(
     all.reserve(headers.len() + 6);
     all.insert(HOST, instance.authority.clone());
     all.insert(CONTENT_TYPE, JSON);
-    for (name, value) in headers {
+    // Only the proxy's own key is marked as sensitive.
+    for (name, value) in
+        headers.iter().filter(|x| !x.1.is_sensitive() || instance.habits.wants_key())
+    {
         all.append(name, value.clone());
     }
     request
+}
+
+/// For `Reading::key_withheld_from`. It must be asked before the request is made.
+pub fn key_withheld_from(instance: &Arc<Instance>, headers: &HeaderMap) -> Option<Arc<Instance>> {
+    let has_key = headers.get(AUTHORIZATION).is_some_and(HeaderValue::is_sensitive);
+    (has_key && !instance.habits.wants_key()).then(|| instance.clone())
 }
 
 /// Any status but 2xx is an error.
@@ -104,6 +115,11 @@ pub async fn exchange(
     }
     if !reply.status.is_client_error() && !reply.status.is_server_error() {
         return Err(LegError::Malformed("a redirect"));
+    }
+    // A gateway may guard generation, and not the list of models. The request is sent again.
+    if let (StatusCode::UNAUTHORIZED, Some(instance)) = (reply.status, &reading.key_withheld_from) {
+        instance.habits.record_refusal();
+        return Err(LegError::Stale);
     }
     reply.body = reading.ids.apply(reply.body);
     Err(LegError::Status(Box::new(reply)))
@@ -185,7 +201,8 @@ async fn first_token(
 
 fn error_reply(event: sse::Event) -> Reply {
     let data = event.data().unwrap_or_default();
-    let error = serde_json::from_slice::<Value>(data).unwrap_or_default()["error"].take();
+    let body = serde_json::from_slice::<Value>(data).unwrap_or_default();
+    let error = &body["error"];
     // Anthropic's errors have a type and no code.
     let code = error["code"].as_u64().or((error["type"] == "invalid_request_error").then_some(400));
     let code = code.filter(|code| (400..600).contains(code)).map(|code| code as u16);

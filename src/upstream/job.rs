@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Losses;
 use super::connection::Connection;
-use super::exchange::{Reading, Received, engine_request, exchange};
+use super::exchange::{Reading, Received, engine_request, exchange, key_withheld_from};
 use super::stored::Stored;
 use super::{Reservation, Upstream};
 use crate::config::{Config, Settings};
@@ -130,6 +130,7 @@ impl Job {
     ) -> impl Future<Output = Result<Received, LegError>> + Send + use<> {
         let uri = Uri::from_static(self.request.route.path());
         let body = self.request.leg_body(sequence, id.json(), leg);
+        let key_withheld_from = key_withheld_from(&to.instance, &self.headers);
         let mut request = engine_request(&to.instance, Method::POST, uri, &self.headers, body);
         let headers = request.headers_mut();
         headers.extend(HeaderValue::from_maybe_shared(id.bytes()).ok().map(|id| (REQUEST_ID, id)));
@@ -140,6 +141,7 @@ impl Job {
         let reading = Reading {
             route: Some(self.request.route),
             ids: self.rewrite_of(id),
+            key_withheld_from,
             max_bytes: self.config.settings.max_payload_size.get(),
             keep_alives: self.keep_alives.clone(),
         };
@@ -194,7 +196,7 @@ impl Surroundings for Job {
     }
 
     fn last_progress(&self, instance: &Instance) -> Option<Instant> {
-        self.upstream.fleet.read_member(instance, |member| member.last_progress)
+        self.upstream.fleet.read_member(instance, |member| member.last_progress).flatten()
     }
 
     fn has_died_since(&self, instance: &Instance, time: Instant) -> bool {
@@ -207,6 +209,6 @@ impl Surroundings for Job {
 
     fn allows(&self, host: &Host) -> bool {
         let rules = &self.upstream.address_rules;
-        host.ip().map_or(rules.is_open(), |ip| rules.check(ip).is_ok())
+        host.ip().map_or(rules.allows_unresolved_names(), |ip| rules.check(ip).is_ok())
     }
 }

@@ -23,6 +23,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
 pub use answer::{Answer, EventBatch, StreamState};
@@ -33,13 +34,15 @@ pub use fan_out::serve;
 pub use job::Job;
 pub use notifier::Notifier;
 pub use poison::Losses;
-pub use stored::{ResponseNote, StoredResponses};
+pub use stored::{ResponseNote, StoredResponses, explain_loss};
 
 use crate::fleet::{AddressRules, Outage};
 use crate::placement::{LiveFleet, Placer};
 use crate::request::{Blame, RetryBudget};
 use crate::schedule::{Event, RankRef};
 use crate::telemetry::Telemetry;
+
+const MOST_LATER_FRAMES: usize = 65_536;
 
 /// What the sequences of all requests share.
 pub struct Upstream {
@@ -53,6 +56,7 @@ pub struct Upstream {
     quarantine: poison::Quarantine,
     /// One for each sequence. They outlive their clients, to free blocks.
     drivers: TaskTracker,
+    later_frames: Arc<Semaphore>,
 }
 
 impl Upstream {
@@ -73,6 +77,7 @@ impl Upstream {
             stored: StoredResponses::default(),
             quarantine: Default::default(),
             drivers: TaskTracker::new(),
+            later_frames: Semaphore::new(MOST_LATER_FRAMES).into(),
         })
     }
 
@@ -80,6 +85,29 @@ impl Upstream {
     pub async fn finish(&self) {
         self.drivers.close();
         self.drivers.wait().await;
+    }
+
+    fn notify_later(self: &Arc<Self>, at: Instant, to: RankRef, frame: Vec<u8>) {
+        let Ok(permit) = self.later_frames.clone().try_acquire_owned() else {
+            return tracing::warn!(
+                "dropped a frame that frees blocks: {MOST_LATER_FRAMES} are waiting"
+            );
+        };
+        let upstream = self.clone();
+        let died = move |upstream: &Self, to: &RankRef| {
+            upstream.fleet.read_member(&to.instance, |member| member.died)
+        };
+        let before = died(self, &to);
+        tokio::spawn(async move {
+            tokio::time::sleep_until(at.into()).await;
+            // Its next life may be of a version that dies of this frame.
+            let is_same_life = before.is_some() && died(&upstream, &to) == before;
+            if let Some(endpoints) = to.instance.notify_endpoints(to.rank).filter(|_| is_same_life)
+            {
+                upstream.notifier.send(endpoints, frame);
+            }
+            drop(permit);
+        });
     }
 
     fn blame(&self, rank: &RankRef, blame: Blame, partner: Option<&RankRef>) {

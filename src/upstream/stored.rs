@@ -21,6 +21,7 @@ use crate::error::ApiError;
 use crate::fleet::{EngineName, Instance};
 use crate::moriio::RequestId;
 use crate::openai::IdRewrite;
+use crate::request::Failure;
 use crate::schedule::TenantId;
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
@@ -46,6 +47,20 @@ impl Stored {
     pub fn name(&self) -> String {
         format!("{}{}", self.prefix, self.id)
     }
+}
+
+/// An engine says only that it has no such response. The proxy knows that it made one.
+pub fn explain_loss(failure: Failure) -> Failure {
+    let Failure::Engine(reply) = &failure else { return failure };
+    if reply.status != StatusCode::NOT_FOUND
+        || memchr::memmem::find(&reply.body, b"Response ").is_none()
+    {
+        return failure;
+    }
+    let message = "Response not found on the engine that made it. An engine keeps responses only with \
+                   VLLM_ENABLE_RESPONSES_API_STORE=1, and each in one of its API servers, so it also \
+                   needs --api-server-count 1.";
+    ApiError::new(StatusCode::NOT_FOUND, message).about("response_id").into()
 }
 
 #[derive(Debug, Clone)]

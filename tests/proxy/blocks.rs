@@ -88,7 +88,8 @@ async fn each_version_is_released_in_its_own_way() {
 #[tokio::test]
 async fn a_failed_write_prefill_frees_decode_where_the_version_allows() {
     for (minor, leaked) in [(32, 1), (33, 0), (35, 0)] {
-        let fleet = Fleet::of(1, WRITE, &[], |spec| spec.minor = minor).await;
+        let fleet =
+            Fleet::of(1, WRITE, &["--write-order=at_once"], |spec| spec.minor = minor).await;
         fleet.prefills[0].inject(Fault::Status(400));
         assert_eq!(fleet.complete(&completion(json!({"stream": true}))).await.status, 400);
         fleet.assert_idle().await;

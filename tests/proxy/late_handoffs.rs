@@ -22,7 +22,9 @@ async fn pair(read: bool, defer_secs: u64, edit: impl Fn(&mut Spec)) -> Fleet {
 
 /// How many requests an engine was sent with a transfer, and how many without.
 fn paired_and_alone(engine: &Engine) -> (usize, usize) {
-    let legs = engine.legs();
+    let mut legs = engine.legs();
+    // The rest ask a rank with no counts whether it works.
+    legs.retain(|leg| leg.body["prompt"] != "Are you there?");
     let alone = legs.iter().filter(|leg| leg.body["kv_transfer_params"].is_null()).count();
     (legs.len() - alone, alone)
 }

@@ -155,7 +155,7 @@ async fn several_api_keys_lead_to_tenants() {
 
     let (started, output) = run(Proxy::command(&["--api-key", "first", "hunter2"])).await;
     assert!(!started && output.contains("[[tenant]]") && !output.contains("hunter2"), "{output}");
-    assert!(check_settings(&["--api-key", "hunter2", "/dev/null"], &[]).await.0);
+    assert!(check_settings(&["--api-key", "hunter2", "config/default.toml"], &[]).await.0);
 }
 
 #[tokio::test]

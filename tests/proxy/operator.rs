@@ -16,7 +16,7 @@ async fn status_shows_the_fleet_and_what_is_wrong() {
     assert!(!ready && !output.contains('\u{1b}'), "{output}");
     for shown in [
         &fleet.prefills[0].address.to_string(),
-        "0.35.0",
+        "0.36.0",
         "unpaired",
         "READ mode and the other in WRITE",
         "msgpack",

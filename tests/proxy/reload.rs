@@ -99,9 +99,8 @@ async fn a_bad_file_leaves_everything_as_it_was_until_a_good_one_is_read() {
     assert!(accepts(&proxy, "second").await);
     assert_eq!(proxy.metric(SUCCESSFUL).await, Some(0.0));
 
-    mount.write("config", "config_version = 1");
+    mount.write("config", "api_key = 'new'");
     assert!(proxy.reload().await);
-    proxy.logged("clients need no key").await;
 }
 
 #[tokio::test]

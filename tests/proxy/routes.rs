@@ -83,7 +83,7 @@ async fn other_routes_go_to_one_to_all_or_nowhere() {
     assert_eq!(fleet.post("/tokenize", &json!({"prompt": [1, 2]})).await.json()["count"], 2);
     assert_eq!(
         (sent("/tokenize"), &fleet.get("/version").await.json()["version"]),
-        (1, &json!("0.35.0"))
+        (1, &json!("0.36.0"))
     );
     for api in ["completions", "chat/completions"] {
         for path in [format!("/v1/{api}/render"), format!("/v1/{api}/derender")] {

@@ -53,7 +53,7 @@ const COMPLETIONS: &str = "/v1/completions";
 
 #[tokio::test]
 async fn a_tenant_is_known_by_its_key_which_no_engine_sees() {
-    let fleet = fleet_with(&["--access-log"]).await;
+    let fleet = fleet_with(&["--access-log", "--admin-key=admin-key"]).await;
     assert_eq!(fleet.complete(&completion(json!({}))).await.status, 401);
     let request = completion(json!({"stream": true}));
     assert_eq!(
@@ -67,7 +67,9 @@ async fn a_tenant_is_known_by_its_key_which_no_engine_sees() {
         (r#"tenant_output_tokens_total{tenant="chat"}"#, 4.0),
         (r#"tenant_time_to_first_token_seconds_count{tenant="chat"}"#, 1.0),
     ] {
-        assert_eq!(fleet.metric(series).await, Some(value), "{series}");
+        let metrics =
+            Answer::to(fleet.client.get(fleet.url("/metrics")).bearer_auth("admin-key")).await.body;
+        assert!(metrics.contains(&format!("{series} {value}")), "{series}");
     }
     for leg in fleet.engines().flat_map(|engine| engine.legs()) {
         assert!(!format!("{:?}", leg.headers).contains("chat-key"));

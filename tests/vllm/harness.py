@@ -240,6 +240,15 @@ class Fleet(Server):
             chunks(engine.complete(prompt="a", max_tokens=1))
         return engine.blocks_in_use()
 
+    def proved(self):
+        """Returns once the first checks are over, whose requests a test would take for its own."""
+        links = len(self.prefills) * len(self.decodes)
+        # Each gets a short and a long one, but for a prefill that would keep the long one's blocks.
+        first = links * (1 if self.prefill_never_frees else 2)
+        eventually("all are checked", lambda: self.metric("moriio_proxy_checks_total") >= first)
+        self.wait_until_idle()
+        return self
+
     def wait_until_idle(self):
         eventually("the proxy is idle", lambda: self.metric("moriio_proxy_rank_requests") == 0)
 
@@ -278,8 +287,9 @@ def connected_engines(state, release, mode, port, *flags):
 @contextlib.contextmanager
 def proxy(log, port, *flags):
     argv = [PROXY, "--host=127.0.0.1", f"--port={port}", f"--service-discovery-port={port + 1}"]
-    argv += ["--access-log", f"--defer-timeout-secs={DEFER_TIMEOUT}", *flags]
-    with log.open("w") as output, running(argv, stdout=output):
+    argv += ["--access-log", *flags]
+    environment = os.environ | {"XDG_STATE_HOME": str(log.with_suffix(".state"))}
+    with log.open("w") as output, running(argv, stdout=output, env=environment):
         yield
 
 
@@ -293,4 +303,4 @@ def fleet(state, release, mode, *flags, port=21000):
     log = state / "proxy.log"
     with proxy(log, port), connected_engines(state, release, mode, port, *flags) as started:
         wait_until_registered(log, started)
-        yield Fleet(port, release, mode, state, started)
+        yield Fleet(port, release, mode, state, started).proved()

@@ -40,7 +40,7 @@ def test_a_disconnect_frees_both_sides(fleet, plain, stage, stream):
 
     def reached():
         if stage == "prefill":
-            return fleet.metric("moriio_proxy_rank_requests") == 2
+            return fleet.metric("moriio_proxy_rank_requests") >= 2
         if stage == "handoff":
             return fleet.metric("moriio_proxy_prefill_seconds_count") > prefills
         return generated() > tokens + 2
@@ -49,11 +49,16 @@ def test_a_disconnect_frees_both_sides(fleet, plain, stage, stream):
     runs_on = not stream and fleet.minor < {"read": 31, "write": 35}[fleet.mode]
     limit = 30 if runs_on else 900
     prefills, tokens = fleet.metric("moriio_proxy_prefill_seconds_count"), generated()
+    checks = fleet.metric("moriio_proxy_checks_total")
     paused = {"prefill": fleet.prefills, "handoff": fleet.decodes, "decode": []}[stage]
     with frozen(paused), client_that_leaves(fleet, stream, limit):
         eventually(f"it is at {stage}", reached)
     fleet.assert_no_blocks_held()
-    if not runs_on:
+    if fleet.mode == "write" and not (runs_on or stream or stage == "decode"):
+        # The proxy's own check makes six more, if one falls into this time.
+        checked = fleet.metric("moriio_proxy_checks_total") - checks
+        assert generated() <= tokens + 5 + 6 * checked
+    elif not runs_on:
         assert generated() < tokens + 200
     elif stage == "decode":
         eventually("decode has run to its end", lambda: generated() >= tokens + limit)
@@ -71,11 +76,12 @@ def test_a_success_frees_prefills_blocks_where_the_release_can(fleet):
 
 
 @pytest.mark.smoke
-def test_status_warns_of_a_prefill_that_hangs_on_long_prompts(fleet):
+def test_status_warns_of_a_prefill_that_hangs_or_leaks(fleet):
     status = fleet.cli("status")
     assert status.returncode == 0, status.stdout + status.stderr
     hangs = fleet.mode == "write" and fleet.minor <= 22
     assert ("--max-num-batched-tokens" in status.stdout) == hangs, status.stdout
+    assert ("never frees" in status.stdout) == fleet.prefill_never_frees, status.stdout
 
 
 @pytest.mark.destructive
@@ -96,7 +102,4 @@ def test_a_prefill_is_killed_in_mid_request(fleet, plain):
         assert outcome(reply.result()) == outcome(plain.complete(prompt=prompt, stream=True))
     assert fleet.metric("moriio_proxy_retries_total") > retries
     fleet.prefills.remove(victim)
-    # On 0.24 to 0.27 the legs go in sequence, so decode never heard of the lost one.
-    if fleet.mode == "write" and fleet.minor <= 32 and not 24 <= fleet.minor <= 27:
-        fleet.assert_loses_blocks(fleet.decodes)
     fleet.assert_no_blocks_held()

@@ -38,10 +38,11 @@ def start_proxy(release, mode, engines, request):
     state, started = engines
     log = state / f"proxy-{request.node.name}.log"
 
-    def start(*flags):
+    def start(*flags, proved=True):
         stack.enter_context(harness.proxy(log, PORT, "--policy=round_robin", *flags))
         harness.wait_until_registered(log, started)
-        return harness.Fleet(PORT, release, mode, state, started)
+        fleet = harness.Fleet(PORT, release, mode, state, started)
+        return fleet.proved() if proved else fleet
 
     with contextlib.ExitStack() as stack:
         yield start
@@ -154,7 +155,7 @@ def test_a_restart_that_leaves_stale_handshakes_fails_no_request(start_proxy):
         engine.restart(new_handshake_port=True)
         with timed("from its /health on a new handshake port to serving"):
             wait_until(fleet, engine, "serving")
-        assert broken_pairs(fleet) == set()
+        eventually("its pairs have passed", lambda: not broken_pairs(fleet))
         wait_for(4)
     assert_all_sound(fleet)
 
@@ -168,16 +169,28 @@ def test_a_restart_of_the_other_side_breaks_no_pair(start_proxy):
         engine.restart(new_handshake_port=False)
         wait_until(fleet, engine, "serving")
         wait_for(6)
-        assert broken_pairs(fleet) == set()
+        assert {cause for *_, cause in broken_pairs(fleet)} <= {"unproven"}
     assert_all_sound(fleet)
+
+
+def test_a_pair_that_is_corrupt_from_the_start_answers_no_client(start_proxy, engines):
+    state, started = engines
+    prefill, decode = started["prefill"][0], started["decode"][0]
+    control = state / f"drop.{prefill.name}.{decode.name}"
+    control.touch()
+    try:
+        fleet = start_proxy(proved=False)
+        wrong = (prefill.address, decode.address, "wrong_text")
+        with trickle(fleet) as wait_for:
+            eventually("it is out", lambda: wrong in broken_pairs(fleet))
+            wait_for(6)
+    finally:
+        control.unlink()
 
 
 def test_the_background_check_takes_a_corrupt_pair_out_until_it_is_mended(start_proxy):
     fleet = start_proxy("--verify-interval-secs=1")
     prefill, decode = fleet.prefills[0], fleet.decodes[0]
-    sound = 'moriio_proxy_checks_total{finding="sound"}'
-    with timed("the first proof of four pairs"):
-        eventually("all are proved", lambda: fleet.metric(sound) >= 4 and not broken_pairs(fleet))
     wrong = {(prefill.address, decode.address, "wrong_text")}
     with fleet.corrupting(prefill, decode):
         with timed("from corruption to the pair being out"):

@@ -46,6 +46,7 @@ spec:
           # As variables, the keys also serve `kubectl exec ... moriio-proxy status`.
           env:
             - {name: MORIIO_PROXY_CONFIG, value: /etc/moriio-proxy/config/config.toml}
+            - {name: MORIIO_PROXY_STATE_DIR, value: /var/lib/moriio-proxy}
             {{- range $name, $entry := dict "API" .Values.keys.api "ADMIN" .Values.keys.admin "ENGINE_API" .Values.keys.engine }}
             {{- if $entry }}
             - {name: MORIIO_PROXY_{{ $name }}_KEY_FILE, value: /etc/moriio-proxy/keys/{{ $entry }}}
@@ -70,7 +71,10 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/moriio-proxy/config}
             - {name: keys, mountPath: /etc/moriio-proxy/keys}
+            - {name: state, mountPath: /var/lib/moriio-proxy}
       volumes:
+        # It outlasts a container. A new pod is told by the other replicas.
+        - {name: state, emptyDir: {}}
         - name: config
           configMap: {name: {{ include "moriio-proxy.name" . }}}
         - name: keys

@@ -71,6 +71,7 @@ impl Verifier {
             model,
             context: model.and_then(|model| self.context_length(model)),
             tolerance: self.options.tolerance,
+            is_retrial: false,
         };
         let long_tokens = self.options.long_prompt_tokens;
         let (result, asked) = match trial.short().await {

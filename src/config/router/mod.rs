@@ -52,9 +52,7 @@ const KEY_FLAGS: [(&str, &str); 3] = [
 const COMMA_LISTS: [&str; 3] = ["--allow-instance", "--peer", "--cors-origin"];
 const SEVERAL_KEYS: &str = "for several keys, give each a [[tenant]] table in --config";
 
-const HEALTH: &str = "/health differs from vllm-router's: it is 200 before there is a pair. To wait for one, poll /readiness";
-const KEY_VALIDATION: &str =
-    "API_KEY_VALIDATION_URLS has no effect: only --api-key makes clients present a key";
+const KEY_VALIDATION: &str = "API_KEY_VALIDATION_URLS";
 
 /// A flag or a habit from vllm-router or vLLM that is misused, or that cannot be honoured.
 #[derive(Debug, thiserror::Error)]
@@ -81,7 +79,7 @@ pub enum RouterError {
 pub struct RouterLine {
     /// Whether the line was written for vllm-router.
     pub recognized: bool,
-    pub sets_host: bool,
+
     pub warnings: Vec<String>,
     /// Warnings of keys that a later flag has replaced.
     pub dropped_keys: Vec<String>,
@@ -101,7 +99,7 @@ impl RouterLine {
         let mut line = Self {
             recognized: program.is_some_and(|name| name == "vllm-router")
                 || ROUTER_ONLY_SETTINGS.iter().any(|flag| words.has(flag)),
-            sets_host: words.has("--host"),
+
             ..Self::default()
         };
         refuse_values(&words)?;
@@ -109,6 +107,7 @@ impl RouterLine {
         args.extend(line.take_flags(&mut words)?);
         line.rename_policies(&mut words);
         if line.recognized {
+            refuse_key_validation()?;
             line.adapt_shared_flags(&mut words)?;
             line.warn_of_differences(&words);
         }
@@ -203,10 +202,22 @@ impl RouterLine {
         for (flag, meaning) in DIFFERENT_MEANINGS.iter().filter(|(flag, _)| words.has(flag)) {
             self.warnings.push(format!("{flag} differs from vllm-router's: {meaning}"));
         }
-        self.warnings.push(HEALTH.into());
-        if std::env::var_os("API_KEY_VALIDATION_URLS").is_some_and(|urls| !urls.is_empty()) {
-            self.warnings.push(KEY_VALIDATION.into());
-        }
+    }
+}
+
+/// vllm-router also takes its variables from a `.env` file, in its folder or one above.
+fn refuse_key_validation() -> Result<(), RouterError> {
+    let in_file = || {
+        let mut variables = dotenvy::dotenv_iter().into_iter().flatten().flatten();
+        variables.find(|(name, _)| name == KEY_VALIDATION).map(|(_, urls)| urls.into())
+    };
+    match std::env::var_os(KEY_VALIDATION).or_else(in_file).filter(|urls| !urls.is_empty()) {
+        Some(_) => Err(RouterError::RefusedFlag {
+            flag: KEY_VALIDATION,
+            reason: "no outside service is asked about keys, so anyone would be let in. Unset it, \
+                     in a .env file too, and use --api-key",
+        }),
+        None => Ok(()),
     }
 }
 

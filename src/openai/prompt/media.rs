@@ -97,6 +97,14 @@ pub fn placed(features: &[u8]) -> Vec<Placed> {
     found
 }
 
+/// Shows the name under which each item of `features` is cached. Gives what it could not read.
+pub fn each_hash<'a>(features: &'a [u8], found: &mut dyn FnMut(&[u8])) -> &'a [u8] {
+    read_features(features, |features| {
+        let hashes = modalities(features, "mm_hashes").flat_map(Node::children);
+        hashes.for_each(|hash| found(hash.raw()));
+    })
+}
+
 /// Whether `features` names an item by its hash alone, for the engine to find in its cache.
 pub fn omits_tensors(features: &[u8]) -> bool {
     let mut omits = false;

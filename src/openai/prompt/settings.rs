@@ -51,7 +51,7 @@ impl Request {
             hasher.mix(&template_arguments(raw("chat_template_kwargs")).to_le_bytes());
             hasher.mix(&self.effort().unwrap_or_default());
         }
-        if matches!(self.route, Route::Chat | Route::Responses) {
+        if matches!(self.route, Route::Chat | Route::Responses | Route::Generate) {
             hasher.mix_into_media(raw("mm_processor_kwargs"));
             hasher.mix_into_media(raw("media_io_kwargs"));
         }

@@ -14,13 +14,15 @@ use crate::openai::{Request, Route};
 
 /// These count or match the output alone, and to a continuation the earlier output is prompt.
 /// `vllm_xargs` may be for a logits processor that does the same.
-const SAMPLER_STATE: [&str; 6] = [
+const SAMPLER_STATE: [&str; 8] = [
     "presence_penalty",
     "frequency_penalty",
     "bad_words",
     "repetition_detection",
     "watermarking",
     "vllm_xargs",
+    "use_beam_search",
+    "return_weight_versions",
 ];
 /// With these, vLLM ignores a prompt of ids, or its answer describes the prompt.
 const PROMPT_FEATURES: [&str; 6] = [
@@ -30,6 +32,79 @@ const PROMPT_FEATURES: [&str; 6] = [
     "return_prompt_text",
     "return_token_offsets",
     "routed_experts_prompt_start",
+];
+
+/// The fields that are known to mean the same to a continuation, as it is made. Any other may count
+/// from the start of the answer.
+const RESUMABLE: [&str; 57] = [
+    "model",
+    "user",
+    "stream",
+    "stream_options",
+    "stream_interval",
+    "priority",
+    "request_id",
+    "session_id",
+    "cache_salt",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "logit_bias",
+    "allowed_token_ids",
+    "stop_token_ids",
+    "ignore_eos",
+    "thinking_token_budget",
+    "seed",
+    "length_penalty",
+    "logprobs",
+    "top_logprobs",
+    "logprob_token_ids",
+    "return_tokens_as_token_ids",
+    "return_token_ids",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "add_special_tokens",
+    "messages",
+    "documents",
+    "chat_template",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+    "reasoning_effort",
+    "parallel_tool_calls",
+    "media_io_kwargs",
+    "mm_processor_kwargs",
+    "prompt",
+    "suffix",
+    "n",
+    "max_tokens",
+    "max_completion_tokens",
+    "min_tokens",
+    "stop",
+    "include_stop_str_in_output",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "kv_hints",
+    "data_parallel_rank",
+    "response_format",
+    "tools",
+    "tool_choice",
+    "include_reasoning",
+];
+/// Clients of OpenAI's own service and of vllm-router send these, and vLLM ignores them.
+const IGNORED: [&str; 8] = [
+    "metadata",
+    "store",
+    "service_tier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "session_params",
+    "user_id",
 ];
 
 #[derive(Debug)]
@@ -96,10 +171,17 @@ impl Request {
         let refuse_if = |applies: bool, refusal| if applies { Err(refusal) } else { Ok(()) };
         let any_set = |keys: &[&str]| keys.iter().any(|key| is_set(body, key));
         refuse_if(!matches!(self.route, Route::Completions | Route::Chat), Refusal::Route)?;
-        refuse_if(any_set(&SAMPLER_STATE) || is_set(body, "use_beam_search"), Refusal::Sampling)?;
+        refuse_if(any_set(&SAMPLER_STATE), Refusal::Sampling)?;
         let is_ordinary = matches!(self.obstacle, None | Some(Obstacle::ShortLimit));
         refuse_if(!is_ordinary || any_set(&PROMPT_FEATURES), Refusal::Prompt)?;
         refuse_if(has_grammar(body), Refusal::Grammar)?;
+        let is_unknown = |(key, _): (&[u8], _)| {
+            let key = String::from_utf8_lossy(key);
+            let known: [&[&str]; 5] =
+                [&RESUMABLE, &IGNORED, &SAMPLER_STATE, &PROMPT_FEATURES, &["structured_outputs"]];
+            !known.iter().any(|keys| keys.contains(&&*key)) && body.get(&key).is_some()
+        };
+        refuse_if(body.members().any(is_unknown), Refusal::Sampling)?;
         let stops = Stops::read(body.get("stop"), is_set(body, "include_stop_str_in_output"))
             .ok_or(Refusal::Memory)?;
         let has_tools = is_set(body, "tools") && body.get("tool_choice") != Some(b"\"none\"");

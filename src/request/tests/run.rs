@@ -71,11 +71,13 @@ impl Run {
                 defer_timeout: DEFER_TIMEOUT,
                 max_attempts,
                 max_reply_bytes: usize::MAX,
-                writes_in_sequence: false,
+                writes_in_sequence: Some(false),
             },
         };
+        let began = Instant::now();
         let world = World {
-            now: Instant::now(),
+            now: began,
+            began,
             evidence: Evidence::default(),
             loss: None,
             engines_work: false,
@@ -138,6 +140,10 @@ impl Run {
                 // The frame names its transfer by a nonce, which the legs' ids end in too.
                 let ticket = self.ticket_named_in(&frame);
                 self.transfers.get_mut(&ticket).unwrap().receive_frame(&frame, now);
+            }
+            Action::NotifyLater { at, frame, .. } => {
+                let ticket = self.ticket_named_in(&frame);
+                self.transfers.get_mut(&ticket).unwrap().receive_frame(&frame, at);
             }
             Action::Report(ticket, progress) => self.shares.retain(|(held, role)| {
                 *held != ticket

@@ -11,6 +11,7 @@ use crate::schedule::{Demand, Evidence, Loss, Ticket};
 
 pub struct World {
     pub now: Instant,
+    pub began: Instant,
     pub evidence: Evidence,
     pub loss: Option<Loss>,
     pub engines_work: bool,
@@ -47,7 +48,7 @@ impl Surroundings for World {
         self.evidence
     }
     fn last_progress(&self, _: &Instance) -> Option<Instant> {
-        self.engines_work.then_some(self.now)
+        Some(if self.engines_work { self.now } else { self.began })
     }
     fn has_died_since(&self, _: &Instance, _: Instant) -> bool {
         self.prefill_died

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::checks::Depth;
 use super::lives::Engine;
+use super::memory::Memory;
 use super::pace::Pace;
 use super::proof::Proof;
 use super::trouble::{BrokenPair, Cause, DoubtedPair, PairId, State, Trouble};
@@ -79,6 +80,9 @@ pub struct PairBook {
     /// The check that brought back each pair that had given wrong text. A sibling that missed that
     /// may never check the pair itself.
     pub(super) cured: BTreeMap<PairId, (Instant, u64)>,
+    pub(super) memory: Memory,
+    /// Counts the changes that should be saved soon.
+    pub(super) revision: u64,
     rng: fastrand::Rng,
 }
 
@@ -97,6 +101,8 @@ impl PairBook {
             next_repeat: [None; 2],
             told: BTreeMap::new(),
             cured: BTreeMap::new(),
+            memory: Memory::default(),
+            revision: 0,
             rng: fastrand::Rng::with_seed(seed),
         }
     }
@@ -296,6 +302,7 @@ impl PairBook {
             decode.fresh_cache = Some(self.rng.u64(..));
         }
         self.next_survey = None;
+        self.revision += 1;
     }
 
     pub(super) fn clear(&mut self, id: PairId) {
@@ -314,6 +321,7 @@ impl PairBook {
             self.open_to = 0;
         }
         self.next_survey = None;
+        self.revision += 1;
     }
 
     pub(super) fn doubted_pair(&self, id: PairId) -> Option<DoubtedPair> {
@@ -331,7 +339,8 @@ impl PairBook {
         let present = |key| self.engines.get(&key).filter(|engine| engine.is_member);
         let prefill = present(id.prefill)?.instance.clone();
         let decode = present(id.decode)?.instance.clone();
-        Some(BrokenPair { prefill, decode, ranks: id.ranks, cause })
+        let is_restored = self.troubles.get(&id).is_some_and(|trouble| trouble.is_restored);
+        Some(BrokenPair { prefill, decode, ranks: id.ranks, cause, is_restored })
     }
 
     /// A link that is out stands for its pairs, unless they are out for a worse cause.

@@ -18,6 +18,8 @@ pub enum Check {
         prefill: RankRef,
         decode: RankRef,
         depth: Depth,
+        /// The pair is out for wrong text, so it is for the pair to show that it is mended.
+        is_retrial: bool,
     },
     /// For a rank that seems hung: any answer at all shows that it is not.
     Rank(RankRef),

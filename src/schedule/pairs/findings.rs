@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::PairBook;
 use super::checks::{Depth, Finding, Verdict};
 use super::pace::Pace;
-use super::proof::backoff;
+use super::proof::{COSTS_TO_WAIT, backoff};
 use super::trouble::{Cause, PairId};
 use crate::moriio::Mode;
 use crate::schedule::RankRef;
@@ -13,8 +13,6 @@ use crate::schedule::RankRef;
 const MOST_URGENT: usize = 256;
 /// A WRITE decode that cannot be told of a lost push keeps the blocks of each failed check.
 const LONGER_IF_IT_LEAKS: u32 = 10;
-/// A pair that is out must leave its engines free for their other pairs, and for their checks.
-const COSTS_BETWEEN_FAILURES: u32 = 4;
 
 impl PairBook {
     /// Ends a check that `take_check` gave. Returns its verdict as it is to count, if it does.
@@ -140,8 +138,9 @@ impl PairBook {
             }
             self.postpone(id, ranks[1], now);
 
-            if let Some(due) = self.troubles.get_mut(&id).and_then(|trouble| trouble.due.as_mut()) {
-                *due = (*due).max(now + verdict.cost * COSTS_BETWEEN_FAILURES);
+            let due = self.troubles.get_mut(&id).and_then(|trouble| trouble.due.as_mut());
+            if let Some(due) = due.filter(|_| verdict.is_long()) {
+                *due = (*due).max(now + verdict.cost * COSTS_TO_WAIT);
             }
         }
     }

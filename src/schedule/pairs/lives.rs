@@ -11,18 +11,20 @@ use std::time::{Duration, Instant};
 
 use super::PairBook;
 use super::lengths::RecentLengths;
+use super::memory::{FailedPair, Handshake, Memory, SavedEngine, SavedPairs};
 use super::pace::{Budget, Pace};
 use super::trouble::{Cause, PairId, Trouble};
 use crate::fleet::{EngineKey, Health, Instance, InstanceId, Member, mismatch};
 use crate::moriio::{Host, Mode, Role};
 
-const MOST_FORGOTTEN_ENGINES: usize = 1024;
+pub(super) const MOST_FORGOTTEN_ENGINES: usize = 1024;
 const MOST_HANDSHAKES: usize = 4096;
 /// A read that is stuck kills its decode after 30 s, and the death is found soon after.
 const READ_TO_DEATH: Duration = Duration::from_secs(45);
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
 
 /// One run of an engine's process.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Life {
     pub number: u64,
     /// The number of the latest life that is known, and not just guessed, to have been a new one.
@@ -61,6 +63,34 @@ impl Engine {
     fn handshake_address(&self) -> (Host, NonZeroU16) {
         let kv = &self.instance.registration.kv;
         (kv.host.clone(), kv.handshake)
+    }
+
+    fn saved(&self) -> SavedEngine {
+        let handshake = |((host, port), life): (&(Host, _), &Life)| Handshake {
+            host: host.clone(),
+            port: *port,
+            life: *life,
+        };
+        SavedEngine {
+            address: self.instance.registration.http.clone(),
+            zmq_address: self.instance.registration.kv.to_string(),
+            life: self.life,
+            started: self.started,
+            // Rounded down, or the file would be written at every request.
+            http_requests: self.http_requests.and_then(u64::checked_ilog2).map(|log| 1 << log),
+            handshakes: self.handshakes.iter().map(handshake).collect(),
+            fresh_cache: self.fresh_cache,
+            kills_decodes: self.kills_decodes,
+        }
+    }
+
+    fn take_up(&mut self, saved: SavedEngine) {
+        let handshakes = saved.handshakes.into_iter().take(MOST_HANDSHAKES);
+        self.handshakes = handshakes.map(|x| ((x.host, x.port), x.life)).collect();
+        self.life = saved.life;
+        self.http_requests = saved.http_requests;
+        self.fresh_cache = saved.fresh_cache;
+        self.kills_decodes = saved.kills_decodes;
     }
 
     fn has_certainly_restarted(&self, instance: &Instance) -> bool {
@@ -116,10 +146,16 @@ impl PairBook {
         let has_handshakes =
             self.engines.get(&instance.key).is_some_and(|x| !x.handshakes.is_empty());
         let is_known = || {
-            self.engines.values().any(|x| x.handshakes.contains_key(&address) || x.victim.is_some())
+            self.engines.values().any(|x| {
+                x.handshakes.contains_key(&address) || x.victim.is_some() || x.kills_decodes
+            })
         };
         // Finding its partners takes a pass over the fleet's models, which a newcomer seldom needs.
-        if self.pace == Pace::Never && !has_handshakes && !is_known() {
+        if self.pace == Pace::Never
+            && !self.memory.has_failed_pairs()
+            && !has_handshakes
+            && !is_known()
+        {
             return;
         }
         for id in self.links_of(instance) {
@@ -129,15 +165,18 @@ impl PairBook {
 
     /// A count that has fallen shows a restart where there is no start time, as with DP.
     pub fn observe(&mut self, engine: EngineKey, http_requests: Option<u64>) {
+        http_requests.into_iter().for_each(|count| self.memory.observe(engine, count));
         if let Some(engine) = self.engines.get_mut(&engine).filter(|_| http_requests.is_some()) {
             engine.counts_anew |= http_requests < engine.http_requests;
+            let rounded = |count: Option<u64>| count.map(u64::checked_ilog2);
+            self.revision += u64::from(rounded(http_requests) != rounded(engine.http_requests));
             engine.http_requests = http_requests;
         }
     }
 
     fn begin_life(&mut self, member: &Member, now: Instant) {
         let instance = &member.instance;
-        self.lives += 1;
+        self.lives = self.lives.saturating_add(1);
         let earlier = self.engines.get(&instance.key);
         let guessed_after = earlier.filter(|engine| !engine.has_certainly_restarted(instance));
         let last_certain = guessed_after.map_or(self.lives, |engine| engine.life.last_certain);
@@ -146,7 +185,7 @@ impl PairBook {
         let handshakes = kept.map(|engine| engine.handshakes.clone()).unwrap_or_default();
         let has_other_context =
             earlier.is_some_and(|x| x.instance.context_length() != instance.context_length());
-        let engine = Engine {
+        let mut engine = Engine {
             instance: instance.clone(),
             life: Life { number: self.lives, last_certain },
             started: instance.profile.started,
@@ -165,6 +204,9 @@ impl PairBook {
             died: member.died,
             handshakes,
         };
+        if let Some(saved) = self.memory.meet(instance, now) {
+            engine.take_up(saved);
+        }
         if self.engines.insert(instance.key, engine).is_none() {
             return;
         }
@@ -203,6 +245,15 @@ impl PairBook {
                 self.judge_link(id, now);
             }
         }
+    }
+
+    /// While a suspect is checked. A retry that killed the same decode would have it convicted, and
+    /// one that met the decode which the check kills would itself be taken for the cause.
+    pub fn holds_retries(&self, now: Instant) -> bool {
+        let is_recent = |(_, died)| now < died + LONGEST_HOLD;
+        let is_suspect =
+            |x: &Engine| x.victim.is_some_and(is_recent) && !x.kills_decodes && x.is_up;
+        self.engines.values().any(is_suspect)
     }
 
     /// A decode has read from this prefill, and lives.
@@ -245,7 +296,54 @@ impl PairBook {
         })
     }
 
+    /// It must come before the first member.
+    pub fn restore(&mut self, saved: SavedPairs) {
+        self.memory = Memory::of(saved);
+        self.lives = self.memory.last_life();
+    }
+
+    pub fn saved(&self) -> SavedPairs {
+        let mut saved = self.memory.unmet();
+        saved.engines.extend(self.engines.values().map(Engine::saved));
+        let address = |key| Some(self.engines.get(&key)?.instance.registration.http.clone());
+        saved.failed_pairs.extend(self.troubles.iter().filter_map(|(id, trouble)| {
+            // The rest follow from the engines' handshakes.
+            let cause = trouble.cause().filter(|x| *x < Cause::Restart || trouble.due.is_none())?;
+            let (prefill, decode) = (address(id.prefill)?, address(id.decode)?);
+            Some(FailedPair { prefill, decode, ranks: id.ranks, cause, tokens: trouble.tokens })
+        }));
+        saved
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn memory_is_of_another_fleet(&self, now: Instant) -> bool {
+        self.memory.is_of_another_fleet(now)
+    }
+
+    fn restore_failures(&mut self, link: PairId, now: Instant) -> Option<()> {
+        for (FailedPair { ranks, cause, tokens, .. }, both_live) in self.memory.take_failed(link) {
+            let [prefill, decode] =
+                [self.engines.get(&link.prefill)?, self.engines.get(&link.decode)?];
+            let Some(id) = PairId::checked(&prefill.instance, &decode.instance, ranks) else {
+                continue;
+            };
+            let may_check = match cause {
+                Cause::WrongText => self.pace != Pace::Never || !both_live,
+                cause => cause < Cause::Restart,
+            };
+            self.put_out(id, cause, may_check.then_some(now), now);
+            let trouble = self.troubles.get_mut(&id)?;
+            trouble.tokens = tokens;
+            trouble.is_restored = true;
+        }
+        Some(())
+    }
+
     fn judge_link(&mut self, id: PairId, now: Instant) -> Option<()> {
+        self.restore_failures(id, now);
         let (mover, peer) = self.mover_and_peer(id)?;
         let cause = self.troubles.get(&id).and_then(Trouble::cause);
         let known = mover.handshakes.get(&peer.handshake_address());
@@ -257,8 +355,11 @@ impl PairBook {
             // A failed push kills the prefill, and a failed read the decode of a hybrid model. So
             // only a restart that is a mere guess is put to a check.
             let is_certain = known.last_certain != peer.life.last_certain;
+            let is_restored =
+                (1..=self.memory.last_life()).contains(&known.number) && peer.restarted.is_none();
             if cause != Some(Cause::Restart) {
                 self.put_out(id, Cause::Restart, (!is_certain).then_some(now), now);
+                self.troubles.get_mut(&id)?.is_restored = is_restored;
             }
         }
         self.links.entry(id).or_default();
@@ -287,7 +388,7 @@ impl PairBook {
             if handshakes.len() >= MOST_HANDSHAKES {
                 handshakes.pop_first();
             }
-            handshakes.insert(address, life);
+            self.revision += u64::from(handshakes.insert(address, life) != Some(life));
         }
         Some(())
     }

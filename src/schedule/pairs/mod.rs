@@ -10,6 +10,7 @@ mod findings;
 mod hearsay;
 mod lengths;
 mod lives;
+mod memory;
 mod pace;
 mod plan;
 mod proof;
@@ -19,6 +20,7 @@ pub use book::{Need, PairBook};
 pub use checks::{
     Check, Depth, Finding, LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, SHORT_PROMPT_TOKENS, Verdict,
 };
+pub use memory::SavedPairs;
 pub use pace::Pace;
 pub use plan::Awaited;
 pub use trouble::{BrokenPair, Cause, DoubtedPair, PairId};

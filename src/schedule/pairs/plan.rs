@@ -164,7 +164,8 @@ impl PairBook {
         link.turns = link.turns.wrapping_add(u32::from(depth.tokens() <= SHORT_PROMPT_TOKENS));
         self.urgent.remove(&id);
         self.running.insert(id, Running { lives: self.lives_of(id)?, depth, is_repeat });
-        Some(Check::Pair { prefill, decode, depth })
+        let is_retrial = self.fault(&prefill, &decode) == Some(Cause::WrongText);
+        Some(Check::Pair { prefill, decode, depth, is_retrial })
     }
 
     fn is_running(&self, id: PairId) -> bool {

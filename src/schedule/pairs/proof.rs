@@ -7,7 +7,7 @@ use super::checks::{Finding, Verdict};
 pub const FIRST_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// A long check that fails, perhaps by its deadline, must not take most of its engines' time.
-const COSTS_TO_WAIT: u32 = 10;
+pub const COSTS_TO_WAIT: u32 = 10;
 
 /// The wait after a check that did not pass, when this many before it did not either.
 pub fn backoff(earlier: u32) -> Duration {

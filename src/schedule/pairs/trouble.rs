@@ -115,11 +115,21 @@ pub struct Trouble {
     pub tokens: u64,
     /// It is out on the word of another replica.
     pub is_hearsay: bool,
+    /// It is out for what an earlier run of the proxy saved.
+    pub is_restored: bool,
 }
 
 impl Trouble {
     pub fn new(state: State, due: Option<Instant>, now: Instant) -> Self {
-        Self { state, since: now, due, failed_checks: 0, tokens: 0, is_hearsay: false }
+        Self {
+            state,
+            since: now,
+            due,
+            failed_checks: 0,
+            tokens: 0,
+            is_hearsay: false,
+            is_restored: false,
+        }
     }
 
     pub fn cause(&self) -> Option<Cause> {
@@ -134,6 +144,7 @@ pub struct BrokenPair {
     /// `None` is every pair of their ranks.
     pub ranks: Option<(u32, u32)>,
     pub cause: Cause,
+    pub is_restored: bool,
 }
 
 /// Names both addresses, the cause and the cure.

@@ -59,7 +59,7 @@ impl Rig {
     fn check(&mut self, finding: impl Fn(Ranks) -> Finding) -> Vec<Ranks> {
         let mut checked = Vec::new();
         while let Some(check) = self.scheduler.take_check(self.now) {
-            let Check::Pair { prefill, decode, depth } = &check else { panic!("{check:?}") };
+            let Check::Pair { prefill, decode, depth, .. } = &check else { panic!("{check:?}") };
             checked.push(numbers([prefill, decode]));
             assert!(checked.len() < 1000, "checks never end");
             let verdict = Verdict::new(finding(numbers([prefill, decode])), depth.tokens());

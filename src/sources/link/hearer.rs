@@ -5,16 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::Link;
 use super::wire::{self, Answer, Header, Item, Malformed};
-use crate::fleet::ForbiddenAddress;
 
 const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 enum Refusal {
-    #[error("their sender {0}")]
-    ForbiddenSender(#[from] ForbiddenAddress),
-    #[error("their sender cannot be checked against --allow-instance")]
-    UnknownSender,
+    #[error("its address is not among those of --peer")]
+    Stranger,
     #[error(transparent)]
     Malformed(#[from] Malformed),
 }
@@ -51,11 +48,7 @@ impl Hearer {
     }
 
     fn read(&self, sender: Option<IpAddr>, body: &[u8]) -> Result<(Header, Vec<Item>), Refusal> {
-        match sender {
-            Some(ip) => self.link.rules.check(ip)?,
-            None if self.link.rules.is_open() => {}
-            None => return Err(Refusal::UnknownSender),
-        }
+        sender.filter(|ip| self.link.replicas.is_peer(*ip)).ok_or(Refusal::Stranger)?;
         Ok(wire::unpack(body)?)
     }
 

@@ -15,7 +15,7 @@ pub use hearer::Hearer;
 
 use super::Discovery;
 use super::replicas::Replicas;
-use crate::fleet::AddressRules;
+
 use crate::placement::{LiveFleet, Placer};
 use crate::schedule::ReplicaId;
 use crate::telemetry::Telemetry;
@@ -25,7 +25,7 @@ use crate::upstream::Upstream;
 #[derive(Clone)]
 pub struct Link {
     own: ReplicaId,
-    rules: AddressRules,
+    replicas: Arc<Replicas>,
     fleet: Arc<LiveFleet>,
     placer: Arc<Placer>,
     upstream: Arc<Upstream>,
@@ -34,11 +34,11 @@ pub struct Link {
 
 impl Link {
     /// `None` for a proxy with no `--peer`, which neither tells nor hears.
-    pub fn of(discovery: &Discovery) -> Option<Self> {
+    pub fn of(discovery: &Discovery, replicas: &Arc<Replicas>) -> Option<Self> {
         let has_peers = !discovery.config.get().settings.peer.is_empty();
         has_peers.then(|| Self {
             own: ReplicaId(uuid::Uuid::new_v4().as_u64_pair().1),
-            rules: discovery.rules.clone(),
+            replicas: replicas.clone(),
             fleet: discovery.fleet.clone(),
             placer: discovery.placer.clone(),
             upstream: discovery.upstream.clone(),
@@ -47,8 +47,8 @@ impl Link {
     }
 
     /// It must come before the first instance registers.
-    pub fn start(self, replicas: Arc<Replicas>, zmq: &zmq::Context) -> io::Result<()> {
-        let teller = teller::Teller::new(self.clone(), replicas, zmq.clone());
+    pub fn start(self, zmq: &zmq::Context) -> io::Result<()> {
+        let teller = teller::Teller::new(self.clone(), zmq.clone());
         let thread = std::thread::Builder::new().name("replicas".into()).spawn(|| teller.run())?;
         self.placer.join_replicas(self.own, thread.thread().clone());
         self.upstream.stored_responses().join_replicas(thread.thread().clone());

@@ -2,20 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+
 use std::time::{Duration, Instant};
 
 use super::Link;
 use super::peer::Peer;
 use super::wire::{Item, pack};
-use crate::dealer::{Delivery, dealer};
-use crate::sources::replicas::Replicas;
 
 const GREET_EVERY: Duration = Duration::from_millis(200);
 
 pub struct Teller {
     link: Link,
-    replicas: Arc<Replicas>,
     zmq: zmq::Context,
     /// Pings have connections of their own, so that they never wait behind hints.
     peers: BTreeMap<SocketAddr, Peer>,
@@ -23,8 +20,8 @@ pub struct Teller {
 }
 
 impl Teller {
-    pub fn new(link: Link, replicas: Arc<Replicas>, zmq: zmq::Context) -> Self {
-        Self { link, replicas, zmq, peers: BTreeMap::new(), silent: Vec::new() }
+    pub fn new(link: Link, zmq: zmq::Context) -> Self {
+        Self { link, zmq, peers: BTreeMap::new(), silent: Vec::new() }
     }
 
     /// News is sent at once, as a sibling may be choosing among the same ranks just now. What comes
@@ -54,11 +51,11 @@ impl Teller {
     }
 
     fn follow_addresses(&mut self, now: Instant) {
-        let addresses = self.replicas.addresses();
+        let addresses = self.link.replicas.addresses();
         self.peers.retain(|address, _| addresses.contains(address));
         for address in addresses {
             if !self.peers.contains_key(&address)
-                && let Ok(socket) = dealer(&self.zmq, address, Delivery::IfConnected)
+                && let Ok(socket) = self.link.replicas.dial(&self.zmq, address)
             {
                 let sent_bytes = self.link.telemetry.metrics.hint_bytes.clone();
                 self.peers.insert(address, Peer::new(socket, self.link.own, sent_bytes, now));
@@ -113,8 +110,8 @@ impl Teller {
         let silent: Vec<_> = silent.map(|(address, _)| *address).collect();
         for address in silent.iter().filter(|address| !self.silent.contains(address)) {
             tracing::warn!(
-                "peer {address} takes no hints: it is down, cut off, of another release, or has no \
-                 --peer of its own"
+                "peer {address} takes no hints: it is down, cut off, of another release, or does not \
+                 have this host in its own --peer"
             );
         }
         for address in &self.silent {

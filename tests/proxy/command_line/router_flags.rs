@@ -143,15 +143,9 @@ async fn other_meanings_are_told_only_to_a_line_for_vllm_router() {
     let (_, ours) = config(shared).await;
     assert!(ours.contains("port = 10001") && !ours.contains("Warning"), "{ours}");
     let (_, theirs) = config(&format!("--vllm-pd-disaggregation {shared}")).await;
-    let names = words(shared).into_iter().step_by(2);
-    for name in names.chain(["/health", "--host"]) {
+    for name in words(shared).into_iter().step_by(2) {
         assert!(theirs.contains(&format!("{name} differs from vllm-router's")), "{name}: {theirs}");
     }
-    let mut plain = command(&["config", "--vllm-pd-disaggregation", "--host=0.0.0.0"]);
-    plain.env("API_KEY_VALIDATION_URLS", "http://127.0.0.1:1");
-    let (_, plain) = run(plain).await;
-    assert_eq!(plain.matches("differs from").count(), 1, "{plain}");
-    assert!(plain.contains("API_KEY_VALIDATION_URLS has no effect"), "{plain}");
 }
 
 #[tokio::test]
@@ -166,13 +160,13 @@ async fn a_pinned_policy_is_told_once_what_it_gives_up() {
 }
 
 #[tokio::test]
-async fn a_link_named_vllm_router_is_enough_to_be_warned() {
+async fn a_link_named_vllm_router_is_enough_to_be_taken_for_it() {
     let folder = tempfile::tempdir().unwrap();
     let link = folder.path().join("vllm-router");
     symlink(env!("CARGO_BIN_EXE_moriio-proxy"), &link).unwrap();
     let mut launch = Command::new(link);
     launch.env_clear().args(Proxy::command(&[]).get_args());
-    assert_eq!(Proxy::spawn(launch).await.lines_with("/health differs").len(), 1);
+    assert_eq!(Proxy::spawn(launch).await.get("/health").await.status, 503);
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use serde_json::Value;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 
 use crate::sim::{Engine, Spec};
@@ -13,10 +13,13 @@ const DISCOVERY_PORT: u16 = 26367;
 
 /// Passes connections on to `target`. A cut ends them, and turns away new ones.
 async fn pass_on(listener: TcpListener, target: SocketAddr, is_cut: watch::Receiver<bool>) {
-    while let Ok((mut near, _)) = listener.accept().await {
+    while let Ok((mut near, from)) = listener.accept().await {
         let mut is_cut = is_cut.clone();
         tokio::spawn(async move {
-            let Ok(mut far) = TcpStream::connect(target).await else { return };
+            // A network keeps the address by which a replica knows its peer.
+            let socket = TcpSocket::new_v4().unwrap();
+            socket.bind((from.ip(), 0).into()).unwrap();
+            let Ok(mut far) = socket.connect(target).await else { return };
             for stream in [&near, &far] {
                 stream.set_nodelay(true).unwrap();
             }

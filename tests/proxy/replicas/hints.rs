@@ -251,10 +251,12 @@ async fn a_peer_that_takes_no_hints_is_only_greeted_and_rejects_nothing() {
 
 #[tokio::test]
 async fn malformed_hints_are_counted_and_warned_of_once() {
-    let (_network, fleet, _sibling) = two().await;
-    let socket = fleet.send_frame(b"\x81\xa4type\xa5HELLO");
+    let (_network, fleet, sibling) = two().await;
+    let socket = zmq::Context::new().socket(zmq::DEALER).unwrap();
+    socket.set_linger(0).unwrap();
+    socket.connect(&format!("tcp://{}:0;{}", sibling.discovery.ip(), fleet.discovery)).unwrap();
     for body in [vec![0xc1], vec![0; 300_000]] {
-        socket.send_multipart([&b"moriio-proxy hints 1"[..], &body, b"-"], 0).unwrap();
+        socket.send_multipart([&b"moriio-proxy hints 2"[..], &body, b"-"], 0).unwrap();
     }
     eventually("both are counted", async || fleet.total("rejected_hints_total").await == 2.0).await;
     fleet.logged("dropped hints from").await;

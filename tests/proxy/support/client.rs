@@ -136,6 +136,10 @@ impl Proxy {
         self.get("/workers").await.json()
     }
 
+    pub async fn problems(&self) -> String {
+        self.workers().await["problems"].to_string()
+    }
+
     /// The value of the series that `/metrics` names so, without the common prefix.
     pub async fn metric(&self, series: &str) -> Option<f64> {
         let (text, name) = (self.get("/metrics").await.body, format!("moriio_proxy_{series} "));

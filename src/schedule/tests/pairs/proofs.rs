@@ -30,7 +30,7 @@ impl Rig {
     fn round(&mut self, finding: impl Fn(Ranks, u64) -> Finding) -> Vec<Done> {
         let checks: Vec<_> = std::iter::from_fn(|| self.scheduler.take_check(self.now)).collect();
         let end = |check: &Check| {
-            let Check::Pair { prefill, decode, depth } = check else { panic!("{check:?}") };
+            let Check::Pair { prefill, decode, depth, .. } = check else { panic!("{check:?}") };
             let (ranks, tokens) = (numbers([prefill, decode]), depth.tokens());
             let cost = Duration::from_micros(400_000 + 100 * tokens);
             self.apply(Event::Checked(
