@@ -1,5 +1,6 @@
 #!/bin/sh
 # Scores a running fleet on gsm8k. Needs: pip install 'lm_eval[api]' transformers
+# It generates, so it tests the KV transfer. A log-likelihood task, such as mmlu, does not.
 # Usage: MODEL=name [MORIIO_PROXY_URL=http://127.0.0.1:10001] examples/gsm8k.sh
 set -eu
 url=${MORIIO_PROXY_URL:-http://127.0.0.1:10001}

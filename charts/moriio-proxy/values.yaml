@@ -51,7 +51,8 @@ networkPolicy:
   engines:
     - podSelector:
         matchLabels: {moriio-proxy/engine: "true"}
-  # Who may call the API and read the metrics. If empty, anyone.
+  # Who may call the API and read the metrics. If empty, anyone. The metrics port needs no key, and
+  # shows every tenant's series.
   clients: []
 
 # Needs the Prometheus Operator.

@@ -37,6 +37,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "Rank {{ $labels.rank }} of {{ $labels.address }} makes no progress."}
       - alert: MoriioPairBroken
+        # failing, wrong_text, restart or kills_decodes. An unproven link only awaits its first check.
         expr: moriio_proxy_broken_pairs{cause!="unproven"} > 0
         for: 1m
         labels: {severity: warning}

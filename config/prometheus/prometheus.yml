@@ -7,5 +7,7 @@ rule_files:
 
 scrape_configs:
   - job_name: moriio-proxy
+    # Tenants' series need the API key or the admin key here, or else scrape --prometheus-port.
+    # authorization: {credentials_file: /run/secrets/api-key}
     static_configs:
       - targets: ["127.0.0.1:10001"]

@@ -9,6 +9,7 @@ services:
     # Longer than shutdown_timeout_secs.
     stop_grace_period: 130s
     read_only: true
+    # Drains and failed pairs outlast the container here.
     volumes: ["state:/var/lib/moriio-proxy"]
     cap_drop: [ALL]
     ulimits:
