@@ -51,9 +51,13 @@ networkPolicy:
   engines:
     - podSelector:
         matchLabels: {moriio-proxy/engine: "true"}
-  # Who may call the API and read the metrics. If empty, anyone. The metrics port needs no key, and
-  # shows every tenant's series.
+  # Who may call the API. If empty, anyone.
   clients: []
+  # Who may read the metrics port, which needs no key and shows every tenant's series.
+  scrapers:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
 
 # Needs the Prometheus Operator.
 serviceMonitor:

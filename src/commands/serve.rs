@@ -192,8 +192,9 @@ impl Proxy {
         let drained = shutdown::drain(&self.server, self.stop_accepting, self.acceptor);
         let checks_ended = tokio::time::timeout(CHECK_CLEANUP, self.prover);
         tokio::select! {
-        _ = async { tokio::join!(drained, checks_ended) } => self.server.telemetry.flush(),
-        () = self.signals.next() => tracing::warn!("second signal: exiting at once"), }
+            _ = async { tokio::join!(drained, checks_ended) } => self.server.telemetry.flush(),
+            () = self.signals.next() => tracing::warn!("second signal: exiting at once"),
+        }
         self.server.save_state().await;
     }
 }

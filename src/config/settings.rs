@@ -90,7 +90,7 @@ pub struct Settings {
     /// Continue a stream on another pair when its decode dies or stalls
     #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Recovery")]
     pub resume_streams: bool,
-    /// Check one pair again this often; 0 turns off all checks of text [default: as often as 1% of
+    /// Repeat one short and one long check this often; 0 turns off all checks of text [default: as often as 1% of
     /// each engine's time allows]
     #[arg(long, help_heading = "Recovery")]
     pub verify_interval_secs: Option<Seconds>,

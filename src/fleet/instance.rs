@@ -111,7 +111,7 @@ pub struct Profile {
     pub capacity: KvCapacity,
     pub kv_format: KvFormat,
     /// What its handshake port says of a block. It is asked only if a partner has another TP size.
-    pub block_bytes: Option<Option<u64>>,
+    pub block_bytes: Option<u64>,
     /// What its template and tokenizer make of one fixed chat.
     pub tokenization: Tokenization,
     /// `None` until `/server_info` has answered, or has turned out not to exist.
@@ -316,7 +316,7 @@ pub mod tests {
         let addresses = Addresses { http: ([127, 0, 0, 1], 8000 + number).into(), nodes };
         let profile = Profile {
             version: Some(version.into()),
-            block_bytes: Some(None),
+            block_bytes: Some(4096),
             ..Profile::default()
         };
         Instance::new(InstanceId(number.into()), registration, None, addresses, profile, None)

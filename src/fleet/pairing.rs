@@ -65,7 +65,7 @@ impl Obstacle {
                 "they make different tokens of one chat; give both the same --tokenizer, --chat-template and --default-chat-template-kwargs"
             }
             Self::UnreadLayouts => {
-                "their TP sizes differ, and the proxy has yet to read their KV layouts"
+                "their TP sizes differ, and the proxy has yet to read their KV layouts. It must be able to reach each handshake_port"
             }
         }
     }
@@ -158,10 +158,7 @@ fn between_formats(prefill: &Instance, decode: &Instance) -> Option<Obstacle> {
         (misreads(prefill, decode) || misreads(decode, prefill), Obstacle::Layouts),
         (types.is_some_and(|types| are_other_types(types.into())), Obstacle::KvTypes),
         (differ(ours.kv_format.block_size, theirs.kv_format.block_size), Obstacle::BlockSizes),
-        (
-            by_heads && differ(ours.block_bytes.flatten(), theirs.block_bytes.flatten()),
-            Obstacle::KvHeads,
-        ),
+        (by_heads && differ(ours.block_bytes, theirs.block_bytes), Obstacle::KvHeads),
         (differ(tokens(ours.tokenization), tokens(theirs.tokenization)), Obstacle::Tokenization),
         (by_heads && ours.block_bytes.and(theirs.block_bytes).is_none(), Obstacle::UnreadLayouts),
     ];
@@ -183,6 +180,15 @@ mod tests {
     use super::super::test_instance;
     use super::*;
     use crate::moriio::Role;
+
+    #[test]
+    fn unequal_tp_does_not_pair_in_read_until_both_layouts_have_been_read() {
+        let side = |role, tp| test_instance(1, role, "0.36.0", |ping| ping.tp_size = tp);
+        let (prefill, mut decode) = (side(Role::Prefill, 4), side(Role::Decode, 8));
+        assert_eq!(between_formats(&prefill, &decode), None);
+        decode.profile.block_bytes = None;
+        assert_eq!(between_formats(&prefill, &decode), Some(Obstacle::UnreadLayouts));
+    }
 
     #[test]
     fn unequal_tp_and_mixed_versions_pair_only_where_safe() {

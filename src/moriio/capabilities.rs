@@ -154,6 +154,8 @@ pub struct Capabilities {
     /// `/v1/messages` has `min_tokens`. Prefill hands off only if it ends by length, and without
     /// that field it may stop early.
     pub messages_route: bool,
+    /// `/v1/messages` has `cache_salt`.
+    pub salts_messages: bool,
     pub generate_route: bool,
     /// The connector can measure a prompt that is embeddings and no token ids.
     pub transfers_embeds: bool,
@@ -214,6 +216,7 @@ impl Capabilities {
             responses_rank_header: v.since(33),
             survives_missed_write: v.since(28),
             messages_route: v.since(if is_python { 34 } else { 36 }),
+            salts_messages: v.since(28),
             generate_route: v.since(29),
             transfers_embeds: v.since(31),
             truncates_apart_from_limit: v.since(33),

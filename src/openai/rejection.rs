@@ -64,10 +64,18 @@ impl Request {
         self.decode_fields.highest_stop_id
     }
 
-    /// Refuses what kills any engine of this version, with or without a transfer.
+    /// Refuses what kills any engine of this version, or leaks through its cache, with or without a transfer.
     pub fn check_survivable(&self, engine: &Capabilities) -> Result<(), ApiError> {
         // One that ignored a continuation's ids would disagree with its peer about the blocks.
         self.continued.as_ref().map_or(Ok(()), |continued| continued.check(engine))?;
+        let has_salt = self.body.get("cache_salt").is_some();
+        if self.route == Route::Messages && has_salt && !engine.salts_messages {
+            return Err(ApiError::bad_request(
+                "Before vLLM 0.28, /v1/messages cannot keep the cache of a tenant or of a \
+                 `cache_salt` apart. Use /v1/chat/completions, upgrade, or set --engine-version \
+                 if the engines are newer than they report.",
+            ));
+        }
         if !engine.min_tokens_may_crash || self.min_tokens() == 0 {
             return Ok(());
         }

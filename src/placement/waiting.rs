@@ -119,7 +119,11 @@ impl Waiting {
             Ok(())
         })?;
         if self.servable_at.elapsed() >= patience.for_instances {
-            return unavailable(format!("No usable pair: {}.", fleet.why_no_pair(model)));
+            let reason = match self.placer.read(|x| x.lacks_only_length(demand, Instant::now())) {
+                true => "checks with a prompt this long fail; see the proxy's log".into(),
+                false => fleet.why_no_pair(model),
+            };
+            return unavailable(format!("No usable pair: {reason}."));
         }
         Ok(())
     }

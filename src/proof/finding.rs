@@ -1,6 +1,5 @@
 //! What a check that did not pass says of its pair, and the count of findings.
 
-use http::StatusCode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
@@ -26,7 +25,7 @@ impl AskError {
         match self {
             _ if self.is_rejection() => Finding::Refused,
             // An engine is busy, a pinned instance has left, or the proxy is stopping.
-            Self::Status { status: StatusCode::SERVICE_UNAVAILABLE, .. } => Finding::Inconclusive,
+            _ if self.is_temporary() => Finding::Inconclusive,
             Self::Unanswered(_) => Finding::Inconclusive,
             Self::Status { .. } | Self::Broken(_) => Finding::Failed,
         }
@@ -37,9 +36,7 @@ impl Failed {
     pub fn finding(&self) -> Finding {
         match &self.fault {
             Fault::Request(error) => error.finding(),
-            Fault::Reference(error) if error.finding() == Finding::Inconclusive => {
-                Finding::Inconclusive
-            }
+            Fault::Reference(error) if !error.is_rejection() => Finding::Inconclusive,
             // The pair has answered, and nothing will ever tell whether rightly.
             Fault::Reference(_) | Fault::Unclear(_) => Finding::Unclear,
             Fault::WrongText(_) => Finding::WrongText,
@@ -53,7 +50,9 @@ pub fn verdict(result: &Result<Passed, Failed>, asked: u64) -> Verdict {
         Ok(passed) => (Finding::Sound, passed.length),
         Err(failed) => (failed.finding(), failed.length),
     };
-    Verdict { fills_context: length.tokens() < asked, ..Verdict::new(finding, length.tokens()) }
+    // A prompt that was cut to fit stands for the length that was asked for.
+    let tokens = length.tokens().max(asked);
+    Verdict { fills_context: length.tokens() < asked, ..Verdict::new(finding, tokens) }
 }
 
 pub struct CheckCounter(Family<[(&'static str, &'static str); 1], Counter>);

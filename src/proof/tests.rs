@@ -71,13 +71,15 @@ fn each_run_of_answers_has_its_finding_and_its_cost() {
         (0, &[Wrong, Right, Wrong, Wrong, Wrong, Wrong, Wrong], Finding::WrongText),
         (0, &[Status(500), Status(500)], Finding::Failed),
         (0, &[Status(500), Right], Finding::Sound),
-        (1000, &[Status(400), Wrong, Wrong, Wrong, Wrong, Wrong], Finding::WrongText),
-        (260, &[Status(400), Right], Finding::Sound),
-        (260, &[Status(400), Status(400)], Finding::Refused),
+        (1000, &[Status(400), Status(400), Wrong, Wrong, Wrong, Wrong, Wrong], Finding::WrongText),
+        (0, &[Status(400), Right], Finding::Sound),
+        (200, &[Status(400), Status(400), Right], Finding::Sound),
+        (0, &[Status(429); 2], Finding::Inconclusive),
+        (200, &[Status(400); 4], Finding::Refused),
         (0, &[Status(401)], Finding::Refused),
         (0, &[Status(503), Status(503)], Finding::Inconclusive),
         (0, &[NoReference(503); 2], Finding::Inconclusive),
-        (0, &[NoReference(500); 2], Finding::Unclear),
+        (0, &[NoReference(500); 2], Finding::Inconclusive),
         (0, &[NoReference(400); 3], Finding::Unclear),
         (0, &[Timeout, Wrong, Timeout], Finding::Inconclusive),
     ];
@@ -86,6 +88,23 @@ fn each_run_of_answers_has_its_finding_and_its_cost() {
         let script = Script { steps, current: Mutex::new(Right) };
         let finding = finding_of(&script, tokens);
         assert_eq!((finding, script.steps.lock().len()), (expected, 0), "case {index}");
+    }
+}
+
+#[test]
+fn a_verdict_has_the_length_that_was_asked_for_and_fills_only_a_context_that_cut_it() {
+    for (asked, context, fills) in [
+        (193, None, false),
+        (220, Some(4096), false),
+        (220, Some(256), true),
+        (17_000, Some(8192), true),
+    ] {
+        let subject =
+            &Script { steps: Mutex::new([Step::Right].into()), current: Mutex::new(Step::Right) };
+        let trial =
+            Trial { subject, model: None, context, tolerance: TOLERANCE, is_retrial: false };
+        let verdict = verdict(&trial.long(asked).now_or_never().unwrap(), asked);
+        assert_eq!((verdict.tokens, verdict.fills_context), (asked, fills));
     }
 }
 

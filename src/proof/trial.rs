@@ -12,8 +12,7 @@ use crate::request::LegError;
 
 /// In nats.
 pub const TOLERANCE: f64 = 0.5;
-/// One below this would show little that the short prompt does not.
-const FEWEST_LONG_TOKENS: u64 = 256;
+
 /// For the answer, and for what a riddle has beyond its nominal length.
 const SPARE_CONTEXT: u64 = 128;
 /// Runs of the prefill alone, in the batches in which they are asked for. Most riddles need one.
@@ -53,8 +52,13 @@ impl AskError {
         if let Self::Status { status, .. } = self { Some(*status) } else { None }
     }
 
+    /// The same request may well be taken later.
+    pub(super) fn is_temporary(&self) -> bool {
+        self.status().is_some_and(|status| matches!(status.as_u16(), 408 | 409 | 425 | 429 | 503))
+    }
+
     pub(super) fn is_rejection(&self) -> bool {
-        self.status().is_some_and(|status| status.is_client_error())
+        self.status().is_some_and(|status| status.is_client_error()) && !self.is_temporary()
     }
 
     /// For a request that differs from an accepted one only in its length, so any 400 is about
@@ -147,7 +151,7 @@ impl<S: Subject> Trial<'_, S> {
         let mut tokens = tokens.min(room);
         // Most tokenizers miss the nominal length by little, so the first steps are small.
         let mut steps = [16, 16, 8, 8, 4].into_iter();
-        while tokens >= FEWEST_LONG_TOKENS {
+        while tokens > Length::Short.tokens() {
             match self.ask_until_sure(Length::Long(tokens)).await {
                 Err(Failed { fault: Fault::Request(error), .. }) if error.is_too_long() => {
                     tokens -= tokens / steps.next().unwrap_or(3);
@@ -190,8 +194,16 @@ impl<S: Subject> Trial<'_, S> {
     /// The pair goes first, so that its prefill has nothing cached and works in chunks.
     async fn ask(&self, length: Length) -> Result<Round, Fault> {
         let riddle = Riddle::fresh(length);
-        let request = riddle.request(self.model);
-        let reply = self.subject.ask(Way::Pair, &request).await.map_err(Fault::Request)?;
+        let mut request = riddle.request(self.model);
+        let reply = match self.subject.ask(Way::Pair, &request).await {
+            // An engine with a low `--max-logprobs` can still be judged by its text.
+            Err(error) if error.status() == Some(StatusCode::BAD_REQUEST) => {
+                request["logprobs"] = Value::Null;
+                self.subject.ask(Way::Pair, &request).await
+            }
+            reply => reply,
+        };
+        let reply = reply.map_err(Fault::Request)?;
         let passed = |by_reference| Passed { handoff_ms: reply.handoff_ms, by_reference, length };
         let answer = || Sample::from_stream(&reply.events);
         let mut runs = Runs::new(&riddle, answer(), self.tolerance);

@@ -26,7 +26,7 @@ pub struct Class {
     dp_size: u32,
     capabilities: Capabilities,
     kv_format: KvFormat,
-    block_bytes: Option<Option<u64>>,
+    block_bytes: Option<u64>,
     tokenization: Tokenization,
     speculates: bool,
     context_length: Option<u64>,

@@ -122,7 +122,8 @@ fn decode_occupancy(
     // Room is kept from a request's placement on. A slow prefill must not make decode look full.
     let arrived = (batch as f64 / load.sequences().max(1) as f64).min(1.0);
     let share = |part: u64, whole: Option<u64>| whole.map_or(0.0, |x| part as f64 / x as f64);
-    let most_sequences = options.decode.max_sequences.map(|most| most as u64);
+    let stated = rank.at.instance.profile.flags.and_then(|flags| flags.max_sequences);
+    let most_sequences = options.decode.max_sequences.or(stated).map(|most| most as u64);
     let shares = [
         if is_awaited { arrived } else { 0.0 },
         if waiting > 0 { 1.0 } else { 0.0 },

@@ -218,7 +218,13 @@ impl Scheduler {
         }
     }
 
-    /// The same, with ranks that are not hung.
+    /// For a demand that cannot be served, whether a pair would take it with a shorter prompt.
+    pub fn lacks_only_length(&self, demand: &Demand, now: Instant) -> bool {
+        let route = self.router().route(demand);
+        demand.pin.is_none() && self.least_penalty(&route, Need::ANY, now).is_some()
+    }
+
+    /// Whether ranks that are not hung could take a demand.
     pub fn has_working_ranks(&self, demand: &Demand, now: Instant) -> bool {
         self.best_prospect(demand, now).is_some_and(|x| x < HUNG_PENALTY)
     }

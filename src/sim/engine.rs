@@ -148,11 +148,8 @@ impl Engine {
         let address = socket.local_addr()?;
         let listener = socket.listen(8192)?;
         // Peers shake hands through the fabric. Only the proxy asks the port, and only for the heads.
-        let layout = (spec.kv_heads > 1)
-            .then(|| sockets::bind_handshake(&zmq, &spec, notify - 1))
-            .transpose()?;
-        let handshake =
-            handshake.unwrap_or(if layout.is_some() { notify - 1 } else { address.port() });
+        let handshake = handshake.unwrap_or(notify - 1);
+        let layout = sockets::bind_handshake(&zmq, &spec, handshake)?;
         let ping = sockets::ping(&spec, address.port(), handshake, notify);
         let number = fabric.nodes().add(spec.clone(), handshake, notify);
         let life = Arc::new(Life {
@@ -189,6 +186,10 @@ impl Engine {
         &self.life.spec
     }
 
+    pub fn handshake_port(&self) -> u16 {
+        self.life.handshake
+    }
+
     pub fn ping(&self) -> Value {
         sockets::ping(self.spec(), self.address.port(), self.life.handshake, self.life.notify)
     }
@@ -205,8 +206,7 @@ impl Engine {
 
     /// Kills it and starts `spec` on the same ports, but for a new handshake port.
     pub async fn restart(&mut self, spec: Spec, proxy: SocketAddr) -> io::Result<()> {
-        // Nothing listens on it here, so it need not be free.
-        self.restart_on(spec, proxy, self.life.handshake % 65_000 + 1).await
+        self.restart_on(spec, proxy, self.life.handshake - 1).await
     }
 
     /// The peers that have shaken hands with it can then no longer transfer KV with it.

@@ -113,7 +113,7 @@ pub fn serve(
     zmq: &zmq::Context,
     life: &Arc<Life>,
     listeners: Listeners,
-    handshakes: Option<zmq::Socket>,
+    handshakes: zmq::Socket,
     proxy: SocketAddr,
     ping: &Value,
 ) -> io::Result<std::thread::JoinHandle<()>> {
@@ -133,7 +133,7 @@ pub fn serve(
             let mut items: Vec<_> =
                 listeners.iter().map(|(_, socket)| socket.as_poll_item(zmq::POLLIN)).collect();
             let _ = zmq::poll(&mut items, POLL_MILLIS);
-            handshakes.iter().for_each(|socket| answer_handshakes(&life, socket));
+            answer_handshakes(&life, &handshakes);
             for (rank, socket) in &listeners {
                 while let Ok(frames) = socket.recv_multipart(zmq::DONTWAIT) {
                     match parse_frame(&life.spec, &frames[1]) {

@@ -210,7 +210,7 @@ impl Monitor {
             flags => flags,
         };
         let block_bytes = match known.block_bytes.filter(|_| is_same_run) {
-            None if self.needs_layout() => Some(prober.block_bytes(instance, &addresses).await),
+            None if self.needs_layout() => prober.block_bytes(instance, &addresses).await,
             block_bytes => block_bytes,
         };
         let earlier = if is_same_run { known.tokenization } else { Tokenization::Unknown };

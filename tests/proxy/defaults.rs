@@ -129,6 +129,18 @@ async fn each_tenant_has_its_own_cache_on_both_legs() {
 }
 
 #[tokio::test]
+async fn a_tenant_is_refused_a_route_on_which_the_engine_would_drop_its_salt() {
+    let (_file, flag) = file_of(TENANTS);
+    let request =
+        json!({"model": "demo", "max_tokens": 4, "messages": [{"role": "user", "content": "Hi"}]});
+    for (minor, status) in [(27, 400), (28, 200)] {
+        let fleet = Fleet::of(1, READ, &[&flag], |spec| spec.minor = minor).await;
+        let answer = Answer::to(fleet.request("/v1/messages", &request).bearer_auth("key-a")).await;
+        assert_eq!(answer.status, status, "0.{minor}");
+    }
+}
+
+#[tokio::test]
 async fn a_tenant_sees_only_itself() {
     let (_file, flag) = file_of(TENANTS);
     let proxy = Proxy::start(&[&flag, "--prometheus-port=0"]).await;

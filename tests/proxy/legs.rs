@@ -27,9 +27,9 @@ async fn both_legs_carry_the_whole_contract() {
                 .strip_prefix(&format!("___prefill_addr_{}___decode_addr_{}_", slots[0], slots[1]))
                 .unwrap();
             assert_eq!(params["transfer_id"], format!("tx-{nonce}"));
-            let (host, port, tp) =
-                (peer.address.ip().to_string(), peer.address.port(), peer.spec().tp);
-            let wanted = json!({"remote_host": host, "remote_hosts": [host], "remote_port": port, "remote_handshake_port": port,
+            let (host, handshake, tp) =
+                (peer.address.ip().to_string(), peer.handshake_port(), peer.spec().tp);
+            let wanted = json!({"remote_host": host, "remote_hosts": [host], "remote_port": handshake, "remote_handshake_port": handshake,
                 "tp_size": tp, "remote_tp_size": tp, "remote_dp_size": 1, "remote_dp_size_local": 1, "remote_dp_rank": 0});
             assert_eq!(merged(params.clone(), wanted), *params);
             assert!(

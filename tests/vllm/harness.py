@@ -263,13 +263,6 @@ class Fleet(Server):
                 lambda engine=engine: self.held(engine) <= self.lost[engine],
             )
 
-    def assert_loses_blocks(self, engines):
-        """For a leak that no proxy can prevent. Later checks allow for it."""
-        self.wait_until_idle()
-        held = {engine: self.held(engine) for engine in engines}
-        assert any(blocks > self.lost[engine] for engine, blocks in held.items())
-        self.lost |= collections.Counter(held)
-
     def assert_unharmed(self, plain):
         """A request queues behind whatever would kill an engine, so this needs no wait."""
         prompt = story()

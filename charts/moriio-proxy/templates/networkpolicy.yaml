@@ -11,10 +11,14 @@ spec:
   ingress:
     - ports:
         - port: http
-        - port: metrics
       {{- with .Values.networkPolicy.clients }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
+    {{- with .Values.networkPolicy.scrapers }}
+    - ports:
+        - port: metrics
+      from: {{- toYaml . | nindent 8 }}
+    {{- end }}
     # Pings have no authentication, and whoever may ping may receive prompts.
     - ports:
         - port: discovery

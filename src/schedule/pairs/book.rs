@@ -150,7 +150,7 @@ impl PairBook {
         let overflows = || decode.context_length().is_some_and(|context| need.tokens > context);
         let can_be_checked = |now| {
             let link = self.links.get(&PairId::between(prefill, decode));
-            link.is_some_and(|link| link.proof.may_be_checked(now))
+            link.is_some_and(|link| link.proof.may_be_checked(Depth::covering(need.tokens), now))
         };
         longest >= need.tokens.max(1)
             || (longest > 0 && !need.is_retry && overflows())
@@ -246,6 +246,7 @@ impl PairBook {
         link.failures = 0;
         link.last_success = Some(now);
         self.meet(id);
+        self.forget_victim(id.prefill);
         for id in [id, id.link()] {
             if self.troubles.get(&id).is_some_and(|trouble| trouble.cause().is_none()) {
                 self.troubles.remove(&id);

@@ -68,9 +68,9 @@ pub enum Finding {
 #[derive(Debug, Clone, Copy)]
 pub struct Verdict {
     pub finding: Finding,
-    /// The length of the prompt. It is 0 if no text was judged.
+    /// The length of prompt that was asked for. It is 0 if no text was judged.
     pub tokens: u64,
-    /// The engines take no longer one.
+    /// The engines take none so long, so it had the longest that they do.
     pub fills_context: bool,
     /// The most that it took of either engine's time.
     pub cost: Duration,

@@ -46,7 +46,7 @@ pub(super) struct Engine {
     pub lengths: RecentLengths,
     /// See `PairBook::cache_of`.
     pub fresh_cache: Option<u64>,
-    /// The first decode that has died as it read from this prefill, since its last pass, and when.
+    /// The first decode that has died as it read from this prefill, since one last did not, and when.
     victim: Option<(EngineKey, Instant)>,
     kills_decodes: bool,
     /// When its present life was first seen, if an earlier one was.
@@ -183,8 +183,7 @@ impl PairBook {
         // Its count of requests has not fallen, so it may well still have its handshakes.
         let kept = guessed_after.filter(|engine| engine.http_requests.is_some());
         let handshakes = kept.map(|engine| engine.handshakes.clone()).unwrap_or_default();
-        let has_other_context =
-            earlier.is_some_and(|x| x.instance.context_length() != instance.context_length());
+
         let mut engine = Engine {
             instance: instance.clone(),
             life: Life { number: self.lives, last_certain },
@@ -215,8 +214,6 @@ impl PairBook {
         self.troubles.retain(|id, trouble| {
             if id.has(instance.key) {
                 trouble.due = Some(now);
-                // The prompt that it failed may no longer fit.
-                trouble.tokens = if has_other_context { 1 } else { trouble.tokens };
             }
             let is_prefill = id.prefill == instance.key;
             let rank = id.ranks.map_or(0, |ranks| if is_prefill { ranks.0 } else { ranks.1 });
@@ -257,9 +254,14 @@ impl PairBook {
     }
 
     /// A decode has read from this prefill, and lives.
+    pub(super) fn forget_victim(&mut self, prefill: EngineKey) {
+        self.engines.get_mut(&prefill).into_iter().for_each(|engine| engine.victim = None);
+    }
+
+    /// The same in a check, which unlike a client's request began after any conviction.
     pub(super) fn acquit(&mut self, prefill: EngineKey) {
+        self.forget_victim(prefill);
         let Some(engine) = self.engines.get_mut(&prefill) else { return };
-        engine.victim = None;
         if std::mem::take(&mut engine.kills_decodes) {
             let is_cured = |id: &PairId, x: &Trouble| {
                 id.has(prefill) && x.cause() == Some(Cause::KillsDecodes)

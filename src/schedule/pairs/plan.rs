@@ -143,7 +143,7 @@ impl PairBook {
             Some((ranks, depth)) => (ranks, depth, Purpose::Needed),
             None if awaited.is_empty() && self.next_survey > Some(now) => return None,
             None => {
-                let mut candidates = self.survey(awaited, now);
+                let mut candidates = self.survey(awaited, works, now);
                 candidates.retain(|candidate| is_open(candidate.id));
                 candidates.sort_by_key(|candidate| (candidate.purpose, candidate.turn));
                 let mut runnable = candidates
@@ -196,12 +196,20 @@ impl PairBook {
         })
     }
 
+    fn sound_pairs(
+        &self,
+        id: PairId,
+        works: impl Fn(&[RankRef; 2]) -> bool,
+    ) -> impl Iterator<Item = [RankRef; 2]> {
+        self.pairs_of(id).filter(move |x| self.fault(&x[0], &x[1]).is_none() && works(x))
+    }
+
     fn ranks_for(
         &self,
         Candidate { id, purpose, .. }: &Candidate,
         works: impl Fn(&[RankRef; 2]) -> bool,
     ) -> Option<[RankRef; 2]> {
-        let sound = self.pairs_of(*id).filter(|x| self.fault(&x[0], &x[1]).is_none() && works(x));
+        let sound = self.sound_pairs(*id, works);
         if *purpose != Purpose::NewRank {
             return sound.take(usize::from(!self.is_running(*id))).next();
         }
@@ -217,10 +225,24 @@ impl PairBook {
     }
 
     /// The checks that links with no trouble could have now. It also updates `open_to`.
-    fn survey(&mut self, awaited: &[Awaited], now: Instant) -> Vec<Candidate> {
+    fn survey(
+        &mut self,
+        awaited: &[Awaited],
+        works: impl Fn(&[RankRef; 2]) -> bool,
+        now: Instant,
+    ) -> Vec<Candidate> {
         let links = self.links.iter().filter(|(id, _)| self.cause(**id).is_none());
-        let links: Vec<_> =
+        let mut links: Vec<_> =
             links.filter_map(|(id, x)| Some((*id, x, self.serving(*id)?))).collect();
+        let open_to =
+            links.iter().map(
+                |(_, link, engines)| {
+                    if has_new_rank(*engines) { 0 } else { self.longest_prompt_of(link) }
+                },
+            );
+        let open_to = open_to.min().unwrap_or(u64::MAX);
+        // A link that cannot be checked must not keep its turn, nor stand in for one that can.
+        links.retain(|(id, ..)| self.sound_pairs(*id, &works).next().is_some());
 
         let mut in_use = BTreeMap::<&str, Longest>::new();
         for engine in self.engines.values() {
@@ -228,10 +250,8 @@ impl PairBook {
             lengths.merge(engine.lengths.longest(now));
         }
         let mut standings = BTreeMap::<EngineKey, Standing>::new();
-        let mut open_to = u64::MAX;
-        for (id, link, engines) in &links {
+        for (id, link, _) in &links {
             let longest = self.longest_prompt_of(link);
-            open_to = open_to.min(if has_new_rank(*engines) { 0 } else { longest });
             for key in [id.prefill, id.decode] {
                 let standing = standings.entry(key).or_default();
                 standing.reach = standing.reach.max(longest);
@@ -245,7 +265,7 @@ impl PairBook {
         }
 
         let mut candidates = Vec::new();
-        for (id, link, engines) in links.into_iter().filter(|x| x.1.proof.may_be_checked(now)) {
+        for (id, link, engines) in links {
             let mut lengths =
                 in_use.get(engines[1].instance.base_model()).copied().unwrap_or_default();
             let mut awaited_tokens = 0;
@@ -260,12 +280,13 @@ impl PairBook {
             }
             let standings = [id.prefill, id.decode].map(|key| &standings[&key]);
             let prospect = Prospect { id, link, engines, standings, usual: lengths.second(), now };
-            candidates.extend(self.new_rank(&prospect));
+            let mut wanted = Vec::from_iter(self.new_rank(&prospect));
             if self.pace != Pace::Never {
-                candidates.extend(prospect.extension(awaited_tokens));
-                candidates
-                    .extend([false, true].into_iter().filter_map(|x| self.repeat(&prospect, x)));
+                wanted.extend(prospect.extension(awaited_tokens));
+                wanted.extend([false, true].into_iter().filter_map(|x| self.repeat(&prospect, x)));
             }
+            candidates
+                .extend(wanted.into_iter().filter(|x| link.proof.may_be_checked(x.depth, now)));
         }
         self.open_to = open_to;
         if let Pace::Every(interval) = self.pace {
@@ -283,7 +304,7 @@ impl PairBook {
     fn may_repeat(&self, link: &Link, is_long: bool, now: Instant) -> bool {
         let was_used =
             || self.pace != Pace::ByCost || link.last_used > link.proof.last_checked(true);
-        link.proof.may_be_checked(now)
+        link.proof.may_be_checked(Depth::covering(if is_long { u64::MAX } else { 0 }), now)
             && match is_long {
                 true => link.proof.longest() > SHORT_PROMPT_TOKENS && was_used(),
                 false => link.proof.longest() > 0,
@@ -347,10 +368,12 @@ impl Prospect<'_> {
 
     /// The check that lets it take longer prompts. A request waits for one of `awaited` tokens.
     fn extension(&self, awaited: u64) -> Option<Candidate> {
-        let longest = self.link.proof.longest();
+        let proof = &self.link.proof;
+        let longest = proof.longest();
         let wanted = with_headroom(self.usual).max(1);
         let is_idle = self.engines.iter().all(|engine| engine.budget.is_idle(self.now));
-        let ahead = if is_idle && !self.leaks() { LONG_PROMPT_TOKENS } else { 0 };
+        let looks_ahead = is_idle && !self.leaks() && !proof.has_missed(LONG_PROMPT_TOKENS);
+        let ahead = if looks_ahead { LONG_PROMPT_TOKENS } else { 0 };
         let is_needed = longest < awaited || self.standings.iter().any(|x| x.reach < wanted);
         let is_affordable = self.engines.iter().all(|engine| engine.budget.allows_first(self.now));
         let purpose = match is_needed {
@@ -358,8 +381,10 @@ impl Prospect<'_> {
             false if longest < wanted.max(ahead) && is_affordable => Purpose::Extra,
             false => return None,
         };
+        let grown = with_room_to_grow(awaited.max(self.usual)).max(ahead);
+        let least = if longest < awaited { awaited } else { wanted };
+        let tokens = if proof.has_missed(grown) { least } else { grown };
         // A model that is lost in a long prompt shows corruption less clearly, so short goes first.
-        let tokens = with_room_to_grow(awaited.max(self.usual)).max(ahead);
         Some(self.candidate(purpose, Depth::covering(if longest == 0 { 0 } else { tokens })))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::checks::{Finding, Verdict};
+use super::checks::{Depth, Finding, Verdict};
 
 pub const FIRST_WAIT: Duration = Duration::from_secs(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -14,15 +14,22 @@ pub fn backoff(earlier: u32) -> Duration {
     (FIRST_WAIT * (1 << earlier.min(8))).min(LONGEST_WAIT)
 }
 
+/// The checks that could not run, since one as long last did.
+#[derive(Debug, Clone, Copy)]
+struct Misses {
+    count: u32,
+    /// The shortest of them. Shorter prompts may well work, so their checks do not wait.
+    tokens: u64,
+    retry_at: Instant,
+}
+
 #[derive(Debug, Default)]
 pub struct Proof {
     /// The longest prompt that the link may be given.
     longest: u64,
     /// The verdict by which some of that is allowed with no pass.
     doubt: Option<Verdict>,
-    /// The checks in a row that could not run, and when the next may.
-    misses: u32,
-    retry_at: Option<Instant>,
+    misses: Option<Misses>,
     last_short: Option<Instant>,
     last_long: Option<Instant>,
     /// Its longest check that passed, and when that last did.
@@ -38,8 +45,13 @@ impl Proof {
         self.doubt
     }
 
-    pub fn may_be_checked(&self, now: Instant) -> bool {
-        self.retry_at <= Some(now)
+    pub fn has_missed(&self, tokens: u64) -> bool {
+        self.misses.is_some_and(|misses| misses.tokens <= tokens)
+    }
+
+    pub fn may_be_checked(&self, depth: Depth, now: Instant) -> bool {
+        let tokens = depth.tokens().max(Depth::Short.tokens());
+        !self.has_missed(tokens) || self.misses.is_some_and(|misses| misses.retry_at <= now)
     }
 
     pub fn last_checked(&self, is_long: bool) -> Option<Instant> {
@@ -57,8 +69,12 @@ impl Proof {
             Finding::WrongText | Finding::Failed => return,
             Finding::Inconclusive => {
                 let for_cost = if verdict.is_long() { COSTS_TO_WAIT } else { 0 };
-                self.retry_at = Some(at + backoff(self.misses).max(verdict.cost * for_cost));
-                self.misses = self.misses.saturating_add(1);
+                let (count, tokens) = self.misses.map_or((0, u64::MAX), |x| (x.count, x.tokens));
+                self.misses = Some(Misses {
+                    count: count.saturating_add(1),
+                    tokens: tokens.min(verdict.tokens),
+                    retry_at: at + backoff(count).max(verdict.cost * for_cost),
+                });
                 return;
             }
             Finding::Sound => self.pass(verdict, at),
@@ -69,8 +85,7 @@ impl Proof {
             }
         }
         self.longest = self.longest.max(verdict.reach());
-        self.misses = 0;
-        self.retry_at = None;
+        self.misses.take_if(|misses| misses.tokens <= verdict.reach());
     }
 
     fn pass(&mut self, verdict: Verdict, at: Instant) {

@@ -199,12 +199,53 @@ fn a_pair_that_cannot_be_judged_serves_and_is_named_but_a_busy_one_waits() {
 }
 
 #[test]
-fn a_long_check_that_fails_costs_only_the_long_prompts() {
+fn a_long_check_that_fails_costs_only_the_long_prompts_and_is_not_repeated_unasked() {
     let mut rig = checking(2, 1);
-    rig.settle(|_, tokens| if tokens > 1000 { Finding::Failed } else { Finding::Sound });
-    assert!(
-        rig.try_place(&demand(100)).is_some() && !rig.scheduler.can_serve(&demand(5000), rig.now)
-    );
+    let finding = |_, tokens| if tokens > 10_000 { Finding::Failed } else { Finding::Sound };
+    rig.settle(finding);
+    assert!(!rig.scheduler.can_serve(&demand(20_000), rig.now));
+    assert!(rig.scheduler.lacks_only_length(&demand(20_000), rig.now));
+    for _ in 0..100 {
+        rig.pass(60_000);
+        assert!(rig.round(finding).iter().all(|done| done.depth == Depth::Short));
+    }
+    for tokens in [1000, 9000] {
+        let ticket = rig.enqueue(&demand(tokens));
+        rig.settle(finding);
+        assert_eq!(rig.poll()[0].ticket, ticket);
+        rig.finish(ticket);
+    }
+}
+
+#[test]
+fn a_link_that_is_out_does_not_keep_the_turn_of_its_prefills_other_links() {
+    let mut rig = checking(2, 1);
+    rig.add(engine(4, Mode::Read, 1, Some(1)));
+    let finding = |[_, decode]: Ranks, tokens| match decode.0 == 2 && tokens > 1000 {
+        true => Finding::WrongText,
+        false => Finding::Sound,
+    };
+    rig.settle(finding);
+    for _ in 0..10 {
+        rig.pass(60_000);
+        assert!(rig.settle(finding).iter().any(|done| done.ranks[1].0 == 4));
+    }
+}
+
+#[test]
+fn two_deaths_of_decodes_with_a_sound_read_between_them_convict_no_prefill() {
+    let mut rig = checking(2, 1);
+    [4, 6].into_iter().for_each(|number| rig.add(engine(number, Mode::Read, 1, Some(1))));
+    let refused = |_, _| Finding::Refused;
+    rig.settle(refused);
+    for decode in [2, 4] {
+        rig.pass(1);
+        rig.hand_off([(1, 0), (decode, 0)]);
+        rig.kill(decode);
+        rig.settle(refused);
+        rig.transfer(&demand(10));
+    }
+    assert!(!rig.causes().contains(&Cause::KillsDecodes));
 }
 
 #[test]
