@@ -76,7 +76,7 @@ fn each_run_of_answers_has_its_finding_and_its_cost() {
         (200, &[Status(400), Status(400), Right], Finding::Sound),
         (0, &[Status(429); 2], Finding::Inconclusive),
         (200, &[Status(400); 4], Finding::Refused),
-        (0, &[Status(401)], Finding::Refused),
+        (0, &[Status(401); 2], Finding::Refused),
         (0, &[Status(503), Status(503)], Finding::Inconclusive),
         (0, &[NoReference(503); 2], Finding::Inconclusive),
         (0, &[NoReference(500); 2], Finding::Inconclusive),
@@ -88,6 +88,24 @@ fn each_run_of_answers_has_its_finding_and_its_cost() {
         let script = Script { steps, current: Mutex::new(Right) };
         let finding = finding_of(&script, tokens);
         assert_eq!((finding, script.steps.lock().len()), (expected, 0), "case {index}");
+    }
+}
+
+#[test]
+fn an_engine_that_gives_no_logprobs_is_judged_by_its_text() {
+    struct NoLogprobs(u16, Step);
+    impl Subject for NoLogprobs {
+        async fn ask(&self, way: Way, request: &Value) -> Result<Reply, AskError> {
+            match (request["logprobs"].is_null(), way, self.1) {
+                (false, ..) => status(self.0),
+                (true, Way::Pair, Step::Wrong) => stream([("wrong".into(), 0.0)]),
+                _ => stream([("right".into(), 0.0)]),
+            }
+        }
+    }
+    for (code, tokens) in [(400, 0), (500, 0), (400, 1000), (500, 1000)] {
+        assert_eq!(finding_of(&NoLogprobs(code, Step::Right), tokens), Finding::Sound);
+        assert_eq!(finding_of(&NoLogprobs(code, Step::Wrong), tokens), Finding::WrongText);
     }
 }
 

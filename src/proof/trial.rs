@@ -168,12 +168,10 @@ impl<S: Subject> Trial<'_, S> {
         let mut has_erred = false;
         let mut riddles = 0;
         loop {
-            let Round { showing, mismatch, passed } = match self.ask(length).await {
+            let Round { showing, mismatch, passed } = match self.ask(length, !has_erred).await {
                 Ok(round) => round,
-                Err(Fault::Request(error)) if error.is_rejection() || error.is_too_long() => {
-                    return failed(Fault::Request(error));
-                }
-                // One error can be a connection that closed at the wrong moment.
+                // One error can be a connection that closed at the wrong moment, or an engine that
+                // gives no logprobs. Its text can still be judged.
                 Err(fault) if std::mem::replace(&mut has_erred, true) => return failed(fault),
                 Err(_) => continue,
             };
@@ -192,18 +190,13 @@ impl<S: Subject> Trial<'_, S> {
     }
 
     /// The pair goes first, so that its prefill has nothing cached and works in chunks.
-    async fn ask(&self, length: Length) -> Result<Round, Fault> {
+    async fn ask(&self, length: Length, with_logprobs: bool) -> Result<Round, Fault> {
         let riddle = Riddle::fresh(length);
         let mut request = riddle.request(self.model);
-        let reply = match self.subject.ask(Way::Pair, &request).await {
-            // An engine with a low `--max-logprobs` can still be judged by its text.
-            Err(error) if error.status() == Some(StatusCode::BAD_REQUEST) => {
-                request["logprobs"] = Value::Null;
-                self.subject.ask(Way::Pair, &request).await
-            }
-            reply => reply,
-        };
-        let reply = reply.map_err(Fault::Request)?;
+        if !with_logprobs {
+            request["logprobs"] = Value::Null;
+        }
+        let reply = self.subject.ask(Way::Pair, &request).await.map_err(Fault::Request)?;
         let passed = |by_reference| Passed { handoff_ms: reply.handoff_ms, by_reference, length };
         let answer = || Sample::from_stream(&reply.events);
         let mut runs = Runs::new(&riddle, answer(), self.tolerance);

@@ -54,7 +54,7 @@ pub struct Upstream {
     retry_budget: Mutex<RetryBudget>,
     stored: StoredResponses,
     quarantine: poison::Quarantine,
-    /// One for each sequence. They outlive their clients, to free blocks.
+    /// One for each sequence, and for each frame that is due later. They outlive their clients, to free blocks.
     drivers: TaskTracker,
     later_frames: Arc<Semaphore>,
 }
@@ -98,7 +98,7 @@ impl Upstream {
             upstream.fleet.read_member(&to.instance, |member| member.died)
         };
         let before = died(self, &to);
-        tokio::spawn(async move {
+        self.drivers.spawn(async move {
             tokio::time::sleep_until(at.into()).await;
             // Its next life may be of a version that dies of this frame.
             let is_same_life = before.is_some() && died(&upstream, &to) == before;

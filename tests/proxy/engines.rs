@@ -244,3 +244,16 @@ async fn a_write_decode_generates_next_to_nothing_for_a_client_that_left_and_kee
         assert!(fleet.decodes[0].generated() <= 5);
     }
 }
+
+#[tokio::test]
+async fn a_proxy_that_is_stopping_still_frees_the_blocks_of_a_client_that_left() {
+    let edit = |x: &mut Spec| x.step = Duration::from_millis(if x.prefill { 1000 } else { 200 });
+    let mut fleet = Fleet::of(1, WRITE, &["--defer-timeout-secs=3"], edit).await;
+    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Dead);
+    let client = fleet.begin(&completion(json!({"max_tokens": 100})));
+    eventually("both run", async || fleet.engines().all(|engine| engine.running() == 1)).await;
+    client.abort();
+    fleet.proxy.terminate();
+    assert!(fleet.proxy.exit_status().await.success());
+    eventually("no block is pinned", async || fleet.engines().all(|x| x.pinned() == 0)).await;
+}
