@@ -189,7 +189,7 @@ def test_a_pair_that_is_corrupt_from_the_start_answers_no_client(start_proxy, en
 
 
 def test_the_background_check_takes_a_corrupt_pair_out_until_it_is_mended(start_proxy):
-    fleet = start_proxy("--verify-interval-secs=1")
+    fleet = start_proxy("--verify-interval-secs=12")
     prefill, decode = fleet.prefills[0], fleet.decodes[0]
     wrong = {(prefill.address, decode.address, "wrong_text")}
     with fleet.corrupting(prefill, decode):

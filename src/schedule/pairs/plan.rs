@@ -315,8 +315,10 @@ impl PairBook {
         let Prospect { link, engines, standings, usual, now, .. } = *prospect;
         let kind = usize::from(is_long);
         let (is_due, tokens) = match self.pace {
+            // One at a time, or repeats that overlap could keep two engines from ever meeting.
             Pace::Every(_) => {
-                (self.next_repeat[kind].is_some_and(|next| next <= now), LONG_PROMPT_TOKENS)
+                let is_due = self.next_repeat[kind].is_some_and(|next| next <= now);
+                (is_due && self.running.is_empty(), LONG_PROMPT_TOKENS)
             }
             // Or two engines that rest in step would only ever be checked with each other.
             _ => {

@@ -304,3 +304,16 @@ fn an_interval_has_one_link_checked_short_and_one_long_in_each() {
     rig.restart(engine(2, Mode::Read, 3, Some(2)));
     assert_eq!(rig.causes(), [Cause::Unproven; 2]);
 }
+
+#[test]
+fn repeats_that_outlast_their_interval_keep_no_link_from_its_first_check() {
+    let mut rig = Rig::of(Policy::CacheAware, Mode::Read, 4, 1, Some(1));
+    let mut running = VecDeque::new();
+    for _ in 0..40 {
+        running.extend(std::iter::from_fn(|| rig.scheduler.take_check(rig.now)));
+        rig.pass(5000);
+        let Some(check @ Check::Pair { depth, .. }) = running.pop_front() else { continue };
+        rig.apply(Event::Checked(&check, Verdict::new(Finding::Sound, depth.tokens())));
+    }
+    assert_eq!(rig.causes(), []);
+}
