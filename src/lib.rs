@@ -27,6 +27,9 @@ mod state;
 mod telemetry;
 mod upstream;
 
+#[cfg(test)]
+#[path = "../benchmarks/harness/mod.rs"]
+mod harness;
 #[cfg(fuzzing)]
 pub mod properties;
 #[cfg(all(test, not(fuzzing)))]

@@ -17,10 +17,6 @@ pub(super) const PREFILL_ALONE: &[Shape] = &[Shape::Single(Role::Prefill)];
 pub(super) const DECODE_IF_ABLE: &[Shape] =
     &[Shape::Single(Role::Decode), Shape::Single(Role::Prefill)];
 
-/// `max_tokens` is only a ceiling, and clients that set a high one seldom come near it.
-const LONGEST_EXPECTED_OUTPUT: u64 = 4096;
-const DEFAULT_EXPECTED_OUTPUT: u64 = 256;
-
 /// Where a request may run.
 #[derive(Debug, Clone, Default)]
 pub enum Target {
@@ -116,12 +112,6 @@ fn no_prefill_transfers(route: Route, context: &Context) -> bool {
     !prefills.is_empty() && !prefills.iter().any(transfers)
 }
 
-/// Requests that began at different times are on average half done, but those of one burst reach
-/// their ends together. The quarter between is headroom, as a decode that runs out preempts.
-fn expected_output(max_tokens: u64) -> u64 {
-    (max_tokens - max_tokens / 4).min(LONGEST_EXPECTED_OUTPUT)
-}
-
 pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
     let Work { request, sequence, session, conversation, target, avoid, .. } = context.work;
     let prompt = request.prompt(sequence);
@@ -133,7 +123,7 @@ pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
         conversation: *conversation,
         prompt,
         text: PromptText::of(request, sequence),
-        output_tokens: request.limit.map_or(DEFAULT_EXPECTED_OUTPUT, expected_output),
+        output_tokens: Demand::expected_output(request.limit),
         shows_first_token: request.shows_first_token(),
         shapes: if wants_pair { PAIR_IF_ABLE } else { PREFILL_IF_ABLE },
         pair_rule: wants_pair.then(|| request.clone() as Arc<dyn PairRule>),

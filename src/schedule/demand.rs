@@ -10,6 +10,10 @@ use crate::fleet::{Instance, InstanceId};
 use crate::moriio::Role;
 use crate::openai::{Prompt, PromptText};
 
+/// `max_tokens` is only a ceiling, and clients that set a high one seldom come near it.
+const LONGEST_EXPECTED_OUTPUT: u64 = 4096;
+const DEFAULT_EXPECTED_OUTPUT: u64 = 256;
+
 /// One DP rank of one instance.
 #[derive(Debug, Clone)]
 pub struct RankRef {
@@ -79,6 +83,12 @@ pub struct Demand {
 }
 
 impl Demand {
+    /// Requests that began at different times are on average half done, but those of one burst reach
+    /// their ends together. The quarter between is headroom, as a decode that runs out preempts.
+    pub fn expected_output(max_tokens: Option<u64>) -> u64 {
+        max_tokens.map_or(DEFAULT_EXPECTED_OUTPUT, |x| (x - x / 4).min(LONGEST_EXPECTED_OUTPUT))
+    }
+
     /// Only a check names its very ranks.
     pub(super) fn is_check(&self) -> bool {
         matches!(self.pin, Some(Pin::Pair { .. } | Pin::Rank(_)))

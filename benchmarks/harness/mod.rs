@@ -1,0 +1,80 @@
+//! Drives the real scheduler in model time, against a model of the engines. A run repeats exactly.
+//!
+//! `docs/harness.md` has the commands, and what the model leaves out.
+
+mod cell;
+mod engine;
+mod grid;
+mod kv_cache;
+mod plain;
+mod proxies;
+mod run;
+mod score;
+mod workload;
+
+use std::ops::Range;
+
+use crate::schedule::{AppendOnDecode, Policy};
+use cell::Cell;
+use grid::{MARGIN, PLAIN_RULES, Rule, lead, scores};
+use proxies::default_options;
+use run::{Contender, run};
+
+const SEEDS: Range<u64> = 1..4;
+const RULES: [Rule; 3] = [
+    ("Appending on a decode", |x| x.append_on_decode = AppendOnDecode::Never),
+    ("Prefill by cache", |x| x.prefill_policy = Policy::PowerOfTwo),
+    ("Decode by conversation", |x| x.decode_policy = Policy::PowerOfTwo),
+];
+
+fn cells_named(part: &str) -> Vec<Cell> {
+    let mut cells = cell::cells();
+    cells.retain(|cell| cell.to_string().contains(part));
+    assert!(!cells.is_empty(), "no cell has {part:?} in its name");
+    cells
+}
+
+fn chosen_cells() -> Vec<Cell> {
+    cells_named(&std::env::var("CELLS").unwrap_or_default())
+}
+
+#[test]
+#[ignore = "a benchmark; run it with --release and --nocapture"]
+fn every_cell() {
+    grid::print_grid(&chosen_cells(), SEEDS);
+}
+
+#[test]
+#[ignore = "a benchmark; run it with --release and --nocapture"]
+fn every_rule() {
+    grid::print_gains(&chosen_cells(), &RULES, SEEDS);
+}
+
+#[test]
+fn a_run_repeats_exactly_and_another_seed_differs() {
+    let mut cell = cells_named("chat, 3P2D, 200 users, 4 replicas").remove(0);
+    cell.seconds = 60.0;
+    let [first, again, other] =
+        [1, 1, 2].map(|seed| run(&cell, Contender::Ours(default_options()), seed));
+    assert!(first == again && first.digest != other.digest, "{first:?} {again:?} {other:?}");
+}
+
+#[test]
+fn in_the_quick_cells_ours_is_behind_no_plain_rule_and_short_of_the_limit() {
+    let quick = [
+        "agents, 1P1D, 36 users",
+        "agents, 4P4D, 48 users",
+        "agents, 3P3D, 108 users",
+        "chat, 3P2D, 150 users",
+        "random 8192/128, 2P2D, 8 users",
+        "few-shot, 3P3D, 96 users",
+    ];
+    for cell in quick.into_iter().flat_map(cells_named) {
+        let both_ends = [Contender::Ours(default_options()), Contender::Limit];
+        let contenders = both_ends.into_iter().chain(PLAIN_RULES.map(Contender::Plain));
+        let jobs: Vec<_> = contenders.map(|contender| (&cell, contender)).collect();
+        let [ours, limit, plain @ ..] = &scores(&jobs, 1..2)[..] else { panic!() };
+        assert!(plain.iter().all(|x| lead(ours, x) > -MARGIN), "{cell}: {ours:?} {plain:?}");
+        assert!(lead(limit, ours) > 0.0, "{cell}: {ours:?} {limit:?}");
+    }
+}
