@@ -105,6 +105,7 @@ impl Upstream {
             if let Some(endpoints) = to.instance.notify_endpoints(to.rank).filter(|_| is_same_life)
             {
                 upstream.notifier.send(endpoints, frame);
+                tokio::time::sleep(Notifier::FLIGHT_TIME).await;
             }
             drop(permit);
         });

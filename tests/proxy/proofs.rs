@@ -50,7 +50,7 @@ fn prompt_sizes(engine: &Engine) -> Vec<usize> {
 #[tokio::test]
 async fn corruption_of_long_prompts_takes_a_pair_out_until_it_is_mended() {
     for read in MODES {
-        let fleet = Fleet::of(2, read, &[OFTEN, IN_TURN], |_| ()).await;
+        let fleet = Fleet::of(2, read, &[OFTEN, IN_TURN], |spec| spec.max_model_len = 6000).await;
         wait_until_proved(&fleet, 4).await;
         fleet.prefills[0].set_link(&fleet.decodes[0], Link::CorruptPast(4096));
         wait_for_causes(&fleet, &["wrong_text"]).await;
