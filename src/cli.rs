@@ -28,7 +28,7 @@ max_attempts. Flags beat variables, which beat the file.";
 #[command(version, after_help = AFTER_HELP, args_conflicts_with_subcommands = true, args_override_self = true, max_term_width = 100)]
 struct Cli {
     #[command(subcommand)]
-    action: Option<Action>,
+    action: Option<Task>,
     #[command(flatten)]
     serving: Serving,
 }
@@ -45,7 +45,7 @@ struct Serving {
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum Task {
     /// Serve with a simulated fleet, and show one request's two legs
     Demo {
         #[command(flatten)]
@@ -111,23 +111,19 @@ pub fn parse() -> Result<Invocation, CommandError> {
     let sources = |file| ConfigSources::new(action_matches, file, router_line);
     Ok(match cli.action {
         None => Invocation::Serve(sources(cli.serving.config)),
-        Some(Action::Demo { options, serving }) => {
-            Invocation::Demo(sources(serving.config), options)
-        }
-        Some(Action::Config { file, serving }) => {
+        Some(Task::Demo { options, serving }) => Invocation::Demo(sources(serving.config), options),
+        Some(Task::Config { file, serving }) => {
             Invocation::Config(sources(file.or(serving.config)))
         }
-        Some(Action::Status { remote, alive: true, .. }) => Invocation::Alive(remote),
-        Some(Action::Status { remote, json, .. }) => Invocation::Status { remote, json },
-        Some(Action::Report(options)) => Invocation::Report(options),
-        Some(Action::Verify(options)) => Invocation::Verify(options),
-        Some(Action::Drain(options)) => Invocation::Drain(options),
-        Some(Action::Resume { remote, address }) => Invocation::Resume { remote, address },
-        Some(Action::Completions { shell }) => {
+        Some(Task::Status { remote, alive: true, .. }) => Invocation::Alive(remote),
+        Some(Task::Status { remote, json, .. }) => Invocation::Status { remote, json },
+        Some(Task::Report(options)) => Invocation::Report(options),
+        Some(Task::Verify(options)) => Invocation::Verify(options),
+        Some(Task::Drain(options)) => Invocation::Drain(options),
+        Some(Task::Resume { remote, address }) => Invocation::Resume { remote, address },
+        Some(Task::Completions { shell }) => {
             Invocation::Completions { shell, command: Box::new(Cli::command()) }
         }
-        Some(Action::Man { folder }) => {
-            Invocation::Man { folder, command: Box::new(Cli::command()) }
-        }
+        Some(Task::Man { folder }) => Invocation::Man { folder, command: Box::new(Cli::command()) },
     })
 }

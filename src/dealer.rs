@@ -1,4 +1,4 @@
-//! The ZMQ socket that sends frames, to an engine or to a sibling replica.
+//! The ZMQ socket that sends frames, to an engine or to another replica.
 
 use std::net::{IpAddr, SocketAddr};
 

@@ -3,6 +3,7 @@
 //! The product is the `moriio-proxy` binary, and this library offers only its entry point.
 //! `docs/architecture.md` maps the modules.
 
+mod attempt;
 mod cache;
 mod cli;
 mod commands;
@@ -10,11 +11,14 @@ mod config;
 mod dealer;
 mod error;
 mod fleet;
+mod health;
 mod json;
 mod moriio;
 mod openai;
+mod params;
 mod placement;
 mod proof;
+mod replica;
 mod report;
 mod request;
 mod schedule;

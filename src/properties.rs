@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::json::{Object, literal};
 use crate::moriio::{Host, HttpAddress, KvAddress, Nonce, RequestId, parse_ping};
 use crate::openai::sse::{self, Framer};
-use crate::openai::{Leg, Limits, Request, Route};
+use crate::openai::{Leg, Limits, Request, Route, hash_prompt, leg_body};
 use crate::sim;
 
 /// The simulator's own parser must find in an id the address that was put there.
@@ -79,9 +79,9 @@ pub fn splice(body: &[u8]) {
         Route::ALL.into_iter().filter_map(|route| Request::parse(route, bytes.clone(), limits).ok())
     {
         for part in request.each_sequence() {
-            assert!(request.prompt(&part).uncached(1) >= 1);
+            assert!(hash_prompt(&request, &part).uncached(1) >= 1);
             let leg =
-                request.leg_body(&part, literal("1"), Leg::Prefill(literal("2"))).into_bytes();
+                leg_body(&request, &part, literal("1"), Leg::Prefill(literal("2"))).into_bytes();
             assert!(serde_json::from_slice::<Value>(&leg).is_ok_and(|leg| leg["stream"] == false));
         }
         if request.route == Route::Chat && request.sequences() == 1 {
@@ -91,9 +91,9 @@ pub fn splice(body: &[u8]) {
                 .get_mut("vllm_xargs")
                 .and_then(Value::as_object_mut)
                 .map(|x| x.remove("kv_transfer_params"));
-            let leg = request
-                .leg_body(&Default::default(), literal("1"), Leg::Decode(literal("2")))
-                .into_bytes();
+            let leg =
+                leg_body(&request, &Default::default(), literal("1"), Leg::Decode(literal("2")))
+                    .into_bytes();
             assert_eq!(serde_json::from_slice(&leg).ok().as_ref(), Some(&expected));
         }
     }

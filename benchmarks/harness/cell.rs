@@ -19,6 +19,8 @@ pub struct Cell {
     pub overstated: u64,
     /// The engines' tokens to four bytes of text.
     pub token_scale: f64,
+    /// Decodes find nothing of earlier turns, as with a hybrid model.
+    pub decodes_miss: bool,
     pub replicas: usize,
     /// Replicas hear nothing of each other.
     pub is_cut: bool,
@@ -33,7 +35,7 @@ impl fmt::Display for Cell {
             Workload::Agents => write!(f, "agents")?,
             Workload::Chat => write!(f, "chat")?,
             Workload::Random { input, output } => write!(f, "random {input}/{output}")?,
-            Workload::FewShot => write!(f, "few-shot")?,
+            Workload::FewShot { tasks } => write!(f, "few-shot of {tasks} tasks")?,
         }
         let Self { fleet: [(prefills, _), (decodes, _)], users, notes, .. } = self;
         write!(f, ", {prefills}P{decodes}D, {users} users{notes}, {}", self.mode.name())
@@ -62,6 +64,7 @@ impl Cell {
             fleet: [(prefills, engine(8192)), (decodes, engine(512))],
             overstated: 1,
             token_scale: 1.0,
+            decodes_miss: false,
             replicas: 1,
             is_cut: false,
             batch: None,
@@ -98,7 +101,7 @@ pub fn cells() -> Vec<Cell> {
     let agents = |prefills, decodes, users| Cell::new(Workload::Agents, prefills, decodes, users);
     let chat = |prefills, decodes, users| Cell::new(Workload::Chat, prefills, decodes, users);
     let random = |input, output, users| Cell::new(Workload::Random { input, output }, 2, 2, users);
-    let few_shot = |users| Cell::new(Workload::FewShot, 3, 3, users);
+    let few_shot = |tasks, users| Cell::new(Workload::FewShot { tasks }, 3, 3, users);
     let cells = [
         agents(1, 1, 36),
         agents(2, 3, 100),
@@ -110,6 +113,7 @@ pub fn cells() -> Vec<Cell> {
         agents(3, 3, 108).with_kv(1_500_000).with_host_cache(),
         agents(2, 2, 48).with_kv(1_000_000).with("KV overstated", |x| x.overstated = 2),
         agents(2, 2, 72).with_kv(1_500_000).with("dense text", |x| x.token_scale = 2.0),
+        agents(2, 2, 48).with("decodes miss", |x| x.decodes_miss = true),
         agents(4, 4, 144).with_replicas(2),
         agents(4, 4, 144).with_replicas(2).with("link cut", |x| x.is_cut = true),
         agents(1, 1, 72).with_dp(8).with_kv(1_000_000),
@@ -128,8 +132,9 @@ pub fn cells() -> Vec<Cell> {
         random(1024, 2048, 200),
         random(1024, 2048, 500).with_kv(500_000),
         random(1024, 1024, 160).with("64 sequences", |x| x.fleet[1].1.max_sequences = 64),
-        few_shot(96),
-        few_shot(300).with_kv(300_000),
+        few_shot(2, 96),
+        few_shot(2, 300).with_kv(300_000),
+        few_shot(12, 200).with_kv(300_000),
     ];
     let in_both = |cell: Cell| [Mode::Read, Mode::Write].map(|mode| Cell { mode, ..cell.clone() });
     cells.into_iter().flat_map(in_both).collect()

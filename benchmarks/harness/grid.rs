@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use super::cell::Cell;
 use super::plain::PlainRule;
-use super::proxies::default_options;
+use super::rules::Rule;
 use super::run::{Contender, run};
 use super::score::Score;
 use crate::schedule::Options;
@@ -18,9 +18,6 @@ pub const MARGIN: f64 = 0.03;
 const FEWEST_GOOD: f64 = 30.0;
 /// For each rule and measure, the cells that are run again on other seeds.
 const CELLS_CONFIRMED: usize = 3;
-
-/// Its name, and what turns it off.
-pub type Rule = (&'static str, fn(&mut Options));
 
 /// The mean of each, on all cores.
 pub fn scores(jobs: &[(&Cell, Contender)], seeds: Range<u64>) -> Vec<Score> {
@@ -54,7 +51,7 @@ pub fn print_grid(cells: &[Cell], seeds: Range<u64>) {
         "| Cell | Rule | Good a minute | All | Mean TTFT, s | p99 | TPOT, ms | Cache hits, % | Preemptions | Digest |"
     );
     let plain = PLAIN_RULES.map(|rule| (format!("{rule:?}"), Contender::Plain(rule)));
-    let mut contenders = vec![("Ours".into(), Contender::Ours(default_options()))];
+    let mut contenders = vec![("Ours".into(), Contender::Ours(Options::default()))];
     contenders.extend(plain.into_iter().chain([("Limit".into(), Contender::Limit)]));
     for cell in cells {
         let jobs: Vec<_> = contenders.iter().map(|(_, contender)| (cell, *contender)).collect();
@@ -83,10 +80,10 @@ fn compare(cells: &[&Cell], options: Options, seeds: Range<u64>) -> Vec<Score> {
 pub fn print_gains(cells: &[Cell], rules: &[Rule], seeds: Range<u64>) {
     println!("| Rule | Measure | Gain, % | Cell |");
     let cells: Vec<_> = cells.iter().collect();
-    let with = compare(&cells, default_options(), 0..1);
+    let with = compare(&cells, Options::default(), 0..1);
     let mut confirmed = vec![None; cells.len()];
     for (name, turn_off) in rules {
-        let mut options = default_options();
+        let mut options = Options::default();
         turn_off(&mut options);
         let without = compare(&cells, options, 0..1);
         let measures = [("Good requests", lead as fn(&_, &_) -> _), ("Mean TTFT", ttft_saved)];
@@ -98,7 +95,7 @@ pub fn print_gains(cells: &[Cell], rules: &[Rule], seeds: Range<u64>) {
             let again: Vec<_> = best.iter().map(|cell| cells[*cell]).collect();
             let gains =
                 best.iter().zip(compare(&again, options, seeds.clone())).map(|(cell, off)| {
-                    let on = || compare(&[cells[*cell]], default_options(), seeds.clone())[0];
+                    let on = || compare(&[cells[*cell]], Options::default(), seeds.clone())[0];
                     (gain(confirmed[*cell].get_or_insert_with(on), &off), cells[*cell])
                 });
             if let Some((gain, cell)) = gains.max_by(|a, b| a.0.total_cmp(&b.0)) {

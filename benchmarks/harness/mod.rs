@@ -8,24 +8,20 @@ mod grid;
 mod kv_cache;
 mod plain;
 mod proxies;
+mod rules;
 mod run;
 mod score;
 mod workload;
 
 use std::ops::Range;
 
-use crate::schedule::{AppendOnDecode, Policy};
+use crate::schedule::Options;
 use cell::Cell;
-use grid::{MARGIN, PLAIN_RULES, Rule, lead, scores};
-use proxies::default_options;
+use grid::{MARGIN, PLAIN_RULES, lead, scores};
+use rules::RULES;
 use run::{Contender, run};
 
 const SEEDS: Range<u64> = 1..4;
-const RULES: [Rule; 3] = [
-    ("Appending on a decode", |x| x.append_on_decode = AppendOnDecode::Never),
-    ("Prefill by cache", |x| x.prefill_policy = Policy::PowerOfTwo),
-    ("Decode by conversation", |x| x.decode_policy = Policy::PowerOfTwo),
-];
 
 fn cells_named(part: &str) -> Vec<Cell> {
     let mut cells = cell::cells();
@@ -55,7 +51,7 @@ fn a_run_repeats_exactly_and_another_seed_differs() {
     let mut cell = cells_named("chat, 3P2D, 200 users, 4 replicas").remove(0);
     cell.seconds = 60.0;
     let [first, again, other] =
-        [1, 1, 2].map(|seed| run(&cell, Contender::Ours(default_options()), seed));
+        [1, 1, 2].map(|seed| run(&cell, Contender::Ours(Options::default()), seed));
     assert!(first == again && first.digest != other.digest, "{first:?} {again:?} {other:?}");
 }
 
@@ -67,10 +63,10 @@ fn in_the_quick_cells_ours_is_behind_no_plain_rule_and_short_of_the_limit() {
         "agents, 3P3D, 108 users",
         "chat, 3P2D, 150 users",
         "random 8192/128, 2P2D, 8 users",
-        "few-shot, 3P3D, 96 users",
+        "few-shot of 2 tasks, 3P3D, 96 users",
     ];
     for cell in quick.into_iter().flat_map(cells_named) {
-        let both_ends = [Contender::Ours(default_options()), Contender::Limit];
+        let both_ends = [Contender::Ours(Options::default()), Contender::Limit];
         let contenders = both_ends.into_iter().chain(PLAIN_RULES.map(Contender::Plain));
         let jobs: Vec<_> = contenders.map(|contender| (&cell, contender)).collect();
         let [ours, limit, plain @ ..] = &scores(&jobs, 1..2)[..] else { panic!() };

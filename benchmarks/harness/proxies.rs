@@ -6,20 +6,17 @@ use std::time::{Duration, Instant};
 use super::cell::Cell;
 use super::engine::ModelEngine;
 use super::workload::Turn;
+use crate::attempt::{Progress, Ticket};
+use crate::cache::Head;
 use crate::fleet::{Addresses, Fleet, Instance, InstanceId, Profile};
 use crate::moriio::{Registration, Role};
+use crate::replica::{Position, ReplicaId, Replication};
 use crate::schedule::{
-    AppendOnDecode, Demand, Event, Options, Placement, Policy, Position, Progress, ReplicaId,
-    Scheduler, Shape, Standing, Submitted, TenantId, Ticket,
+    Demand, Event, Options, Placement, Precedence, Scheduler, Shape, Submitted, TenantId,
 };
 
 /// Of the probes, which come once a second, one in this many reads a report unasked.
 const PROBES_A_REPORT: u64 = 5;
-
-pub fn default_options() -> Options {
-    let policies = (Policy::CacheAware, Policy::CacheAware);
-    Options::new(policies, AppendOnDecode::Auto, usize::MAX, None, Duration::from_secs(60))
-}
 
 fn instances(cell: &Cell) -> impl Iterator<Item = Instance> {
     let roles = [Role::Prefill, Role::Decode].into_iter().zip(cell.fleet);
@@ -48,6 +45,8 @@ pub type Owner = (usize, Ticket);
 
 pub struct Proxies {
     schedulers: Vec<Scheduler>,
+    /// One for each, if there are several.
+    replications: Vec<Replication>,
     /// The request that each queued ticket is for.
     queued: BTreeMap<Owner, usize>,
     start: Instant,
@@ -64,11 +63,13 @@ impl Proxies {
         for instance in instances(cell) {
             fleet.register(instance.into(), start);
         }
+        let mut replications = Vec::new();
         let scheduler = |replica| {
             let mut scheduler = Scheduler::new(options, seed + replica);
             if cell.replicas > 1 {
-                scheduler.join_replicas(ReplicaId(replica));
-                scheduler.set_cut_off(cell.is_cut);
+                let replication =
+                    replications.push_mut(Replication::new(ReplicaId(replica), &mut scheduler));
+                replication.set_cut_off(cell.is_cut, &mut scheduler, start);
             }
             for mut member in fleet.members().cloned() {
                 member.record_healthy(start);
@@ -78,6 +79,7 @@ impl Proxies {
         };
         Self {
             schedulers: (0..cell.replicas as u64).map(scheduler).collect(),
+            replications,
             queued: BTreeMap::new(),
             start,
             token_scale: cell.token_scale,
@@ -100,12 +102,13 @@ impl Proxies {
         retry: bool,
         now: f64,
     ) -> Option<Placement> {
-        let of_batch = |priority| Standing { priority, tenant: TenantId(1), ..Standing::default() };
-        let demand = Demand {
+        let of_batch =
+            |priority| Precedence { priority, tenant: TenantId(1), ..Precedence::default() };
+        let mut demand = Demand {
             model: None,
-            standing: batch.map(of_batch).unwrap_or_default(),
+            precedence: batch.map(of_batch).unwrap_or_default(),
             prompt: turn.prompt(self.token_scale),
-            text: None,
+            head: None,
             session: turn.session,
             conversation: None,
             output_tokens: Demand::expected_output(Some(turn.output)),
@@ -117,7 +120,12 @@ impl Proxies {
             retry,
         };
         let now = self.instant(now);
-        match self.schedulers[replica].submit(&demand, now) {
+        let mut submitted = self.schedulers[replica].submit(&demand, now);
+        if let Submitted::NeedsHead(length) = submitted {
+            demand.head = Some(Head { length, hash: turn.hash_of_first(length) });
+            submitted = self.schedulers[replica].submit(&demand, now);
+        }
+        match submitted {
             Submitted::Placed(placement) => return Some(placement),
             Submitted::Queued(ticket) => self.queued.insert((replica, ticket), request),
             refused => panic!("{refused:?}"),
@@ -140,22 +148,32 @@ impl Proxies {
 
     /// The link takes no time.
     pub fn pass_news(&mut self, now: f64) {
-        if self.schedulers.iter().any(Scheduler::has_news) {
-            self.send_batches(self.instant(now));
+        let now = self.instant(now);
+        self.replications
+            .iter_mut()
+            .zip(&mut self.schedulers)
+            .for_each(|(x, scheduler)| x.follow(scheduler, now));
+        if self.replications.iter().any(Replication::has_news) {
+            self.send_batches(now);
         }
     }
 
     fn send_batches(&mut self, now: Instant) {
-        let replicas = self.schedulers.len();
-        for from in (0..replicas).filter(|_| replicas > 1) {
-            let hints = self.schedulers[from].take_news().unwrap();
+        let replicas = self.replications.len();
+        for from in 0..replicas {
+            let hints = self.replications[from].take_news().unwrap();
             let position = Position {
                 from: ReplicaId(from as u64),
                 number: self.batches,
                 starts_recap: self.batches == 0,
             };
             for to in (0..replicas).filter(|to| *to != from && !self.is_cut) {
-                assert!(self.schedulers[to].hear(position, hints.clone(), now));
+                assert!(self.replications[to].receive(
+                    position,
+                    hints.clone(),
+                    &mut self.schedulers[to],
+                    now
+                ));
             }
         }
         self.batches += 1;
@@ -169,7 +187,7 @@ impl Proxies {
         for scheduler in &mut self.schedulers {
             for (instance, engine) in (0..).map(InstanceId).zip(engines) {
                 if self.probes.is_multiple_of(PROBES_A_REPORT)
-                    || scheduler.wants_report(instance, now)
+                    || scheduler.health().wants_report(instance, now)
                 {
                     let report = &engine.report();
                     scheduler.apply(Event::Report { instance, report, read: now..now }, now);

@@ -13,9 +13,11 @@ use super::plain::{PlainRouter, PlainRule};
 use super::proxies::{Owner, Proxies};
 use super::score::Score;
 use super::workload::Turn;
+use crate::attempt::Progress;
+use crate::fleet::RankRef;
 use crate::moriio::{Mode, Role};
 use crate::openai::PromptUsage;
-use crate::schedule::{Assignment, Options, Placement, Progress, RankRef};
+use crate::schedule::{Assignment, Options, Placement};
 
 /// The proxy polls five times as often, which would make a run slow and move no figure.
 const POLL_EVERY: f64 = 0.02;
@@ -316,7 +318,11 @@ impl<'a> Run<'a> {
             None => (attempt.decode, attempt.turn.output),
         };
         if !attempt.is_abandoned {
-            let sequence = EngineSequence::new(id, attempt.turn.clone(), source, limit);
+            let mut turn = attempt.turn.clone();
+            if role == Role::Decode && self.cell.decodes_miss {
+                Rc::make_mut(&mut turn).session = 1 << 62 | id as u64;
+            }
+            let sequence = EngineSequence::new(id, turn, source, limit);
             self.engines[engine].add(rank, sequence, self.now);
             self.step(engine);
         }

@@ -20,11 +20,11 @@ pub enum Workload {
     Chat,
     /// Unrelated prompts, as `vllm bench serve` sends with a range ratio of 0.8.
     Random { input: u64, output: u64 },
-    /// Short questions behind the same long examples, as lm_eval sends.
-    FewShot,
+    /// Short questions behind the same long examples, as lm_eval sends for each task.
+    FewShot { tasks: u64 },
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Turn {
     pub session: u64,
     /// Each names all the text up to its end.
@@ -72,7 +72,7 @@ impl Workload {
             Self::Agents => (0, 10_240, log_normal(rng, 45.0, 120.0) as usize),
             Self::Chat => (rng.u64(..4), 1024, log_normal(rng, 3.0, 9.0) as usize),
             Self::Random { .. } => (0, 0, 1),
-            Self::FewShot => (rng.u64(..2), 6144, 1),
+            Self::FewShot { tasks } => (rng.u64(..tasks), 6144, 1),
         }
     }
 
@@ -96,7 +96,7 @@ impl Workload {
                 let mut ranged = |tokens| tokens as f64 * (0.8 + 0.2 * rng.f64());
                 (0, ranged(input), ranged(output), 0.0)
             }
-            (Self::FewShot, _) => {
+            (Self::FewShot { .. }, _) => {
                 (0, log_normal(rng, 300.0, 600.0), log_normal(rng, 200.0, 400.0), 0.0)
             }
         };
@@ -131,6 +131,11 @@ impl Workload {
 }
 
 impl Turn {
+    /// The `whole` of an earlier turn of `length` bytes, unless this one has dropped some of it.
+    pub fn hash_of_first(&self, length: u64) -> u64 {
+        if self.reusable + BLOCK > length / 4 { chain(self.session, length / 4) } else { 0 }
+    }
+
     /// What the proxy would make of its text, if an engine makes `token_scale` tokens of four bytes.
     pub fn prompt(&self, token_scale: f64) -> Prompt {
         let length = 4 * self.tokens;

@@ -9,7 +9,8 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Serialize};
 
 use super::landmarks::{slot_of, tag_of};
-use crate::openai::{Prompt, PromptText};
+use crate::fleet::RankId;
+use crate::openai::Prompt;
 
 /// Recomputing a shorter prompt costs next to nothing.
 pub const FEWEST_BLOCKS: usize = 8;
@@ -25,12 +26,9 @@ const STEPS_OF_A_CONVERSATION: u8 = 2;
 /// One more, so that a conversation may take one step back.
 const MOST_STEPS: u8 = 3;
 
-/// A key's tag, and the number of its prompt. A plain array is allocated as zero pages.
-type Slot = [u32; 2];
-
 /// A prompt that a decode has answered.
 #[derive(Debug, Clone, Copy)]
-pub struct Answered {
+pub struct AnsweredPrompt {
     number: u32,
     /// The hash of its last whole block.
     pub end: u64,
@@ -43,47 +41,51 @@ pub struct Answered {
     steps: u8,
     /// The engine's tokens to one nominal token of it, if a reply said.
     token_scale: Option<f32>,
-    /// The caller's number for the decode rank.
-    decode: u32,
+    decode: RankId,
 }
 
-/// What came before a prompt.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct History {
-    earlier: Option<Answered>,
+/// The hash of a prompt's first `length` bytes. The default matches nothing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Head {
+    pub length: u64,
+    pub hash: u64,
+}
+
+/// What came before a prompt. Replicas are sent the part that they cannot work out with no text.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct PromptHistory {
+    #[serde(skip)]
+    earlier: Option<AnsweredPrompt>,
     /// The leading blocks that it has in common with `earlier`.
+    #[serde(skip)]
     pub shared: usize,
     /// How often the point of leaving has moved on, less how often it has not.
     steps: u8,
     /// The point of leaving before it first moved on. Any other request may share this much.
     origin: u32,
     /// The decode rank that last answered its session.
-    session_decode: Option<u32>,
+    #[serde(skip)]
+    session_decode: Option<RankId>,
     /// The engine's tokens to one nominal token, of this prompt or of one that is mostly the same.
     pub token_scale: Option<f32>,
 }
 
-/// The part of a history that another replica cannot work out, as it lacks the prompt's text.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Lineage {
-    steps: u8,
-    origin: u32,
-    token_scale: Option<f32>,
-}
-
-impl Lineage {
+impl PromptHistory {
     pub fn is_valid(&self, scales: RangeInclusive<f32>) -> bool {
         self.steps <= MOST_STEPS && self.token_scale.is_none_or(|scale| scales.contains(&scale))
     }
-}
 
-impl History {
-    pub fn lineage(&self) -> Lineage {
-        Lineage { steps: self.steps, origin: self.origin, token_scale: self.token_scale }
+    /// With what another replica has `told` of it.
+    pub fn as_told(self, told: Self) -> Self {
+        Self { steps: told.steps, origin: told.origin, token_scale: told.token_scale, ..self }
     }
 
-    pub fn with_lineage(self, Lineage { steps, origin, token_scale }: Lineage) -> Self {
-        Self { steps, origin, token_scale, ..self }
+    /// To start with every byte of an earlier prompt would prove it a turn. This is that one's head.
+    pub fn proof(&self, prompt: &Prompt) -> Option<Head> {
+        let earlier = self.earlier.filter(|_| !self.is_returning_turn())?;
+        let may_have_all =
+            prompt.length > earlier.length && prompt.blocks[self.shared - 1] == earlier.end;
+        may_have_all.then_some(Head { length: earlier.length, hash: earlier.whole })
     }
 
     pub fn is_returning_turn(&self) -> bool {
@@ -91,93 +93,90 @@ impl History {
     }
 
     /// The last turn, if this is a conversation or may be becoming one.
-    pub fn last_turn(&self) -> Option<Answered> {
+    pub fn last_turn(&self) -> Option<AnsweredPrompt> {
         self.earlier.filter(|earlier| self.is_returning_turn() || self.steps > earlier.steps)
     }
 
     /// The decode rank that its conversation or its session is on.
-    pub fn decode(&self) -> Option<u32> {
+    pub fn decode(&self) -> Option<RankId> {
         let last_turns = self.last_turn().map(|turn| turn.decode);
         if self.is_returning_turn() { last_turns } else { self.session_decode.or(last_turns) }
     }
 }
 
-impl Answered {
-    fn steps_to(&self, prompt: &Prompt, shared: usize, text: Option<&PromptText>) -> u8 {
+impl AnsweredPrompt {
+    fn steps_to(&self, prompt: &Prompt, shared: usize) -> u8 {
         let is_longer = prompt.length > self.length;
         let further = (self.steps + 1).min(MOST_STEPS);
-        let steps = match shared.cmp(&(self.branch as usize)) {
+        match shared.cmp(&(self.branch as usize)) {
             _ if shared <= self.origin as usize => 0,
             std::cmp::Ordering::Greater if is_longer => further,
             // A short turn can end within the block in which the last one did.
             std::cmp::Ordering::Equal if is_longer => self.steps,
             _ => self.steps.saturating_sub(1),
-        };
-        // To start with every byte of an earlier prompt is proof enough. It costs a second reading.
-        let has_all_of_it = || {
-            prompt.blocks[shared - 1] == self.end
-                && text.is_some_and(|text| text.hash_of_first(self.length) == self.whole)
-        };
-        if steps < STEPS_OF_A_CONVERSATION && is_longer && has_all_of_it() {
-            STEPS_OF_A_CONVERSATION
-        } else {
-            steps
         }
     }
 }
 
 #[derive(Debug, Default)]
 pub struct Conversations {
-    /// Empty until the first prompt.
-    slots: Vec<Slot>,
+    /// A key's tag, and the number of its prompt. Empty until the first prompt.
+    slots: Vec<[u32; 2]>,
     /// A ring, in which a prompt's number gives its place.
-    prompts: Vec<Answered>,
+    prompts: Vec<AnsweredPrompt>,
     next_number: u32,
 }
 
 impl Conversations {
-    fn get(&self, key: u64) -> Option<Answered> {
+    fn get(&self, key: u64) -> Option<AnsweredPrompt> {
         let [tag, number] = *self.slots.get(slot_of(key, SLOTS))?;
         let prompt = (tag == tag_of(key)).then(|| self.prompts.get(number as usize % PROMPTS_KEPT));
         prompt.flatten().filter(|prompt| prompt.number == number).copied()
     }
 
-    pub fn find(
-        &self,
-        prompt: &Prompt,
-        text: Option<&PromptText>,
-        session: Option<u64>,
-    ) -> History {
+    pub fn find(&self, prompt: &Prompt, head: Option<Head>, session: Option<u64>) -> PromptHistory {
         let of_session = session.and_then(|session| self.get(session));
         let session_decode = of_session.map(|x| x.decode);
         let mut lengths = (FEWEST_BLOCKS..=prompt.blocks.len()).rev().take(BLOCKS_SEARCHED);
         let found = lengths.find_map(|shared| Some((self.get(prompt.blocks[shared - 1])?, shared)));
         let Some((earlier, shared)) = found else {
-            return History { session_decode, ..History::default() };
+            return PromptHistory { session_decode, ..PromptHistory::default() };
         };
         // Short first turns after one system prompt end in the same block, and only the last is filed.
         let ends_there =
-            |x: &Answered| x.blocks as usize == shared && x.end == prompt.blocks[shared - 1];
+            |x: &AnsweredPrompt| x.blocks as usize == shared && x.end == prompt.blocks[shared - 1];
         let earlier = of_session.filter(ends_there).unwrap_or(earlier);
-        let steps = earlier.steps_to(prompt, shared, text);
-        History {
+        let mut history = PromptHistory {
             earlier: Some(earlier),
             shared,
-            steps,
-            origin: if steps == 0 || earlier.steps == 0 { shared as u32 } else { earlier.origin },
+            steps: earlier.steps_to(prompt, shared),
+            origin: earlier.origin,
             session_decode,
             token_scale: earlier.token_scale.filter(|_| 2 * shared >= prompt.blocks.len()),
+        };
+        if head.is_some() && head == history.proof(prompt) {
+            history.steps = STEPS_OF_A_CONVERSATION;
         }
+        if history.steps == 0 || earlier.steps == 0 {
+            history.origin = shared as u32;
+        }
+        history
     }
 
-    pub fn record(&mut self, prompt: &Prompt, history: History, session: Option<u64>, decode: u32) {
+    pub fn record(
+        &mut self,
+        prompt: &Prompt,
+        history: PromptHistory,
+        session: Option<u64>,
+        decode: RankId,
+    ) {
         let late_blocks = prompt.blocks.get(FEWEST_BLOCKS - 1..).unwrap_or_default();
         if late_blocks.is_empty() && session.is_none() {
             return;
         }
         let number = self.next_number;
         self.next_number = number.wrapping_add(1);
-        let answered = Answered {
+        let answered = AnsweredPrompt {
             number,
             end: prompt.blocks.last().copied().unwrap_or_default(),
             blocks: prompt.blocks.len() as u32,

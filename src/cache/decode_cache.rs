@@ -6,18 +6,13 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 
-use super::History;
+use super::PromptHistory;
 use super::conversations::FEWEST_BLOCKS;
 use super::landmarks::landmarks;
 use crate::openai::Prompt;
 
 /// With the capacity, this bounds the number of spans.
 const LEAST_SPAN_TOKENS: u64 = 64;
-/// Requests too short to follow still take room. They enter together, as a span of this size.
-const LOOSE_SPAN_TOKENS: u64 = 4096;
-
-/// A prompt with more than this many older ones is taken to be safe.
-const MOST_EVICTIONS_FORESEEN: usize = 256;
 
 /// The tokens from the end of its parent to one block of a prompt, whose hash is its key.
 #[derive(Debug)]
@@ -43,25 +38,23 @@ pub struct DecodeCache {
     spans: HashMap<u64, Span>,
     /// The spans that have no users, by when they were last used.
     evictable: BTreeSet<(u64, u64)>,
-    tokens: u64,
-    loose_tokens: u64,
-    clock: u64,
+    tokens: u64, loose_tokens: u64, clock: u64,
     /// Counts the times that it was cleared.
     epoch: u32,
 }
 
 impl DecodeCache {
     /// How many leading blocks it holds of the prompt that has this history, from its last turn.
-    pub fn held(&self, history: &History) -> usize {
+    pub fn held(&self, history: &PromptHistory) -> usize {
         let has_last_turn = history.last_turn().is_some_and(|x| self.spans.contains_key(&x.end));
         if has_last_turn { history.shared } else { 0 }
     }
 
     /// Whether the last turn would still be held once the rank had evicted down to `room` tokens.
-    pub fn would_keep(&self, history: &History, room: u64) -> bool {
+    pub fn would_keep(&self, history: &PromptHistory, room: u64, foreseen: usize) -> bool {
         let Some(turn) = history.last_turn() else { return false };
         let mut excess = self.tokens.saturating_sub(room);
-        for (_, key) in self.evictable.iter().take(MOST_EVICTIONS_FORESEEN) {
+        for (_, key) in self.evictable.iter().take(foreseen) {
             if excess == 0 || *key == turn.end {
                 return excess == 0;
             }
@@ -72,7 +65,7 @@ impl DecodeCache {
     }
 
     /// Notes that the rank has a prompt. `None` if it is too short to follow.
-    pub fn hold(&mut self, prompt: &Prompt, history: &History) -> Option<Hold> {
+    pub fn hold(&mut self, prompt: &Prompt, history: &PromptHistory) -> Option<Hold> {
         let blocks = &prompt.blocks;
         if blocks.len() < FEWEST_BLOCKS {
             return None;
@@ -105,16 +98,16 @@ impl DecodeCache {
     }
 
     /// Notes tokens that no later prompt is expected to use.
-    pub fn add_loose(&mut self, tokens: u64) {
+    pub fn add_loose(&mut self, tokens: u64, span_tokens: u64) {
         self.loose_tokens += tokens;
-        if self.loose_tokens >= LOOSE_SPAN_TOKENS {
+        if self.loose_tokens >= span_tokens {
             self.clock += 1;
             let tokens = std::mem::take(&mut self.loose_tokens);
             self.add(self.clock, None, tokens);
         }
     }
 
-    fn add(&mut self, key: u64, parent: Option<u64>, end: u64) {
+fn add(&mut self, key: u64, parent: Option<u64>, end: u64) {
         let start = parent.and_then(|parent| self.spans.get(&parent)).map_or(0, |span| span.end);
         let Entry::Vacant(place) = self.spans.entry(key) else { return };
         let tokens = end.saturating_sub(start).max(LEAST_SPAN_TOKENS);

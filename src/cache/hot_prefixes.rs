@@ -3,33 +3,41 @@
 //! A prefix is named by the block at which requests stop matching. In a conversation that block
 //! moves on with each turn, so only a prefix that many requests branch from is counted twice.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 
-/// A rank's fair share of the recent requests that are remembered.
-const REQUESTS_PER_RANK: usize = 8;
+/// Its length in blocks, and the hash of the last.
+type PrefixKey = (usize, u64);
 
 #[derive(Debug, Default)]
 pub struct HotPrefixes {
-    recent: VecDeque<Option<u64>>,
-    counts: HashMap<u64, usize>,
+    recent: VecDeque<Option<PrefixKey>>,
+    counts: HashMap<PrefixKey, usize>,
+    hot: BTreeSet<PrefixKey>,
 }
 
 impl HotPrefixes {
-    pub fn record(&mut self, prefix: Option<u64>, ranks: usize) {
+    /// Notes the blocks of a request that some rank had. `share` is `Params::hot_requests`.
+    pub fn record(&mut self, matched: &[u64], share: usize, ranks: usize) {
+        let prefix = matched.last().map(|last| (matched.len(), *last));
         self.recent.push_back(prefix);
         if let Some(prefix) = prefix {
-            *self.counts.entry(prefix).or_default() += 1;
+            let count = self.counts.entry(prefix).or_default();
+            *count += 1;
+            self.hot.extend((*count == share).then_some(prefix));
         }
-        while self.recent.len() > REQUESTS_PER_RANK * ranks.max(2) {
+        while self.recent.len() > share * ranks.max(2) {
             let Some(Some(old)) = self.recent.pop_front() else { continue };
-            match self.counts.get_mut(&old) {
-                Some(count) if *count > 1 => *count -= 1,
-                _ => drop(self.counts.remove(&old)),
+            let left = self.counts.remove(&old).unwrap_or(1) - 1;
+            self.counts.extend((left > 0).then_some((old, left)));
+            if left < share {
+                self.hot.remove(&old);
             }
         }
     }
 
-    pub fn is_hot(&self, prefix: u64) -> bool {
-        self.counts.get(&prefix).is_some_and(|count| *count >= REQUESTS_PER_RANK)
+    /// How many leading blocks of a prompt are hot.
+    pub fn longest(&self, blocks: &[u64]) -> usize {
+        let is_its = |(length, last): &&PrefixKey| blocks.get(length - 1) == Some(last);
+        self.hot.iter().rev().find(is_its).map_or(0, |(length, _)| *length)
     }
 }

@@ -5,7 +5,7 @@
 
 mod conversations;
 mod decode_cache;
-mod holders;
+
 mod homes;
 mod hot_prefixes;
 mod landmarks;
@@ -14,12 +14,12 @@ mod rank_cache;
 mod seen;
 mod shared_openings;
 
-pub use conversations::{Conversations, FEWEST_BLOCKS, History, Lineage};
+pub use conversations::{Conversations, FEWEST_BLOCKS, Head, PromptHistory};
 pub use decode_cache::{DecodeCache, Hold};
-pub use holders::Holders;
-pub use homes::{Home, Homes};
+
+pub use homes::{CacheId, Homes};
 pub use hot_prefixes::HotPrefixes;
 pub use prefix_index::{capacity, first_unmatched};
-pub use rank_cache::{CacheId, RankCache};
+pub use rank_cache::RankCache;
 pub use seen::SeenPrefixes;
 pub use shared_openings::SharedOpenings;

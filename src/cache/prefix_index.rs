@@ -11,8 +11,6 @@ use crate::openai::{Prompt, bytes_in};
 const DEFAULT_CAPACITY_TOKENS: u64 = 1 << 19;
 /// Makes a table of 4 MiB, whatever an engine claims.
 const LARGEST_CAPACITY_TOKENS: u64 = 1 << 23;
-/// One reply moves the point of forgetting by one of this many parts of the capacity.
-const CORRECTION_STEPS: u32 = 32;
 /// A miss can have other causes than eviction, so a quarter of the capacity is always counted on.
 const LEAST_TRUSTED_PART: u32 = 4;
 const WAYS: usize = 8;
@@ -98,24 +96,20 @@ impl PrefixIndex {
         })
     }
 
-    /// Forgets a little sooner, as the engine lacked a prefix that was present here.
-    pub fn shorten(&mut self) {
+    /// Forgets later by this share of the capacity, or sooner if it is negative.
+    pub fn correct(&mut self, share: f64) {
         let most = self.capacity - self.capacity / LEAST_TRUSTED_PART;
-        self.doubted = (self.doubted + self.capacity / CORRECTION_STEPS).min(most);
+        let step = (f64::from(self.capacity) * share) as i32;
+        self.doubted = self.doubted.saturating_add_signed(-step).min(most);
     }
 
-    /// Forgets a little later, as the engine had a prefix that was no longer present here.
-    pub fn lengthen(&mut self) {
-        self.doubted = self.doubted.saturating_sub(self.capacity / CORRECTION_STEPS);
-    }
-
-    /// How many leading blocks are present.
-    pub fn matched(&self, blocks: &[u64]) -> usize {
+    /// How many leading blocks are present, if the first `known` are.
+    pub fn matched(&self, blocks: &[u64], known: usize) -> usize {
         // An entry never outlives those before it, so a binary search will do. Most ranks lack
-        // even the first, so that one is tried first.
-        let mut present = 0;
+        // even the next, so that one is tried first.
+        let mut present = entries_in(known);
         let mut at_most = entries_in(blocks.len());
-        let mut probe = 0;
+        let mut probe = present;
         while present < at_most {
             if self.contains(blocks[blocks_in(probe + 1) - 1]) {
                 present = probe + 1;

@@ -7,28 +7,13 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::Home;
+use super::homes::{CacheId, Home};
 use super::prefix_index::{PrefixIndex, capacity};
 use crate::openai::Prompt;
+use crate::params::Params;
 
-/// Every lookup reads the whole list. An older prompt is not found until it is over.
-const MOST_IN_FLIGHT: usize = 64;
-/// Until a rank's replies say otherwise, and for good if they never tell of cache hits.
-const FIRST_RETENTION: f64 = 0.5;
-/// Some conversations always go back, so that a rank whose cache has grown can show it.
-const LEAST_RETENTION: f64 = 1.0 / 32.0;
-/// The weight of the latest reply.
-const RETENTION_WEIGHT: f64 = 0.25;
 /// Bytes map to tokens too loosely to learn from a smaller share of a prompt.
 const LEAST_TELLING_SHARE: f64 = 0.25;
-
-/// Names the contents of one rank's cache. It changes when they are lost.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct CacheId {
-    /// The caller's number for the rank.
-    pub rank: u32,
-    pub epoch: u32,
-}
 
 #[derive(Debug)]
 struct InFlight {
@@ -67,13 +52,12 @@ fn shared_blocks(ours: &[u64], theirs: &[u64], known: usize) -> usize {
 }
 
 impl RankCache {
-    /// How many leading blocks are in the index or in flight.
-    pub fn matched(&self, blocks: &[u64]) -> usize {
+    /// How many leading blocks are in the index or in flight, if the first `known` are.
+    pub fn matched(&self, blocks: &[u64], known: usize) -> usize {
         let longer = |known, sent: &InFlight| shared_blocks(blocks, &sent.prompt.blocks, known);
+        let matched = self.in_flight.iter().fold(self.index.matched(blocks, known), longer);
         // Rounded as the index does it, so that one prefix has one length on every rank.
-        super::prefix_index::round_down(
-            self.in_flight.iter().fold(self.index.matched(blocks), longer),
-        )
+        super::prefix_index::round_down(matched).max(known)
     }
 
     /// How many blocks this cache was once sent, if it is the prompt's home.
@@ -82,40 +66,41 @@ impl RankCache {
     }
 
     /// The blocks to count as cached, when `matched` are known of and `sent` were once sent.
-    pub fn expected_blocks(&self, matched: usize, sent: usize) -> usize {
+    pub fn expected_blocks(&self, matched: usize, sent: usize, params: &Params) -> usize {
         if sent <= matched {
             return matched;
         }
-        let retention = self.retention.unwrap_or(FIRST_RETENTION).max(LEAST_RETENTION);
+        // Some conversations always go back, so that a rank whose cache has grown can show it.
+        let first = params.first_retention;
+        let retention = self.retention.unwrap_or(first).max(first / 16.0);
         matched + ((sent - matched) as f64 * retention).ceil() as usize
     }
 
     /// Learns from a reply. Both arguments are shares of its prompt, from 0 to 1: the part that
     /// the rank once had and the index had forgotten, which starts where the index's match ended,
     /// and the part that the engine found cached.
-    pub fn record_hit(&mut self, forgotten: Range<f64>, cached: f64) {
+    pub fn record_hit(&mut self, forgotten: Range<f64>, cached: f64, params: &Params) {
         let width = forgotten.end - forgotten.start;
-        if cached <= forgotten.start - LEAST_TELLING_SHARE {
-            self.index.shorten();
-        } else if cached >= forgotten.start + LEAST_TELLING_SHARE {
-            self.index.lengthen();
+        let surprise = cached - forgotten.start;
+        if surprise.abs() >= LEAST_TELLING_SHARE {
+            self.index.correct(params.index_correction.copysign(surprise));
         }
         if width >= LEAST_TELLING_SHARE {
-            let held = ((cached - forgotten.start) / width).clamp(0.0, 1.0);
-            let retention = self.retention.get_or_insert(FIRST_RETENTION);
-            *retention += RETENTION_WEIGHT * (held - *retention);
+            let held = (surprise / width).clamp(0.0, 1.0);
+            let retention = self.retention.get_or_insert(params.first_retention);
+            *retention += params.retention_weight * (held - *retention);
         }
     }
 
-    /// Notes a prompt on its way to `rank`, which lacks `new_tokens` of it. No two prompts in the
+    /// Notes a prompt on its way to the rank, which lacks `new_tokens` of it. No two prompts in the
     /// fleet have the same `number`.
     pub fn send(
         &mut self,
-        rank: u32,
         number: u64,
         prompt: &Prompt,
         new_tokens: u64,
         capacity_tokens: Option<u64>,
+        params: &Params,
     ) -> CacheId {
         self.in_flight.push_back(InFlight { number, prompt: prompt.clone(), new_tokens });
         // A request sent now runs after all of these. So a prompt is of no use to it once the
@@ -126,9 +111,10 @@ impl RankCache {
             later_tokens += sent.new_tokens;
             has_room
         };
-        let kept = self.in_flight.iter().rev().take(MOST_IN_FLIGHT).take_while(survives).count();
+        let kept =
+            self.in_flight.iter().rev().take(params.prompts_in_flight).take_while(survives).count();
         self.in_flight.drain(..self.in_flight.len() - kept);
-        *self.id.get_or_insert(CacheId { rank, epoch: number as u32 })
+        *self.id.get_or_insert(CacheId(number as u32))
     }
 
     /// Takes a prompt off the list of those in flight.
@@ -161,8 +147,8 @@ mod tests {
     fn replies_teach_how_much_a_rank_keeps_of_what_its_index_forgot() {
         for (cached, expected) in [(1.0, 90..101), (0.0, 1..10)] {
             let mut cache = RankCache::default();
-            (0..8).for_each(|_| cache.record_hit(0.0..1.0, cached));
-            assert!(expected.contains(&cache.expected_blocks(0, 100)));
+            (0..8).for_each(|_| cache.record_hit(0.0..1.0, cached, &Params::default()));
+            assert!(expected.contains(&cache.expected_blocks(0, 100, &Params::default())));
         }
     }
 

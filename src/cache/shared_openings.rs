@@ -6,9 +6,6 @@ use std::collections::hash_map::Entry;
 use super::landmarks::landmarks;
 use crate::openai::Prompt;
 
-/// Sharing less than 4 KiB makes little room, and is not worth the counting.
-const FEWEST_BLOCKS: usize = 16;
-
 /// The part of a prompt from one landmark to the next.
 #[derive(Debug)]
 struct Section {
@@ -23,8 +20,8 @@ pub struct SharedOpenings {
     repeated_tokens: u64,
 }
 
-fn section_ends(prompt: &Prompt, beyond: usize) -> impl Iterator<Item = usize> {
-    landmarks(prompt.blocks.len()).take_while(move |end| *end > beyond && *end >= FEWEST_BLOCKS)
+fn section_ends(prompt: &Prompt, beyond: usize, fewest: usize) -> impl Iterator<Item = usize> {
+    landmarks(prompt.blocks.len()).take_while(move |end| *end > beyond && *end >= fewest)
 }
 
 impl SharedOpenings {
@@ -33,10 +30,10 @@ impl SharedOpenings {
         self.repeated_tokens
     }
 
-    /// Counts a prompt, from block `beyond` on.
-    pub fn add(&mut self, prompt: &Prompt, beyond: usize) {
-        let starts = section_ends(prompt, beyond).skip(1).chain([beyond]);
-        for (end, start) in section_ends(prompt, beyond).zip(starts) {
+    /// Counts a prompt from block `beyond` on, in sections that end at block `fewest` or later.
+    pub fn add(&mut self, prompt: &Prompt, beyond: usize, fewest: usize) {
+        let starts = section_ends(prompt, beyond, fewest).skip(1).chain([beyond]);
+        for (end, start) in section_ends(prompt, beyond, fewest).zip(starts) {
             let tokens = prompt.tokens_in(end) - prompt.tokens_in(start);
             let key = prompt.blocks[end - 1];
             let section = self.sections.entry(key).or_insert(Section { tokens, requests: 0 });
@@ -46,8 +43,8 @@ impl SharedOpenings {
     }
 
     /// Undoes `add`, given the same blocks.
-    pub fn remove(&mut self, prompt: &Prompt, beyond: usize) {
-        for end in section_ends(prompt, beyond) {
+    pub fn remove(&mut self, prompt: &Prompt, beyond: usize, fewest: usize) {
+        for end in section_ends(prompt, beyond, fewest) {
             match self.sections.entry(prompt.blocks[end - 1]) {
                 Entry::Occupied(section) if section.get().requests == 1 => drop(section.remove()),
                 Entry::Occupied(mut section) => {

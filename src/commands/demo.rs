@@ -7,8 +7,9 @@ use std::time::Duration;
 use http::Method;
 use serde_json::{Value, json};
 
-use super::Proxy;
-use super::remote::{Client, RemoteError, root_cause, successful};
+use super::error::DemoError;
+use super::remote::{ProxyClient, successful};
+use super::serve::Proxy;
 use super::{CommandResult, print};
 use crate::sim::{Engine, Fabric, ReceivedRequest, Spec, text};
 
@@ -24,22 +25,6 @@ pub struct DemoOptions {
     /// The simulated fleet's transfer mode
     #[arg(long, default_value = "read", value_parser = ["read", "write"], ignore_case = true)]
     mode: String,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum DemoError {
-    #[error("the demo serves plain HTTP only; leave out tls_cert and tls_key")]
-    Tls,
-    #[error("cannot start the simulated fleet: {0}")]
-    Fleet(#[source] std::io::Error),
-    #[error("the simulated fleet did not register; does --allow-instance cover 127.0.0.1?")]
-    NotRegistered,
-    #[error(transparent)]
-    Remote(#[from] RemoteError),
-    #[error("{}", root_cause(.0))]
-    UnreadableReply(#[source] reqwest::Error),
-    #[error("the answer is wrong: one plain instance says {expected:?}")]
-    WrongAnswer { expected: String },
 }
 
 fn reachable(bound: SocketAddr) -> SocketAddr {
@@ -75,7 +60,7 @@ async fn wait_for(proxy: &Proxy, engines: usize) -> Result<(), DemoError> {
 
 async fn ask(proxy: &Proxy, url: &str, request: &Value) -> Result<Value, DemoError> {
     let config = &proxy.server.config.get();
-    let client = Client::new(url, config.api_key.as_ref(), None)?;
+    let client = ProxyClient::new(url, config.api_key.as_ref(), None)?;
     let reply = client.send(client.request(Method::POST, "/v1/completions").json(request)).await?;
     successful(reply).await?.json().await.map_err(DemoError::UnreadableReply)
 }

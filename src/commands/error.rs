@@ -6,8 +6,7 @@ use std::path::PathBuf;
 
 use http::StatusCode;
 
-use super::demo::DemoError;
-use super::remote::RemoteError;
+use super::remote::{RemoteError, root_cause};
 use crate::config::{ConfigError, RouterError};
 use crate::request::is_refusal;
 
@@ -83,4 +82,20 @@ impl From<RouterError> for CommandError {
     fn from(error: RouterError) -> Self {
         Self::Usage(clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{error}\n")))
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DemoError {
+    #[error("the demo serves plain HTTP only; leave out tls_cert and tls_key")]
+    Tls,
+    #[error("cannot start the simulated fleet: {0}")]
+    Fleet(#[source] std::io::Error),
+    #[error("the simulated fleet did not register; does --allow-instance cover 127.0.0.1?")]
+    NotRegistered,
+    #[error(transparent)]
+    Remote(#[from] RemoteError),
+    #[error("{}", root_cause(.0))]
+    UnreadableReply(#[source] reqwest::Error),
+    #[error("the answer is wrong: one plain instance says {expected:?}")]
+    WrongAnswer { expected: String },
 }

@@ -3,136 +3,21 @@
 mod demo;
 mod drain;
 mod error;
+mod output;
 mod reload;
 mod remote;
 mod report;
+mod run;
 mod serve;
 mod status;
 mod table;
-mod tls_failure;
 mod verify;
-
-use std::io::Write;
-use std::path::PathBuf;
-use std::process::ExitCode;
-
-use tokio::runtime::Runtime;
-use tokio::signal::unix::{SignalKind, signal};
 
 pub use demo::DemoOptions;
 pub use drain::DrainOptions;
 pub use error::CommandError;
-use reload::ReloadInputs;
+use output::{CommandResult, exit_code, print};
 pub use remote::Remote;
 pub use report::ReportOptions;
-use serve::Proxy;
+pub use run::{Invocation, run};
 pub use verify::VerifyOptions;
-
-use crate::config::{Config, ConfigSources, Fingerprint};
-use crate::state;
-use crate::telemetry::{LogWriter, Telemetry, start_logging};
-
-type CommandResult = Result<ExitCode, CommandError>;
-
-/// What the command line asks for.
-pub enum Invocation {
-    Serve(ConfigSources),
-    Demo(ConfigSources, DemoOptions),
-    Config(ConfigSources),
-    Status { remote: Remote, json: bool },
-    Alive(Remote),
-    Report(ReportOptions),
-    Verify(VerifyOptions),
-    Drain(DrainOptions),
-    Resume { remote: Remote, address: String },
-    Completions { shell: clap_complete::Shell, command: Box<clap::Command> },
-    Man { folder: PathBuf, command: Box<clap::Command> },
-}
-
-pub fn run(invocation: Invocation) -> CommandResult {
-    match invocation {
-        Invocation::Serve(sources) => with_proxy(sources, state::path_for, async |proxy| {
-            proxy.serve().await;
-            Ok(ExitCode::SUCCESS)
-        }),
-        Invocation::Demo(sources, options) => {
-            // A simulated fleet has no place in the file of a real one.
-            with_proxy(sources, |_| None, async |proxy| demo::run(proxy, options).await)
-        }
-        Invocation::Config(sources) => {
-            print(&sources.to_toml()?);
-            Ok(ExitCode::SUCCESS)
-        }
-        Invocation::Status { remote, json } => block_on(status::run(remote, json)),
-        Invocation::Alive(remote) => block_on(status::alive(remote)),
-        Invocation::Report(options) => block_on(report::run(options)),
-        Invocation::Verify(options) => block_on(verify::run(options)),
-        Invocation::Drain(options) => block_on(drain::drain(options)),
-        Invocation::Resume { remote, address } => block_on(drain::resume(remote, address)),
-        Invocation::Completions { shell, mut command } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut command, env!("CARGO_PKG_NAME"), &mut script);
-            print(&String::from_utf8_lossy(&script));
-            Ok(ExitCode::SUCCESS)
-        }
-        Invocation::Man { folder, command } => std::fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(*command, &folder))
-            .map(|()| ExitCode::SUCCESS)
-            .map_err(|source| CommandError::ManPages { folder, source }),
-    }
-}
-
-fn with_proxy(
-    sources: ConfigSources,
-    state_file: fn(&Config) -> Option<PathBuf>,
-    then: impl AsyncFnOnce(Proxy) -> CommandResult,
-) -> CommandResult {
-    let runtime = runtime()?;
-    // This comes first, as SIGHUP ends a process that has no handler for it.
-    let hangups = runtime.block_on(async { signal(SignalKind::hangup()) });
-    let hangups = hangups.map_err(CommandError::Runtime)?;
-    let config = sources.load()?;
-    let files = Fingerprint::of(&config);
-    let telemetry = Telemetry::new(&config.settings).map_err(start_failed)?;
-    let log = LogWriter::start(telemetry.metrics.dropped_log_lines.clone())
-        .map_err(CommandError::Runtime)?;
-    let log_level = start_logging(&config.settings, log.clone());
-    let reload = ReloadInputs { sources, hangups, log_level, files };
-    let state_file = state_file(&config);
-    let outcome = run_last(runtime, async {
-        then(Proxy::start(config, telemetry, reload, state_file).await.map_err(start_failed)?).await
-    });
-    log.finish();
-    outcome
-}
-
-fn start_failed(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> CommandError {
-    CommandError::Start(cause.into())
-}
-
-fn runtime() -> Result<Runtime, CommandError> {
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .map_err(CommandError::Runtime)
-}
-
-fn block_on(command: impl Future<Output = CommandResult>) -> CommandResult {
-    run_last(runtime()?, command)
-}
-
-fn run_last(runtime: Runtime, command: impl Future<Output = CommandResult>) -> CommandResult {
-    let result = runtime.block_on(command);
-    // Dropping it would wait for name lookups and ZMQ sockets, which the exit ends anyway.
-    std::mem::forget(runtime);
-    result
-}
-
-/// Unlike `println!`, this survives a closed pipe.
-fn print(text: &str) {
-    let _ = writeln!(std::io::stdout(), "{}", text.trim_end());
-}
-
-fn exit_code(success: bool) -> ExitCode {
-    if success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}

@@ -64,12 +64,12 @@ impl ReloadMetrics {
     }
 }
 
-struct Candidate {
+struct NextConfig {
     config: Config,
     certificate: Option<CertifiedKey>,
 }
 
-impl Candidate {
+impl NextConfig {
     fn with_certificate(config: Config) -> Result<Self, ReloadError> {
         Ok(Self { certificate: tls::read(&config.settings)?, config })
     }
@@ -135,7 +135,7 @@ impl Reloader {
         let files = Fingerprint::of(&running);
         let loaded = self.sources.reload(&running).map_err(ReloadError::from);
         let candidate = loaded.and_then(|(config, need_restart)| {
-            let candidate = Candidate::with_certificate(config)?;
+            let candidate = NextConfig::with_certificate(config)?;
             warn_of_changes(&running, &candidate.config, &need_restart);
             Ok(candidate)
         });
@@ -155,14 +155,14 @@ impl Reloader {
             return;
         }
         let loaded = self.sources.reload_keys(&running).map_err(ReloadError::from);
-        let candidate = loaded.and_then(Candidate::with_certificate);
+        let candidate = loaded.and_then(NextConfig::with_certificate);
         if Fingerprint::of(&running) == files {
             self.tried = files;
             self.conclude("the key and certificate files", candidate);
         }
     }
 
-    fn conclude(&self, what: &str, candidate: Result<Candidate, ReloadError>) {
+    fn conclude(&self, what: &str, candidate: Result<NextConfig, ReloadError>) {
         let is_current = candidate.is_ok() && !self.last_hangup_failed;
         let outcome = match candidate {
             Ok(candidate) => {
@@ -179,7 +179,7 @@ impl Reloader {
         self.metrics.reloads.get_or_create(&[("outcome", outcome)]).inc();
     }
 
-    fn apply(&self, Candidate { config, certificate }: Candidate) {
+    fn apply(&self, NextConfig { config, certificate }: NextConfig) {
         if let Some((live, certificate)) = self.certificate.as_ref().zip(certificate) {
             live.replace(certificate);
         }

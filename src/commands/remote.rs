@@ -14,7 +14,6 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::table::printable;
-use super::tls_failure::TlsFailure;
 use crate::config::{ConfigError, DEFAULT_PORT, Secret};
 
 #[derive(Debug, Clone, clap::Args)]
@@ -50,13 +49,15 @@ pub enum RemoteError {
         path.display()
     )]
     InvalidCertificate { path: PathBuf },
-    #[error("cannot call {url}: {failure}")]
-    Tls { url: String, failure: TlsFailure },
+
     #[error("{}", root_cause(.0))]
     Client(#[source] reqwest::Error),
     #[error("no answer in time from {url}")]
     Timeout { url: String, source: reqwest::Error },
-    #[error("cannot reach a proxy at {url}: {}. See --url", root_cause(source))]
+    #[error(
+        "cannot reach a proxy at {url}: {}. See --url, and --ca-cert for TLS",
+        root_cause(source)
+    )]
     Unreachable { url: String, source: reqwest::Error },
     #[error("{url} is not a moriio-proxy: {}", root_cause(source))]
     NotAProxy { url: String, source: reqwest::Error },
@@ -64,13 +65,13 @@ pub enum RemoteError {
     Refused { status: StatusCode, message: String },
 }
 
-pub struct Client {
+pub struct ProxyClient {
     http: reqwest::Client,
     base: String,
 }
 
 impl Remote {
-    pub fn connect(&self) -> Result<Client, RemoteError> {
+    pub fn connect(&self) -> Result<ProxyClient, RemoteError> {
         let admin_key = Secret::from_either("admin_key", &self.admin_key, &self.admin_key_file)?;
         let api_key = Secret::from_either("api_key", &self.api_key, &self.api_key_file)?;
         let roots = self.ca_cert.as_deref().map(read_certificates).transpose()?;
@@ -79,7 +80,7 @@ impl Remote {
             .url
             .clone()
             .unwrap_or(format!("http://127.0.0.1:{}", port.unwrap_or(DEFAULT_PORT)));
-        Client::new(&url, admin_key.or(api_key).as_ref(), roots)
+        ProxyClient::new(&url, admin_key.or(api_key).as_ref(), roots)
     }
 }
 
@@ -101,7 +102,7 @@ pub fn root_cause(error: &reqwest::Error) -> String {
     causes.last().map(ToString::to_string).unwrap_or_default()
 }
 
-impl Client {
+impl ProxyClient {
     pub fn new(
         url: &str,
         key: Option<&Secret>,
@@ -120,10 +121,7 @@ impl Client {
             None if base.starts_with("https") => builder,
             roots => builder.tls_certs_only(roots.unwrap_or_default()),
         };
-        let http = builder.build().map_err(|error| match TlsFailure::behind(&error) {
-            Some(failure) => RemoteError::Tls { url: base.clone(), failure },
-            None => RemoteError::Client(error),
-        })?;
+        let http = builder.build().map_err(RemoteError::Client)?;
         Ok(Self { http, base })
     }
 
@@ -136,8 +134,6 @@ impl Client {
             let url = self.base.clone();
             if source.is_timeout() {
                 RemoteError::Timeout { url, source }
-            } else if let Some(failure) = TlsFailure::behind(&source) {
-                RemoteError::Tls { url, failure }
             } else {
                 RemoteError::Unreachable { url, source }
             }

@@ -117,7 +117,7 @@ async fn start_discovery(server: &Server, zmq: &zmq::Context) -> Result<SocketAd
     };
     let (host, port) = config.discovery_address();
     let wanted = socket_address(host, port).await?;
-    discovery.start(zmq, wanted).map_err(|error| StartError::Discovery(wanted, error))
+    sources::start(discovery, zmq, wanted).map_err(|error| StartError::Discovery(wanted, error))
 }
 
 /// The task ends after the first signal, once the blocks of its checks are freed.

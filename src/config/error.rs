@@ -4,9 +4,8 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::file::FileMistake;
+use super::mistake::FileMistake;
 use super::text::TextError;
-use super::values::InvalidSecret;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -47,3 +46,7 @@ pub enum ConfigError {
     #[error("OPENAI_API_KEY: {0}")]
     InvalidOpenAiKey(#[source] InvalidSecret),
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("expected one line of printable ASCII")]
+pub struct InvalidSecret;

@@ -3,21 +3,20 @@
 use std::collections::BTreeMap;
 use std::error::Error;
 use std::ffi::OsString;
-use std::ops::Range;
 use std::path::Path;
 
 use clap::error::ContextKind;
 use clap::{Arg, ArgAction, Command};
 use toml::{Spanned, Value};
 
-use super::instances::{self, InstanceProblem, InstanceTable};
-use super::sources::Layer;
-use super::tenant::{MOST_TENANTS, TenantSettings};
+use super::instances::{self, InstanceTable};
+use super::mistake::{FORMAT_VERSION, FileMistake, FileProblem, MOST_TENANTS};
+use super::settings::Layer;
+use super::tenant::TenantSettings;
 use super::text::{self, TextError};
 use super::{ConfigError, Settings};
 use crate::fleet::InstanceSettings;
 
-const FORMAT_VERSION: i64 = 1;
 /// The Jaro-Winkler similarity above which an unknown key is taken for a misspelt one.
 const MISSPELLING_SIMILARITY: f64 = 0.85;
 
@@ -36,65 +35,6 @@ struct Tables {
     tenant: Vec<Spanned<TenantSettings>>,
 }
 
-/// What is wrong in a file, and where.
-#[derive(Debug, thiserror::Error)]
-#[error("line {line}{}: {problem}", key.as_ref().map(|key| format!(", key `{key}`")).unwrap_or_default())]
-pub struct FileMistake {
-    line: usize,
-    key: Option<String>,
-    #[source]
-    problem: Problem,
-}
-
-#[derive(Debug, thiserror::Error)]
-enum Problem {
-    #[error("{}", .0.message())]
-    Toml(#[source] Box<toml::de::Error>),
-    #[error("this release reads `config_version = {FORMAT_VERSION}`")]
-    OtherVersion,
-    #[error("unknown table `{0}`; keys go at the top level")]
-    UnknownTable(String),
-    #[error("unknown key; did you mean `{nearest}`?")]
-    MisspeltKey { nearest: String },
-    #[error("unknown key; `moriio-proxy config` lists them all")]
-    UnknownKey,
-    #[error("expected a string, found {0}")]
-    WrongType(&'static str),
-    #[error("expected a single value")]
-    NotSingle,
-    #[error("{}", .0.source().map(ToString::to_string).unwrap_or_default())]
-    InvalidValue(#[source] clap::Error),
-    #[error("expected one of {}", .0.join(", "))]
-    NotAChoice(Vec<String>),
-    #[error(transparent)]
-    Instance(InstanceProblem),
-    #[error("a second [[tenant]] named {0}")]
-    RepeatedTenant(String),
-    #[error("a [[tenant]] needs either `key` or `key_file`")]
-    TenantKeys,
-    #[error("more than {MOST_TENANTS} tenants")]
-    TooManyTenants,
-}
-
-impl FileMistake {
-    fn at(text: &str, span: Range<usize>, problem: Problem) -> Self {
-        let before = text.get(..span.start).unwrap_or_default();
-        let line_start = before.rfind('\n').map_or(0, |end| end + 1);
-        let line = text[line_start..].split(['\r', '\n']).next();
-        let key = line.and_then(|line| line.split_once('=')).map(|(key, _)| key.trim().to_owned());
-        // A line such as `api_key: c2VjcmV0cw==` has a secret before its first `=`.
-        let key =
-            key.filter(|key| key.bytes().all(|x| x.is_ascii_lowercase() || b"_-\"".contains(&x)));
-        Self { line: before.matches('\n').count() + 1, key, problem }
-    }
-
-    fn from_toml(text: &str, mut error: toml::de::Error) -> Self {
-        // The error carries the whole file, which may hold a key.
-        error.set_input(None);
-        Self::at(text, error.span().unwrap_or(0..0), Problem::Toml(Box::new(error)))
-    }
-}
-
 /// Runs a setting's parser on one value at a time, so that a refusal can be traced to its line.
 struct ValueChecker(Command);
 
@@ -107,17 +47,17 @@ impl ValueChecker {
         Self(Command::new("file").no_binary_name(true).args(parsers))
     }
 
-    fn check(&mut self, setting: &Arg, value: &str) -> Result<(), Problem> {
+    fn check(&mut self, setting: &Arg, value: &str) -> Result<(), FileProblem> {
         let flag = format!("--{}={value}", setting.get_id());
         let Err(mut error) = self.0.try_get_matches_from_mut([flag]) else { return Ok(()) };
         if error.source().is_none() {
             let choices = setting.get_possible_values();
             let names = choices.iter().map(|choice| choice.get_name().to_owned());
-            return Err(Problem::NotAChoice(names.collect()));
+            return Err(FileProblem::NotAChoice(names.collect()));
         }
         // The error carries the refused value, which may be a key.
         error.remove(ContextKind::InvalidValue);
-        Err(Problem::InvalidValue(error))
+        Err(FileProblem::InvalidValue(error))
     }
 }
 
@@ -126,17 +66,17 @@ fn flag_values(
     value: &Value,
     setting: &Arg,
     checker: &mut ValueChecker,
-) -> Result<Vec<OsString>, Problem> {
+) -> Result<Vec<OsString>, FileProblem> {
     let scalar = |value: &Value| match value {
         Value::String(text) => Ok(text.clone()),
         Value::Integer(_) | Value::Boolean(_) => Ok(value.to_string()),
         // As a number, version 0.30 would be read as 0.3.
         Value::Float(_) if setting.get_id() != "engine_version" => Ok(value.to_string()),
-        _ => Err(Problem::WrongType(value.type_str())),
+        _ => Err(FileProblem::WrongType(value.type_str())),
     };
     let values = match (value, setting.get_action()) {
         (Value::Array(items), ArgAction::Append) => items.iter().map(scalar).collect(),
-        (Value::Array(_) | Value::Table(_), _) => Err(Problem::NotSingle),
+        (Value::Array(_) | Value::Table(_), _) => Err(FileProblem::NotSingle),
         _ => scalar(value).map(|one| vec![one]),
     }?;
     for value in &values {
@@ -153,10 +93,10 @@ pub fn nearest<'a>(key: &str, names: impl Iterator<Item = &'a str>) -> Option<&'
     nearest.filter(|name| similarity(name) > MISSPELLING_SIMILARITY)
 }
 
-fn unknown_key(key: &str, settings: &Command) -> Problem {
+fn unknown_key(key: &str, settings: &Command) -> FileProblem {
     match nearest(key, settings.get_arguments().map(|setting| setting.get_id().as_str())) {
-        Some(name) => Problem::MisspeltKey { nearest: name.into() },
-        None => Problem::UnknownKey,
+        Some(name) => FileProblem::MisspeltKey { nearest: name.into() },
+        None => FileProblem::UnknownKey,
     }
 }
 
@@ -182,8 +122,9 @@ impl ConfigFile {
         let values = parse_values(text)?;
         let tables: Tables =
             toml::from_str(text).map_err(|error| FileMistake::from_toml(text, error))?;
-        let instances = instances::check(tables.instance)
-            .map_err(|(span, problem)| FileMistake::at(text, span, Problem::Instance(problem)))?;
+        let instances = instances::check(tables.instance).map_err(|(span, problem)| {
+            FileMistake::at(text, span, FileProblem::Instance(problem))
+        })?;
         let tenants = check_tenants(text, tables.tenant)?;
         Ok(Self { values, instances, tenants })
     }
@@ -200,9 +141,9 @@ fn parse_values(text: &str) -> Result<Layer, FileMistake> {
         let values = match (key.get_ref().as_str(), setting) {
             ("instance" | "tenant", _) => continue,
             ("config_version", _) if value.as_integer() == Some(FORMAT_VERSION) => continue,
-            ("config_version", _) => Err(Problem::OtherVersion),
+            ("config_version", _) => Err(FileProblem::OtherVersion),
             (_, Some(setting)) => flag_values(value, setting, &mut checker),
-            (name, None) if value.is_table() => Err(Problem::UnknownTable(name.into())),
+            (name, None) if value.is_table() => Err(FileProblem::UnknownTable(name.into())),
             (name, None) => Err(unknown_key(name, &settings)),
         };
         let values = values.map_err(|problem| FileMistake::at(text, key.span(), problem))?;
@@ -221,11 +162,11 @@ fn check_tenants(
     for table in tables {
         let TenantSettings { name, key, key_file, .. } = table.get_ref();
         let problem = if tenants.len() == MOST_TENANTS {
-            Problem::TooManyTenants
+            FileProblem::TooManyTenants
         } else if tenants.iter().any(|earlier| earlier.name == *name) {
-            Problem::RepeatedTenant(name.to_string())
+            FileProblem::RepeatedTenant(name.to_string())
         } else if key.is_some() == key_file.is_some() {
-            Problem::TenantKeys
+            FileProblem::TenantKeys
         } else {
             tenants.push(table.into_inner());
             continue;

@@ -14,7 +14,11 @@ impl Config {
     /// Those of the warnings that `/workers` shows too, as they cannot have been meant.
     pub fn mistakes(&self) -> impl Iterator<Item = String> {
         let strays = self.stray_variables.iter().filter(|stray| stray.is_surely_a_mistake());
-        strays.filter_map(|stray| stray.warning(self)).chain(self.router_line.dropped_keys.clone())
+        strays
+            .filter_map(|stray| {
+                stray.warning(self.requires_key(), self.engine_authorization.is_some())
+            })
+            .chain(self.router_line.dropped_keys.clone())
     }
 
     /// One for each flag or variable that has no effect, or a different one than in vllm-router.
@@ -38,7 +42,9 @@ impl Config {
         }
         warnings.extend(line.warnings.iter().cloned());
         warnings.extend(line.dropped_keys.iter().cloned());
-        warnings.extend(self.stray_variables.iter().filter_map(|stray| stray.warning(self)));
+        warnings.extend(self.stray_variables.iter().filter_map(|stray| {
+            stray.warning(self.requires_key(), self.engine_authorization.is_some())
+        }));
         warnings
     }
 

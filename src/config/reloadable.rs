@@ -1,7 +1,8 @@
 //! Which settings a reload can change, and which need a restart.
 
-use super::sources::Layer;
 use Effect::{Live, LiveOnceSet, Restart};
+
+use super::settings::Layer;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Effect {

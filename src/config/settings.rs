@@ -11,8 +11,9 @@ use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
 use super::values::{self, Seconds, Secret, timeout};
+use crate::health::Pace;
 use crate::moriio::{Host, HttpAddress, Versions};
-use crate::schedule::{AppendOnDecode, Pace, Policy};
+use crate::schedule::{AppendOnDecode, Policy};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -48,7 +49,7 @@ pub struct Settings {
     /// Threads that serve requests [default: one for every two cores, at most 16]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024), help_heading = "Listening")]
     pub threads: Option<u16>,
-    /// Discovery address of sibling replicas, with which pings, load and drains are shared
+    /// Discovery address of other replicas, with which pings, load and drains are shared
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', help_heading = "Listening")]
     pub peer: Vec<HttpAddress>,
 
@@ -249,3 +250,6 @@ impl Settings {
         self.sse_keep_alive_secs.map(|seconds| seconds.0).filter(|silence| !silence.is_zero())
     }
 }
+
+/// The values of some settings by key, as they would be written after their flags.
+pub type Layer = std::collections::BTreeMap<String, Vec<std::ffi::OsString>>;

@@ -1,6 +1,5 @@
 //! Merges flags, variables, the file and the defaults into a [`Config`].
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,12 +8,9 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, FromArgMatches};
 
 use super::file::ConfigFile;
-use super::{
-    Config, ConfigError, RouterLine, Settings, StrayVariable, VLLM_ROUTER_HOST, reloadable, show,
-};
-
-/// The values of some settings by key, as they would be written after their flags.
-pub type Layer = BTreeMap<String, Vec<OsString>>;
+use super::settings::Layer;
+use super::stray_variables::StrayVariable;
+use super::{Config, ConfigError, RouterLine, Settings, VLLM_ROUTER_HOST, reloadable, show};
 
 /// Where the settings come from. Flags and variables cannot change while a process runs, so their
 /// values are kept. Files can, so only their paths are.

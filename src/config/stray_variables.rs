@@ -1,7 +1,7 @@
 //! Environment variables that look as if they were meant for the proxy, and set nothing.
 
 use super::variables::{PREFIX, is_service_link, name_for};
-use super::{Config, ConfigError, Settings, file};
+use super::{ConfigError, Settings, file};
 
 /// Variables of the command line that are no settings.
 const OTHER_KEYS: [&str; 2] = ["config", "url"];
@@ -59,11 +59,15 @@ impl StrayVariable {
         }
     }
 
-    pub fn refuse_if_open(&self, config: &Config) -> Result<(), ConfigError> {
+    pub fn refuse_if_open(
+        &self,
+        settings: &Settings,
+        requires_key: bool,
+    ) -> Result<(), ConfigError> {
         let Some(key) = self.meant.as_deref().filter(|_| self.is_slip) else { return Ok(()) };
         let danger = match key {
-            "api_key" | "api_key_file" if !config.requires_key() => "clients would need no key",
-            "allow_instance" if config.settings.allow_instance.is_empty() => {
+            "api_key" | "api_key_file" if !requires_key => "clients would need no key",
+            "allow_instance" if settings.allow_instance.is_empty() => {
                 "any host of a private network could register"
             }
             _ => return Ok(()),
@@ -76,13 +80,13 @@ impl StrayVariable {
         self.is_slip
     }
 
-    pub fn warning(&self, config: &Config) -> Option<String> {
+    pub fn warning(&self, requires_key: bool, has_engine_key: bool) -> Option<String> {
         let name = self.name.escape_debug();
         let is_key = ["KEY", "TOKEN", "SECRET"].iter().any(|word| self.name.contains(word));
-        let open = if is_key && !config.requires_key() { ", and clients need no key" } else { "" };
+        let open = if is_key && !requires_key { ", and clients need no key" } else { "" };
         let cure = match self.meant.as_deref().map(name_for) {
             // The proxy often shares an environment with the engines.
-            Some(_) if self.name == VLLM_API_KEY && config.engine_authorization.is_some() => {
+            Some(_) if self.name == VLLM_API_KEY && has_engine_key => {
                 return None;
             }
             Some(meant) => format!("did you mean {meant}?"),

@@ -9,8 +9,6 @@ use serde::{Deserialize, Deserializer, de};
 use super::{ConfigError, Secret};
 use crate::schedule::TenantId;
 
-/// Each has its own series in the metrics, and each request's key is compared with all of theirs.
-pub const MOST_TENANTS: usize = 1024;
 const LONGEST_NAME: usize = 64;
 const WEIGHTS: std::ops::RangeInclusive<f64> = 0.001..=1_000_000.0;
 

@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use subtle::ConstantTimeEq;
 use tracing::level_filters::LevelFilter;
 
+use super::error::InvalidSecret;
 use super::{ConfigError, text};
 
 /// Long enough to mean never, and short enough to add to any instant.
@@ -36,10 +37,6 @@ pub fn timeout(text: &str) -> Result<Seconds, &'static str> {
 
 #[derive(Clone)]
 pub struct Secret(String);
-
-#[derive(Debug, thiserror::Error)]
-#[error("expected one line of printable ASCII")]
-pub struct InvalidSecret;
 
 impl Secret {
     /// The key that `setting` gives, or the one in the file that `{setting}_file` names.

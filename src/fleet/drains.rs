@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::EngineName;
+use super::EngineKey;
 use crate::moriio::{HttpAddress, Role};
 
 const MOST_KEPT: usize = 4096;
@@ -28,7 +28,7 @@ impl Service {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DrainOrder {
-    pub engine: EngineName,
+    pub engine: EngineKey,
     /// Milliseconds since 1970, or more if that is needed to follow the order before it. So a slow
     /// clock cannot lose to an order that its replica had heard of.
     stamp: u64,
@@ -52,16 +52,16 @@ pub struct SavedDrain {
 /// A resume is kept too, or a replica that had missed it would bring the drain back.
 #[derive(Debug, Clone, Default)]
 pub struct DrainOrders {
-    latest: BTreeMap<EngineName, DrainOrder>,
-    /// Those in `latest` that were given here, and that siblings have not been told of.
-    untold: BTreeSet<EngineName>,
+    latest: BTreeMap<EngineKey, DrainOrder>,
+    /// Those in `latest` that were given here, and that replicas have not been told of.
+    untold: BTreeSet<EngineKey>,
     /// Those in `latest` that an earlier run saved.
-    restored: BTreeSet<EngineName>,
+    restored: BTreeSet<EngineKey>,
 }
 
 impl DrainOrders {
     /// Notes an operator's order to this replica.
-    pub fn give(&mut self, engine: EngineName, service: Service, unix_millis: u64) -> DrainOrder {
+    pub fn give(&mut self, engine: EngineKey, service: Service, unix_millis: u64) -> DrainOrder {
         let next = self.latest.get(&engine).map_or(0, |order| order.stamp + 1);
         let order = DrainOrder { engine, stamp: unix_millis.max(next).min(LATEST_STAMP), service };
         self.untold.insert(engine);
@@ -69,7 +69,7 @@ impl DrainOrders {
         order
     }
 
-    /// Notes a sibling's order. False unless it is later than the one that stands.
+    /// Notes another replica's order. False unless it is later than the one that stands.
     pub fn hear(&mut self, order: DrainOrder) -> bool {
         let precedence = |order: &DrainOrder| (order.stamp, order.service);
         let is_later = self.latest.get(&order.engine).map(precedence) < Some(precedence(&order));
@@ -80,13 +80,13 @@ impl DrainOrders {
     }
 
     pub(super) fn saved(&self, address: &HttpAddress, role: Role) -> Option<SavedDrain> {
-        let order = self.latest.get(&EngineName::at(address)).filter(|x| x.service.is_drained())?;
+        let order = self.latest.get(&EngineKey::at(address)).filter(|x| x.service.is_drained())?;
         Some(SavedDrain { address: address.clone(), role, stamp: order.stamp })
     }
 
-    /// It keeps its stamp, so that a resume which a sibling has had since then wins.
+    /// It keeps its stamp, so that a resume which another replica has had since then wins.
     pub(super) fn restore(&mut self, drain: &SavedDrain) {
-        let engine = EngineName::at(&drain.address);
+        let engine = EngineKey::at(&drain.address);
         self.keep(DrainOrder {
             engine,
             stamp: drain.stamp.min(LATEST_STAMP),
@@ -96,7 +96,7 @@ impl DrainOrders {
     }
 
     pub fn is_restored(&self, address: &HttpAddress) -> bool {
-        self.restored.contains(&EngineName::at(address))
+        self.restored.contains(&EngineKey::at(address))
     }
 
     fn keep(&mut self, order: DrainOrder) {
@@ -111,7 +111,7 @@ impl DrainOrders {
         }
     }
 
-    pub fn is_drained(&self, engine: EngineName) -> bool {
+    pub fn is_drained(&self, engine: EngineKey) -> bool {
         self.latest.get(&engine).is_some_and(|order| order.service.is_drained())
     }
 
@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn the_later_order_wins_in_any_order_of_arrival_and_despite_a_slow_clock() {
-        let engine = EngineName::at(&"127.0.0.1:8000".parse().unwrap());
+        let engine = EngineKey::at(&"127.0.0.1:8000".parse().unwrap());
         let both = [Service::Drained, Service::Resumed];
         for [first, second] in [both, [both[1], both[0]]] {
             let earlier = DrainOrders::default().give(engine, first, 5000);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::EngineName;
+use super::EngineKey;
 use crate::moriio::{HttpAddress, Role};
 
 const MOST_KEPT: usize = 1024;
@@ -39,8 +39,8 @@ impl GoneInstances {
         self.0.get_mut(address)
     }
 
-    pub fn named(&mut self, name: EngineName) -> Option<&mut Gone> {
-        self.0.iter_mut().find(|(address, _)| EngineName::at(address) == name).map(|(_, x)| x)
+    pub fn named(&mut self, name: EngineKey) -> Option<&mut Gone> {
+        self.0.iter_mut().find(|(address, _)| EngineKey::at(address) == name).map(|(_, x)| x)
     }
 
     pub fn roles(&self) -> impl Iterator<Item = Role> {

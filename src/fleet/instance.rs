@@ -18,8 +18,11 @@ use crate::moriio::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct InstanceId(pub u64);
 
-/// Names an HTTP address, and so an engine through all its restarts.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+/// Names an HTTP address, and so an engine through all its restarts and on every replica. It is a
+/// hash, which can be matched with a member of the fleet but never dialled.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub struct EngineKey(u64);
 
 impl EngineKey {
@@ -214,6 +217,11 @@ impl Instance {
     pub fn may_cache_wrong_kv(&self) -> bool {
         let Registration { role, mode, .. } = self.registration;
         (role, mode) == (Role::Decode, Mode::Read) && !self.capabilities.clean_read_abort
+    }
+
+    /// Whether it can answer a request that has no transfer.
+    pub fn serves_alone(&self) -> bool {
+        self.capabilities.serves_plain(self.registration.role, self.registration.mode)
     }
 
     /// Whether one request can find the prefix of another there.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::no_pair::{LOAD_ON_BOTH, NAME_ON_BOTH, ROLES, explain, other};
+use super::no_pair::{LOAD_ON_BOTH, NAME_ON_BOTH, ROLES, explain, missing_roles, other};
 use super::pairing::Obstacle;
 use super::{Fleet, Instance, InstanceId, Member, collects_from_any_rank, mismatch};
 use crate::moriio::Role;
@@ -59,13 +59,13 @@ fn is_stuck(member: &Member) -> bool {
 }
 
 /// The serving instances of one role, by model, so that a partner is found with no search.
-struct Side<'a> {
+struct RoleMembers<'a> {
     all: Vec<&'a Instance>,
     /// Under `None` are those whose models are unknown.
     by_model: BTreeMap<Option<&'a str>, Vec<&'a Instance>>,
 }
 
-impl<'a> Side<'a> {
+impl<'a> RoleMembers<'a> {
     fn of(fleet: &'a Fleet, role: Role) -> Self {
         let all: Vec<&Instance> = fleet.serving(role).map(|x| &**x).collect();
         let listed = all.iter().flat_map(|x| x.model_names().map(move |name| (Some(name), *x)));
@@ -102,7 +102,7 @@ impl Fleet {
     /// Each comes with the nearest that it has to a partner.
     fn obstacles(&self) -> impl Iterator<Item = (Obstacle, (&Instance, &Instance))> {
         ROLES.into_iter().flat_map(|role| {
-            let others = Side::of(self, other(role));
+            let others = RoleMembers::of(self, other(role));
             self.serving(role).filter_map(move |x| {
                 others.obstacle_to(x).map(|(obstacle, nearest)| (obstacle, (&**x, nearest)))
             })
@@ -135,7 +135,7 @@ impl Fleet {
             !is_dropped && !members.any(|x| x.is_serving() || is_stuck(x))
         };
         let roles: Vec<_> = ROLES.into_iter().filter(is_absent).collect();
-        let cause = self.missing_roles(&roles, None)?;
+        let cause = missing_roles(self, &roles, None)?;
         Some(Problem { subject: String::new(), cause, may_pass: true })
     }
 
@@ -152,7 +152,7 @@ impl Fleet {
 
     /// The adapters and aliases that only `role` has, on instances that do pair.
     fn one_sided_names(&self, role: Role, unpaired: &BTreeSet<InstanceId>) -> Vec<Problem> {
-        let others = Side::of(self, other(role));
+        let others = RoleMembers::of(self, other(role));
         let paired = self.serving(role).filter(|x| !unpaired.contains(&x.id));
         let models = paired.flat_map(|x| x.profile.models.iter().flatten());
         let lacking = models.filter(|model| others.lacks(&model.id));

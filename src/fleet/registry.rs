@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::drains::{DrainOrder, DrainOrders, SavedDrain};
 use super::gone::{Gone, GoneInstances};
-use super::{EngineName, Instance, InstanceId, Member, mismatch};
+use super::{EngineKey, Instance, InstanceId, Member, mismatch};
 use crate::moriio::{HttpAddress, Registration, Role};
 
 #[derive(Debug, Clone, Default)]
@@ -37,11 +37,11 @@ impl Fleet {
         self.members.get_mut(address)
     }
 
-    pub fn named(&self, name: EngineName) -> Option<&Member> {
-        self.members().find(|member| EngineName::of(&member.instance) == name)
+    pub fn named(&self, name: EngineKey) -> Option<&Member> {
+        self.members().find(|member| member.instance.key == name)
     }
 
-    /// Notes a sibling's order. If it is the latest, gives the member that must follow it.
+    /// Notes another replica's order. If it is the latest, gives the member that must follow it.
     pub fn hear_drain(&mut self, order: DrainOrder) -> Option<Arc<Instance>> {
         self.drains.hear(order).then_some(())?;
         if let Some(gone) = self.gone.named(order.engine) {
@@ -89,7 +89,7 @@ impl Fleet {
         }
         self.addresses.insert(instance.id, address.clone());
         let was_drained = self.gone.take(&address).is_some_and(|gone| gone.drained)
-            || self.drains.is_drained(EngineName::at(&address));
+            || self.drains.is_drained(EngineKey::at(&address));
         let mut member = Member::new(instance, earlier, now);
         member.draining |= was_drained;
         self.members.insert(address, member);

@@ -16,7 +16,7 @@ const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 pub type Edit = (&'static str, Option<Bytes>);
 
 #[derive(Debug)]
-struct Member {
+struct JsonMember {
     quoted_key: Range<usize>,
     /// Set when the key is spelt with escapes.
     decoded_key: Option<Box<str>>,
@@ -26,7 +26,7 @@ struct Member {
 #[derive(Debug)]
 pub struct Object {
     text: Bytes,
-    members: Vec<Member>,
+    members: Vec<JsonMember>,
     /// The `key_bit` of every key. Most keys that are asked for are absent, and this shows it at once.
     key_bits: u64,
 }
@@ -50,7 +50,7 @@ impl Object {
             let key = &text[quoted_key.clone()];
             // A key with a lone surrogate does not decode, and is none that the proxy knows.
             let decoded_key = key.contains(&b'\\').then(|| serde_json::from_slice(key).ok());
-            members.push(Member { quoted_key, decoded_key: decoded_key.flatten(), value });
+            members.push(JsonMember { quoted_key, decoded_key: decoded_key.flatten(), value });
             if members.len() > MAX_KEYS { Err(JsonError::TooManyKeys) } else { Ok(()) }
         };
         let start = scan::skip_space(&text, mark);
@@ -69,7 +69,7 @@ impl Object {
         self.text.len()
     }
 
-    fn key<'a>(&'a self, member: &'a Member) -> &'a [u8] {
+    fn key<'a>(&'a self, member: &'a JsonMember) -> &'a [u8] {
         match &member.decoded_key {
             Some(key) => key.as_bytes(),
             None => &self.text[member.quoted_key.start + 1..member.quoted_key.end - 1],
@@ -109,7 +109,7 @@ impl Object {
 
     /// Each key with its whole `"key":value` text.
     pub fn members(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
-        let whole = |member: &Member| &self.text[member.quoted_key.start..member.value.end];
+        let whole = |member: &JsonMember| &self.text[member.quoted_key.start..member.value.end];
         self.members.iter().map(move |member| (self.key(member), whole(member)))
     }
 

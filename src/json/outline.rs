@@ -15,7 +15,7 @@ const MOST_ENTRIES: usize = 1 << 20;
 /// No key or keyword that the proxy knows is this long, even with every letter escaped.
 const LONGEST_WORD: usize = 256;
 
-struct Entry<'a> {
+struct OutlineEntry<'a> {
     key: Cow<'a, [u8]>,
     raw: &'a [u8],
     /// How many of the entries that follow lie inside this one.
@@ -25,8 +25,8 @@ struct Entry<'a> {
 /// A value, and what was indexed inside it.
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
-    entry: &'a Entry<'a>,
-    inside: &'a [Entry<'a>],
+    entry: &'a OutlineEntry<'a>,
+    inside: &'a [OutlineEntry<'a>],
 }
 
 fn unquoted(raw: &[u8]) -> Option<&[u8]> {
@@ -87,7 +87,7 @@ impl<'a> Node<'a> {
 struct Reader<'a> {
     text: &'a [u8],
     opens: fn(&[u8]) -> bool,
-    entries: Vec<Entry<'a>>,
+    entries: Vec<OutlineEntry<'a>>,
 }
 
 impl<'a> Reader<'a> {
@@ -114,7 +114,7 @@ impl<'a> Reader<'a> {
         let first = *self.text.get(start)?;
         let opened = matches!(first, b'{' | b'[') && depth > 0;
         let opened = opened && (key.is_empty() || (self.opens)(&key));
-        self.entries.push(Entry { key, raw: &[], descendants: 0 });
+        self.entries.push(OutlineEntry { key, raw: &[], descendants: 0 });
         let end = match first {
             b'"' => self.string_end(start)?,
             _ if opened => self.children(start, first == b'{', depth - 1)?,

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use super::address::Expected;
+use super::{Mode, Role};
 
 /// The minor versions `0.oldest` to `0.newest` whose behaviour an engine may have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -176,6 +177,16 @@ impl From<Versions> for Capabilities {
 }
 
 impl Capabilities {
+    /// Whether an engine answers correctly without transfer params.
+    pub fn serves_plain(&self, role: Role, mode: Mode) -> bool {
+        match (role, mode) {
+            (Role::Prefill, Mode::Read) => true,
+            (Role::Prefill, Mode::Write) => self.plain_write_prefill,
+            (Role::Decode, Mode::Read) => self.plain_read_decode,
+            (Role::Decode, Mode::Write) => self.plain_write_decode,
+        }
+    }
+
     pub fn of(v: Versions, front_end: FrontEnd) -> Self {
         let is_python = front_end == FrontEnd::Python;
         Self {

@@ -14,6 +14,6 @@ pub use capabilities::{Capabilities, FrontEnd, Versions};
 pub use frames::{ASK_FOR_LAYOUT, block_bytes_in, release_frame, write_failed_frame};
 pub use handoff::{DEFAULT_DEFER_TIMEOUT, Handoff, HandoffError};
 pub use ids::{Nonce, RequestId, TransferId};
-pub use params::{Side, decode_params, prefill_params};
+pub use params::{TransferSide, decode_params, prefill_params};
 pub use ping::{MAX_NODES, Mode, PingError, Registration, Role, parallel_size, parse_ping};
 pub use topology::Topology;

@@ -27,13 +27,13 @@ const OWN_KEYS: [&str; 15] = [
 
 /// One DP rank of an instance, as its peer must be told of it.
 #[derive(Debug, Clone)]
-pub struct Side<'a> {
+pub struct TransferSide<'a> {
     pub kv: Cow<'a, KvAddress>,
     pub topology: Cow<'a, Topology>,
     pub rank: u32,
 }
 
-impl Side<'_> {
+impl TransferSide<'_> {
     /// A prefill, corrected by its own reply.
     pub fn corrected(mut self, handoff: &Handoff, mode: Mode) -> Self {
         self.rank = handoff.rank;
@@ -88,7 +88,7 @@ impl Side<'_> {
 /// dies if one is missing. So both are sent, as null.
 const NO_BLOCKS: &[u8] = br#""remote_engine_id":null,"remote_block_ids":null,"#;
 
-pub fn prefill_params(transfer: TransferId, decode: &Side) -> Bytes {
+pub fn prefill_params(transfer: TransferId, decode: &TransferSide) -> Bytes {
     let mut out = Vec::with_capacity(512);
     out.extend_from_slice(br#"{"do_remote_decode":true,"do_remote_prefill":false,"#);
     out.extend_from_slice(NO_BLOCKS);
@@ -98,7 +98,7 @@ pub fn prefill_params(transfer: TransferId, decode: &Side) -> Bytes {
 /// `handoff` is absent only in WRITE, when the legs run at once.
 pub fn decode_params(
     transfer: TransferId,
-    prefill: &Side,
+    prefill: &TransferSide,
     mode: Mode,
     handoff: Option<&Handoff>,
 ) -> Bytes {

@@ -51,99 +51,92 @@ fn with_prompt_ids(params: Option<Bytes>, ids: &[u8]) -> Bytes {
     [br#"{"prompt_token_ids":"#, ids, separator, rest].concat().into()
 }
 
-impl Request {
-    pub fn leg_body(&self, sequence: &Sequence, id: Bytes, leg: Leg) -> Rope {
-        let mut sampling = Vec::with_capacity(16);
-        self.choose_sample(sequence, &mut sampling);
-        let one_token = matches!(leg, Leg::Prefill(_) | Leg::PrefillForIds(_) | Leg::Discard(_));
-        if matches!(leg, Leg::Discard(_)) {
-            // Asking decode for prompt logprobs can crash it.
-            let unwanted = ["echo", "logprobs", "top_logprobs", "prompt_logprobs"];
-            sampling.extend(unwanted.map(|key| (key, None)));
-        }
-        if one_token {
-            // With `echo`, a limit of 0 already runs one step, and keeps its token out of the reply.
-            let keep_limit = self.limit == Some(0) && !matches!(leg, Leg::Discard(_));
-            self.limit_to_one_token(keep_limit, &mut sampling);
-        }
-        let mut edits = match &self.nested {
-            Some(nested) => {
-                sampling.extend(without_params(nested, "extra_args"));
-                vec![("sampling_params", Some(nested.edited(&sampling)))]
-            }
-            None => sampling,
-        };
-        if one_token {
-            edits.extend([("stream", Some(literal("false"))), ("stream_options", None)]);
-        }
-        let may_resume = matches!(self.terms, Some(Ok(_))) || self.is_continuation();
-        if matches!(leg, Leg::PrefillForIds(_)) || (may_resume && !one_token) {
-            edits.push(("return_token_ids", Some(literal("true"))));
-        }
-        if let Leg::Plain { previous_response: Some(id) } = &leg {
-            edits.push(("previous_response_id", Some(id.clone())));
-        }
-        let params = match leg {
-            Leg::Prefill(params)
-            | Leg::PrefillForIds(params)
-            | Leg::Decode(params)
-            | Leg::Discard(params) => Some(params),
-            Leg::Plain { .. } => None,
-        };
-        let params = match self.chat_ids() {
-            Some(ids) => Some(with_prompt_ids(params, ids)),
-            None => params,
-        };
-        edits.extend(sequence.prompt.clone().map(|prompt| ("prompt", Some(prompt))));
-        if let Some(cache) = sequence.cache {
-            // Clients' own salts still keep their prefixes apart within it.
-            let salt = xxh3_128_with_seed(self.body.get("cache_salt").unwrap_or_default(), cache);
-            edits.push(("cache_salt", Some(format!("\"{salt:032x}\"").into())));
-        }
-        edits.extend(without_params(&self.body, "vllm_xargs"));
-        edits.extend([("request_id", Some(id)), (PARAMS, params)]);
-        // The first edit of a key is the one that counts, so the proxy's own params stay.
-        edits.extend(steering_removed(&self.body));
-        self.body.splice(&edits)
+pub fn leg_body(request: &Request, sequence: &Sequence, id: Bytes, leg: Leg) -> Rope {
+    let mut sampling = Vec::with_capacity(16);
+    choose_sample(request, sequence, &mut sampling);
+    let one_token = matches!(leg, Leg::Prefill(_) | Leg::PrefillForIds(_) | Leg::Discard(_));
+    if matches!(leg, Leg::Discard(_)) {
+        // Asking decode for prompt logprobs can crash it.
+        let unwanted = ["echo", "logprobs", "top_logprobs", "prompt_logprobs"];
+        sampling.extend(unwanted.map(|key| (key, None)));
     }
+    if one_token {
+        // With `echo`, a limit of 0 already runs one step, and keeps its token out of the reply.
+        let keep_limit = request.limit == Some(0) && !matches!(leg, Leg::Discard(_));
+        limit_to_one_token(request, keep_limit, &mut sampling);
+    }
+    let mut edits = match &request.nested {
+        Some(nested) => {
+            sampling.extend(without_params(nested, "extra_args"));
+            vec![("sampling_params", Some(nested.edited(&sampling)))]
+        }
+        None => sampling,
+    };
+    if one_token {
+        edits.extend([("stream", Some(literal("false"))), ("stream_options", None)]);
+    }
+    let may_resume = matches!(request.terms, Some(Ok(_))) || request.is_continuation();
+    if matches!(leg, Leg::PrefillForIds(_)) || (may_resume && !one_token) {
+        edits.push(("return_token_ids", Some(literal("true"))));
+    }
+    if let Leg::Plain { previous_response: Some(id) } = &leg {
+        edits.push(("previous_response_id", Some(id.clone())));
+    }
+    let params = match leg {
+        Leg::Prefill(params)
+        | Leg::PrefillForIds(params)
+        | Leg::Decode(params)
+        | Leg::Discard(params) => Some(params),
+        Leg::Plain { .. } => None,
+    };
+    let params = match request.chat_ids() {
+        Some(ids) => Some(with_prompt_ids(params, ids)),
+        None => params,
+    };
+    edits.extend(sequence.prompt.clone().map(|prompt| ("prompt", Some(prompt))));
+    if let Some(cache) = sequence.cache {
+        // Clients' own salts still keep their prefixes apart within it.
+        let salt = xxh3_128_with_seed(request.body.get("cache_salt").unwrap_or_default(), cache);
+        edits.push(("cache_salt", Some(format!("\"{salt:032x}\"").into())));
+    }
+    edits.extend(without_params(&request.body, "vllm_xargs"));
+    edits.extend([("request_id", Some(id)), (PARAMS, params)]);
+    // The first edit of a key is the one that counts, so the proxy's own params stay.
+    edits.extend(steering_removed(&request.body));
+    request.body.splice(&edits)
+}
 
-    pub(super) fn choose_sample(&self, sequence: &Sequence, sampling: &mut Vec<Edit>) {
-        if let Some(sample) = sequence.sample {
-            sampling.push(("n", Some(literal("1"))));
-            // As vLLM seeds its own samples. To it, -1 means no seed.
-            let seed = self.sampling().get("seed").and_then(lax::integer).filter(|s| *s != -1);
-            let seed = seed.map(|seed| json::number(seed.saturating_add(sample as i128)));
-            sampling.extend(seed.map(|seed| ("seed", Some(seed))));
-        }
+pub(super) fn choose_sample(request: &Request, sequence: &Sequence, sampling: &mut Vec<Edit>) {
+    if let Some(sample) = sequence.sample {
+        sampling.push(("n", Some(literal("1"))));
+        // As vLLM seeds its own samples. To it, -1 means no seed.
+        let seed = request.sampling().get("seed").and_then(lax::integer).filter(|s| *s != -1);
+        let seed = seed.map(|seed| json::number(seed.saturating_add(sample as i128)));
+        sampling.extend(seed.map(|seed| ("seed", Some(seed))));
     }
+}
 
-    /// The prompt of a chat's continuation.
-    pub(super) fn chat_ids(&self) -> Option<&Bytes> {
-        self.continued.as_ref()?.chat_ids.as_ref()
+/// Prefill hands over only when it ends by length, and stops are tested before the length.
+fn limit_to_one_token(request: &Request, keep_limit: bool, edits: &mut Vec<Edit>) {
+    let one = || Some(literal("1"));
+    let keys = request.route.limit_keys();
+    if !keep_limit {
+        let present = |key: &&&str| request.sampling().raw(key).is_some();
+        let others = ["max_completion_tokens"].iter().filter(present);
+        edits.extend(keys.last().into_iter().chain(others).map(|key| (*key, one())));
     }
-
-    /// Prefill hands over only when it ends by length, and stops are tested before the length.
-    fn limit_to_one_token(&self, keep_limit: bool, edits: &mut Vec<Edit>) {
-        let one = || Some(literal("1"));
-        let keys = self.route.limit_keys();
-        if !keep_limit {
-            let present = |key: &&&str| self.sampling().raw(key).is_some();
-            let others = ["max_completion_tokens"].iter().filter(present);
-            edits.extend(keys.last().into_iter().chain(others).map(|key| (*key, one())));
+    let ignore_eos = ("ignore_eos", Some(literal("true")));
+    let no_stops = [("stop", None), ("stop_token_ids", None)];
+    match request.route {
+        Route::Messages => edits.extend([("min_tokens", one()), ("stop_sequences", None)]),
+        Route::Responses => {
+            edits.extend([ignore_eos, ("store", Some(literal("false")))]);
+            // Only newer versions know the field.
+            edits.extend(request.body.raw("min_tokens").map(|_| ("min_tokens", one())));
         }
-        let ignore_eos = ("ignore_eos", Some(literal("true")));
-        let no_stops = [("stop", None), ("stop_token_ids", None)];
-        match self.route {
-            Route::Messages => edits.extend([("min_tokens", one()), ("stop_sequences", None)]),
-            Route::Responses => {
-                edits.extend([ignore_eos, ("store", Some(literal("false")))]);
-                // Only newer versions know the field.
-                edits.extend(self.body.raw("min_tokens").map(|_| ("min_tokens", one())));
-            }
-            _ => edits.extend([ignore_eos, ("min_tokens", one())]),
-        }
-        edits.extend(no_stops);
+        _ => edits.extend([ignore_eos, ("min_tokens", one())]),
     }
+    edits.extend(no_stops);
 }
 
 #[cfg(test)]
@@ -154,7 +147,7 @@ mod tests {
     fn leg(route: Route, body: &str, sequence: usize, leg: fn(Bytes) -> Leg) -> String {
         let request = parse(route, body).unwrap();
         let sequence = request.each_sequence().nth(sequence).unwrap();
-        let body = request.leg_body(&sequence, literal("\"ID\""), leg(literal("\"KV\"")));
+        let body = leg_body(&request, &sequence, literal("\"ID\""), leg(literal("\"KV\"")));
         String::from_utf8(body.into_bytes().into()).unwrap()
     }
 

@@ -1,13 +1,16 @@
 //! The client-facing APIs, with no I/O: what a request needs, and how legs and replies are edited.
 
 mod abort;
+mod continuation;
+mod decode_fields;
+mod hashing;
+mod engines;
 mod isolation;
 mod legs;
 mod merge;
 mod plan;
-mod priority;
 mod prompt;
-mod rejection;
+
 mod request;
 pub mod resume;
 mod rewrite;
@@ -17,13 +20,15 @@ pub mod sse;
 mod usage;
 
 pub use abort::is_aborted_reply;
+pub use engines::{Engines, can_transfer};
 pub use isolation::isolate;
-pub use legs::Leg;
+pub use legs::{Leg, leg_body};
 pub use merge::{StreamMerger, merge_replies};
-pub use plan::{Engines, Plan, can_transfer, needs_one_instance, serves_plain};
-pub use priority::PRIORITY_HEADER;
-pub use prompt::{Basis, Prompt, PromptText, bytes_in};
-pub use request::{Limits, Request, Sequence, parse_body};
+pub use plan::{Plan, needs_one_instance};
+pub use prompt::{Basis, Prompt, bytes_in};
+pub use hashing::{hash_head, hash_prompt};
+pub use continuation::continuation;
+pub use request::{Limits, PRIORITY_HEADER, Request, Sequence, parse_body};
 pub use rewrite::{IdRewrite, RESPONSE_PREFIX};
 pub use route::Route;
 pub use usage::{PrefillUsage, PromptUsage, generated_tokens, mentions_tokens};

@@ -1,28 +1,17 @@
 //! Chooses how a given pair of engines can serve a request safely.
 
-use super::request::Obstacle;
-use super::{Request, Route, Sequence, single_instance};
+use super::decode_fields::MOST_STOP_IDS;
+use super::request::SplitObstacle;
+use super::{Engines, Request, Route, Sequence, single_instance};
 use crate::error::ApiError;
-use crate::moriio::{Capabilities, Mode, Role};
+use crate::moriio::{Capabilities, Mode};
 
 /// A shorter prompt is tokenized in a millisecond or two.
 const FEWEST_IDS_TO_PASS: u64 = 512;
+/// As JSON, no token is longer.
+const LONGEST_TOKEN_BYTES: usize = 1024;
 /// Seven digits and a comma.
 const MOST_BYTES_AN_ID: usize = 8;
-
-#[derive(Debug, Clone, Copy)]
-pub struct Engines<'a> {
-    pub mode: Mode,
-    pub prefill: &'a Capabilities,
-    pub decode: &'a Capabilities,
-    pub any_dp: bool,
-    /// Decode's `max_model_len`.
-    pub context: Option<u64>,
-    /// Prefill's is known to be the same.
-    pub same_context: bool,
-    /// Speculative decoding refuses `min_p` and `logit_bias`, and prefill often runs without it.
-    pub decode_speculates: bool,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Plan {
@@ -36,59 +25,6 @@ pub enum Plan {
     PrefillAlone,
     /// A prefill leg whose own reply is the answer, after which its blocks are released.
     PrefillAnswers,
-}
-
-/// Whether an engine answers correctly without transfer params.
-pub fn serves_plain(role: Role, mode: Mode, capabilities: &Capabilities) -> bool {
-    match (role, mode) {
-        (Role::Prefill, Mode::Read) => true,
-        (Role::Prefill, Mode::Write) => capabilities.plain_write_prefill,
-        (Role::Decode, Mode::Read) => capabilities.plain_read_decode,
-        (Role::Decode, Mode::Write) => capabilities.plain_write_decode,
-    }
-}
-
-/// Whether an engine can be one side of a pair on this route.
-pub fn can_transfer(route: Route, mode: Mode, any_dp: bool, engine: &Capabilities) -> bool {
-    match route {
-        Route::Completions | Route::Chat => true,
-        Route::Responses => {
-            engine.responses_route
-                && (engine.responses_rank_header || !any_dp)
-                && (engine.survives_missed_write || mode == Mode::Read)
-        }
-        Route::Messages => engine.messages_route,
-        Route::Generate => engine.generate_route,
-    }
-}
-
-impl Engines<'_> {
-    pub fn prefill_serves_plain(&self) -> bool {
-        serves_plain(Role::Prefill, self.mode, self.prefill)
-    }
-
-    fn can_disaggregate(&self, route: Route) -> bool {
-        let able = |engine| can_transfer(route, self.mode, self.any_dp, engine);
-        able(self.prefill) && able(self.decode)
-    }
-
-    /// Whether decode must be kept from a leg that it would reject, once prefill has answered.
-    pub fn must_not_reject(&self) -> bool {
-        self.mode == Mode::Read && self.decode.read_rejection_may_crash
-    }
-
-    /// Whether decode must be kept from a leg, given prefill's count of the prompt's tokens.
-    pub fn is_unfit(&self, prompt_tokens: u64, limit: Option<u64>) -> bool {
-        match self.mode {
-            Mode::Read => self.must_not_reject() && self.overflows(prompt_tokens, limit),
-            Mode::Write => self.decode.one_token_write_hangs && prompt_tokens == 1,
-        }
-    }
-
-    pub fn overflows(&self, prompt_tokens: u64, limit: Option<u64>) -> bool {
-        let needed = prompt_tokens.saturating_add(limit.unwrap_or(16));
-        self.context.is_some_and(|context| needed > context)
-    }
 }
 
 pub fn needs_one_instance(what: &str) -> ApiError {
@@ -113,7 +49,7 @@ impl Request {
         }
         let splittable = engines.can_disaggregate(self.route);
         let on_this_pair = single_instance::feature_on(engines, self.route, &self.body);
-        let obstacle = on_this_pair.map(Obstacle::Feature).or(self.obstacle);
+        let obstacle = on_this_pair.map(SplitObstacle::Feature).or(self.obstacle);
         if (obstacle.is_some() || !splittable) && engines.prefill_serves_plain() {
             return Ok(Plan::PrefillAlone);
         }
@@ -122,15 +58,15 @@ impl Request {
         }
         let scoring = !self.stream && self.limit.is_some_and(|limit| limit <= 1);
         match obstacle {
-            Some(Obstacle::PromptLogprobs) if scoring => Ok(Plan::PrefillAnswers),
-            Some(Obstacle::PromptLogprobs) => {
+            Some(SplitObstacle::PromptLogprobs) if scoring => Ok(Plan::PrefillAnswers),
+            Some(SplitObstacle::PromptLogprobs) => {
                 Err(needs_one_instance("Prompt logprobs with a stream or a limit above 1"))
             }
-            Some(Obstacle::Feature(key)) => {
+            Some(SplitObstacle::Feature(key)) => {
                 Err(needs_one_instance(&format!("This use of `{key}`")).about(key))
             }
-            Some(Obstacle::Invalid(key)) => Err(invalid(key)),
-            Some(Obstacle::ShortLimit) | None => Ok(self.order_of_legs(sequence, engines)),
+            Some(SplitObstacle::Invalid(key)) => Err(invalid(key)),
+            Some(SplitObstacle::ShortLimit) | None => Ok(self.order_of_legs(sequence, engines)),
         }
     }
 
@@ -167,6 +103,55 @@ impl Request {
             Mode::Write if !risky && !unforced => Plan::AtOnce,
             _ => Plan::InSequence,
         }
+    }
+
+    /// Refuses what kills any engine of this version, or leaks through its cache, with or without a transfer.
+    pub fn check_survivable(&self, engine: &Capabilities) -> Result<(), ApiError> {
+        // One that ignored a continuation's ids would disagree with its peer about the blocks.
+        self.continued.as_ref().map_or(Ok(()), |continued| continued.check(engine))?;
+        let has_salt = self.body.get("cache_salt").is_some();
+        if self.route == Route::Messages && has_salt && !engine.salts_messages {
+            return Err(ApiError::bad_request(
+                "Before vLLM 0.28, /v1/messages cannot keep the cache of a tenant or of a \
+                 `cache_salt` apart. Use /v1/chat/completions, upgrade, or set --engine-version \
+                 if the engines are newer than they report.",
+            ));
+        }
+        if !engine.min_tokens_may_crash || self.min_tokens() == 0 {
+            return Ok(());
+        }
+        let refuse = |key, needs: &str| {
+            let message = format!("With `min_tokens`, this vLLM version needs {needs}.");
+            Err(ApiError::bad_request(message).about(key))
+        };
+        if self.decode_fields.has_unsafe_stop_ids {
+            return refuse("stop_token_ids", &format!("at most {MOST_STOP_IDS} valid stop ids"));
+        }
+        if self.route == Route::Generate && self.limit.is_none() && self.min_tokens() > 1 {
+            return refuse("max_tokens", "`max_tokens` too");
+        }
+        Ok(())
+    }
+
+    /// A template adds tokens of its own, and tokenizers do not join words.
+    fn may_be_one_token(&self, sequence: &Sequence) -> bool {
+        let whole = || self.body.get("prompt").or(self.body.get("token_ids"));
+        let prompt = self.listed_prompt(sequence).map(|listed| &listed[..]).or_else(whole);
+        let is_one_piece = |prompt: &[u8]| match prompt {
+            [b'"', text @ .., b'"'] => !text.trim_ascii().contains(&b' '),
+            ids => !ids.contains(&b','),
+        };
+        prompt.is_some_and(|prompt| prompt.len() <= LONGEST_TOKEN_BYTES && is_one_piece(prompt))
+            || self.body.count("truncate_prompt_tokens") == Some(1)
+    }
+
+    /// What can be told without asking decode, and before the prompt's length is known.
+    fn decode_may_reject(&self, engines: &Engines) -> bool {
+        let truncated = self.body.count("truncate_prompt_tokens");
+        self.decode_fields.is_malformed
+            || self.min_tokens() > self.known_limit().unwrap_or(1)
+            || truncated.is_some_and(|tokens| engines.overflows(tokens, self.limit))
+            || (engines.decode_speculates && self.decode_fields.needs_plain_sampling)
     }
 }
 
@@ -226,6 +211,25 @@ mod tests {
             };
             let plan = parse(route, body).unwrap().plan(&Sequence::default(), &engines);
             assert_eq!(plan.ok(), expected, "{route:?} {body} {mode:?} {version}");
+        }
+    }
+
+    #[test]
+    fn only_versions_that_would_die_refuse() {
+        let many = format!(r#"{{"min_tokens":1,"stop_token_ids":{:?}}}"#, [7; 129]);
+        for (route, body, refused) in [
+            (Route::Chat, many.as_str(), true),
+            (Route::Chat, r#"{"min_tokens":1,"stop_token_ids":[-1]}"#, true),
+            (Route::Chat, r#"{"min_tokens":1,"stop_token_ids":[7]}"#, false),
+            (Route::Chat, &many.replace(":1,", ":0,"), false),
+            (Route::Generate, r#"{"sampling_params":{"min_tokens":9}}"#, true),
+            (Route::Generate, r#"{"sampling_params":{"min_tokens":9,"max_tokens":9}}"#, false),
+        ] {
+            let request = parse(route, body).unwrap();
+            let refuses = |version: &str| {
+                request.check_survivable(&version.parse::<Versions>().unwrap().into()).is_err()
+            };
+            assert_eq!([refuses("0.34"), refuses("0.35")], [refused, false], "{body}");
         }
     }
 }

@@ -1,14 +1,20 @@
 //! Reads the few fields that decide how a request can be served. The engine judges the rest.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use http::{HeaderMap, HeaderName};
 
-use super::rejection::DecodeFields;
-use super::resume::{Continued, Refusal, Terms};
+use super::decode_fields::{COMPLETIONS_DEFAULT_LIMIT, DecodeFields};
+use super::prompt::Prompt;
+use super::resume::{Continued, ResumeRefusal, Terms};
 use super::{Route, single_instance};
 use crate::error::ApiError;
 use crate::json::{self, JsonError, Object, lax};
+use crate::moriio::Capabilities;
+
+/// vLLM's `priority`, in which the lowest goes first.
+pub const PRIORITY_HEADER: HeaderName = HeaderName::from_static("x-vllm-priority");
 
 /// These are copied for every sequence, so `max_buffered_bytes` does not cover them.
 const SMALL_FIELDS: [(&str, usize); 3] =
@@ -23,7 +29,7 @@ pub struct Limits {
 
 /// Why a KV transfer cannot serve a request, or gains it nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Obstacle {
+pub(super) enum SplitObstacle {
     /// Prefill's one token is the whole answer.
     ShortLimit,
     /// Decode has no logits for tokens that it did not compute.
@@ -43,12 +49,19 @@ pub struct Sequence {
     pub(super) sample: Option<usize>,
     /// Set for a leg that must share no cached prefix with the usual ones.
     pub(super) cache: Option<u64>,
+    /// Which of the request's prompts it has.
+    pub(super) index: usize,
 }
 
 impl Sequence {
     /// Fills one block, as a prompt of one token does.
     pub fn of_two_tokens() -> Self {
-        Self { prompt: Some(json::literal("[0,0]")), sample: Some(0), cache: None }
+        Self {
+            prompt: Some(json::literal("[0,0]")),
+            sample: Some(0),
+            cache: None,
+            index: usize::MAX,
+        }
     }
 
     pub fn in_cache(self, cache: Option<u64>) -> Self {
@@ -65,12 +78,14 @@ pub struct Request {
     pub model: Option<String>,
     pub stream: bool,
     pub limit: Option<u64>,
-    pub(super) obstacle: Option<Obstacle>,
+    pub(super) obstacle: Option<SplitObstacle>,
     pub(super) decode_fields: DecodeFields,
     prompts: Vec<Bytes>,
+    /// One for each prompt, which all its samples share.
+    pub(super) hashed: Vec<OnceLock<Prompt>>,
     pub samples: usize,
     /// Set for a stream that is to be resumed if it can be.
-    pub(super) terms: Option<Result<Arc<Terms>, Refusal>>,
+    pub(super) terms: Option<Result<Arc<Terms>, ResumeRefusal>>,
     pub(super) continued: Option<Continued>,
 }
 
@@ -127,16 +142,20 @@ impl Request {
             obstacle: None,
             decode_fields: DecodeFields::default(),
             prompts: Vec::new(),
+            hashed: Vec::new(),
             samples: 1,
             terms: None,
             continued: None,
         };
         request.limit = request.limit_key().and_then(|key| request.sampling().count(key));
-        request.decode_fields = request.read_decode_fields();
+        request.decode_fields =
+            DecodeFields::read(&request.body, request.sampling(), request.stream);
         request.obstacle = request.find_obstacle(limits)?;
-        if !matches!(request.obstacle, Some(Obstacle::Feature(_) | Obstacle::Invalid(_))) {
+        if !matches!(request.obstacle, Some(SplitObstacle::Feature(_) | SplitObstacle::Invalid(_)))
+        {
             request.split(limits.max_sequences)?;
         }
+        request.hashed.resize_with(request.prompts.len().max(1), OnceLock::new);
         Ok(request)
     }
 
@@ -149,7 +168,7 @@ impl Request {
         self.route.limit_keys().iter().copied().find(|key| self.sampling().get(key).is_some())
     }
 
-    fn find_obstacle(&self, limits: Limits) -> Result<Option<Obstacle>, ApiError> {
+    fn find_obstacle(&self, limits: Limits) -> Result<Option<SplitObstacle>, ApiError> {
         let echo = matches!(self.route, Route::Completions | Route::Chat);
         let echo = echo && flag(&self.body, "echo")?;
         let has = |key| self.sampling().get(key).is_some();
@@ -158,15 +177,15 @@ impl Request {
             || has("prompt_logprob_token_ids")
             || (echo && (self.route == Route::Chat || has("logprobs")));
         Ok(if let Some(key) = self.invalid_field(echo) {
-            Some(Obstacle::Invalid(key))
+            Some(SplitObstacle::Invalid(key))
         } else if let Some(key) =
             single_instance::feature(self.route, &self.body, limits.split_remote_media)
         {
-            Some(Obstacle::Feature(key))
+            Some(SplitObstacle::Feature(key))
         } else if prompt_logprobs {
-            Some(Obstacle::PromptLogprobs)
+            Some(SplitObstacle::PromptLogprobs)
         } else {
-            self.limit.filter(|limit| *limit <= 1).map(|_| Obstacle::ShortLimit)
+            self.limit.filter(|limit| *limit <= 1).map(|_| SplitObstacle::ShortLimit)
         })
     }
 
@@ -196,7 +215,7 @@ impl Request {
         let greedy = self.sampling().get("temperature").and_then(lax::float) == Some(0.0);
         if samples < 1 || (greedy && samples > 1) {
             // Each part alone would be valid, so the engine has to see the whole to refuse it.
-            self.obstacle = Some(Obstacle::Invalid("n"));
+            self.obstacle = Some(SplitObstacle::Invalid("n"));
             return Ok(());
         }
         self.samples = usize::try_from(samples).unwrap_or(usize::MAX);
@@ -218,6 +237,7 @@ impl Request {
             prompt: self.prompts.get(index / self.samples).filter(|_| several).cloned(),
             sample: (self.samples > 1).then_some(index % self.samples),
             cache: None,
+            index: index / self.samples,
         })
     }
 
@@ -245,6 +265,66 @@ impl Request {
         let nested = self.body.child("session_params").and_then(|x| x.decode("session_id"));
         nested
             .or_else(|| ["session_id", "user", "user_id"].iter().find_map(|k| self.body.decode(k)))
+    }
+
+    pub fn min_tokens(&self) -> u64 {
+        self.decode_fields.min_tokens
+    }
+
+    pub fn highest_stop_id(&self) -> Option<u32> {
+        self.decode_fields.highest_stop_id
+    }
+
+    /// The limit that decode will apply, unless it depends on the prompt and the server's defaults.
+    pub fn known_limit(&self) -> Option<u64> {
+        let defaulted = self.route == Route::Completions && self.body.raw("max_tokens").is_none();
+        self.limit.or(defaulted.then_some(COMPLETIONS_DEFAULT_LIMIT))
+    }
+
+    /// False for a value that the proxy cannot read, as an engine may still make a number of it.
+    pub fn body_has_priority(&self, priority: i32) -> bool {
+        self.body.get("priority").map_or(Some(0), lax::integer) == Some(priority.into())
+    }
+
+    /// As in vLLM, the header beats the body, unless it is no integer. The engine rejects one that
+    /// is out of range.
+    pub fn priority(&self, headers: &HeaderMap) -> Option<i32> {
+        let in_header = || headers.get(PRIORITY_HEADER)?.to_str().ok()?.trim().parse::<i128>().ok();
+        let priority = in_header().or_else(|| self.body.get("priority").and_then(lax::integer))?;
+        Some(priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32)
+    }
+
+    /// Has the engine send token ids with a stream that can be continued.
+    pub fn prepare_to_resume(&mut self) {
+        let is_ordinary = matches!(self.obstacle, None | Some(SplitObstacle::ShortLimit));
+        let read = || {
+            Terms::read(self.route, &self.body, is_ordinary, self.known_limit(), self.min_tokens())
+        };
+        self.terms = self.stream.then(|| read().map(Arc::new));
+    }
+
+    /// `None` unless it is a stream that was prepared.
+    pub fn terms(&self) -> Option<Result<&Arc<Terms>, ResumeRefusal>> {
+        Some(self.terms.as_ref()?.as_ref().map_err(|refusal| *refusal))
+    }
+
+    pub fn is_continuation(&self) -> bool {
+        self.continued.is_some()
+    }
+
+    /// False if it is a continuation that this engine would not serve exactly.
+    pub fn can_continue_on(&self, engine: &Capabilities) -> bool {
+        self.continued.as_ref().is_none_or(|continued| continued.suits(engine))
+    }
+
+    pub fn body_bytes(&self) -> usize {
+        let ids = self.continued.as_ref().and_then(|x| x.chat_ids.as_ref());
+        self.body.size() + ids.map_or(0, Bytes::len)
+    }
+
+    /// The prompt of a chat's continuation.
+    pub(super) fn chat_ids(&self) -> Option<&Bytes> {
+        self.continued.as_ref()?.chat_ids.as_ref()
     }
 }
 
@@ -289,8 +369,8 @@ pub(super) mod tests {
 
     #[test]
     fn obstacles_are_found() {
-        use Obstacle::*;
         use Route::*;
+        use SplitObstacle::*;
         for (route, body, obstacle) in [
             (Completions, r#"{"max_tokens":null,"logprobs":1}"#, None),
             (Completions, r#"{"echo":true,"logprobs":null}"#, None),

@@ -38,12 +38,12 @@ impl Framer {
 }
 
 /// Splits a run of whole events. Each keeps its blank line.
-pub fn events(mut run: &[u8]) -> impl Iterator<Item = Event<'_>> {
+pub fn events(mut run: &[u8]) -> impl Iterator<Item = SseEvent<'_>> {
     std::iter::from_fn(move || {
         let end = memchr::memchr_iter(b'\n', run).find(|at| ends_event(run, *at));
         let (event, rest) = run.split_at(end.map_or(run.len(), |end| end + 1));
         run = rest;
-        (!event.is_empty()).then_some(Event(event))
+        (!event.is_empty()).then_some(SseEvent(event))
     })
 }
 
@@ -62,9 +62,9 @@ pub enum Kind {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Event<'a>(pub &'a [u8]);
+pub struct SseEvent<'a>(pub &'a [u8]);
 
-impl<'a> Event<'a> {
+impl<'a> SseEvent<'a> {
     fn field(self, name: &[u8]) -> Option<&'a [u8]> {
         let mut rest = self.0;
         while !rest.is_empty() {
@@ -142,7 +142,7 @@ mod tests {
             ("event: response.created\ndata: {}\n\n", Kind::Preamble),
             ("event: message_stop\ndata: {}\n\n", Kind::End),
         ] {
-            assert_eq!(Event(event.as_bytes()).kind(), kind, "{event}");
+            assert_eq!(SseEvent(event.as_bytes()).kind(), kind, "{event}");
         }
     }
 }

@@ -63,7 +63,7 @@ pub fn generated_tokens(text: &[u8]) -> Option<u64> {
 }
 
 /// What an engine says of a prompt.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct PromptUsage {
     pub tokens: Option<u64>,
     /// Those that it did not have to compute.
@@ -71,27 +71,16 @@ pub struct PromptUsage {
 }
 
 impl PromptUsage {
-    /// `None` unless a whole reply, or the data of an event, says how much was cached.
-    pub fn in_reply(reply: &Bytes) -> Option<Self> {
-        let usage = PrefillUsage::is_mentioned(reply).then(|| Self::any_in_reply(reply))??;
-        usage.cached.map(|_| usage)
-    }
-
     /// `None` unless it says anything of the prompt.
-    pub fn any_in_reply(reply: &Bytes) -> Option<Self> {
+    pub fn in_reply(reply: &Bytes) -> Option<Self> {
         let whole = Object::parse(reply.clone()).ok()?;
         let wrapped = WRAPPERS.iter().find_map(|key| whole.child(key));
         let usage = PrefillUsage::of_reply(wrapped.as_ref().unwrap_or(&whole), None).prompt;
         (usage != Self::default()).then_some(usage)
     }
 
-    pub fn any_in_events(run: &Bytes) -> Option<Self> {
-        sse::events(run).filter_map(|x| Self::any_in_reply(&run.slice_ref(x.data()?))).last()
-    }
-
     pub fn in_events(run: &Bytes) -> Option<Self> {
-        let mut events = PrefillUsage::is_mentioned(run).then(|| sse::events(run))?;
-        events.find_map(|event| Self::in_reply(&run.slice_ref(event.data()?)))
+        sse::events(run).filter_map(|x| Self::in_reply(&run.slice_ref(x.data()?))).last()
     }
 
     /// From 0 to 1.

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use super::Placer;
 use crate::fleet::{
-    DrainOrder, EngineName, Fleet, Gone, Health, Instance, Member, SavedDrain, Service,
+    DrainOrder, EngineKey, Fleet, Gone, Health, Instance, Member, SavedDrain, Service, why_no_pair,
 };
 use crate::moriio::{HttpAddress, Registration};
 use crate::schedule::Event;
@@ -78,14 +78,14 @@ impl LiveFleet {
         gone.drained = drained;
         let gone = *gone;
         let service = if drained { Service::Drained } else { Service::Resumed };
-        self.record_order(&mut fleet, EngineName::at(address), service);
+        self.record_order(&mut fleet, EngineKey::at(address), service);
         Some(gone)
     }
 
     /// Takes back a drain that was no operator's order. Any that is one stands.
     pub fn undo_own_drain(&self, address: &HttpAddress) {
         let mut fleet = self.fleet.lock();
-        let is_ordered = fleet.drains.is_drained(EngineName::at(address));
+        let is_ordered = fleet.drains.is_drained(EngineKey::at(address));
         fleet.gone.at(address).into_iter().for_each(|gone| gone.drained = is_ordered);
         if let Some(instance) = fleet.at(address).map(|member| member.instance.clone()) {
             self.change_locked(&mut fleet, &instance, |member| member.draining = is_ordered);
@@ -103,14 +103,14 @@ impl LiveFleet {
         condition(&fleet).then_some(())?;
         let member =
             self.change_locked(&mut fleet, instance, |member| member.set_service(service))?;
-        self.record_order(&mut fleet, EngineName::of(instance), service);
+        self.record_order(&mut fleet, instance.key, service);
         Some(member)
     }
 
-    fn record_order(&self, fleet: &mut Fleet, engine: EngineName, service: Service) {
+    fn record_order(&self, fleet: &mut Fleet, engine: EngineKey, service: Service) {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         fleet.drains.give(engine, service, since_1970.as_millis() as u64);
-        self.placer.wake_teller();
+        self.placer.wake_sender();
     }
 
     pub fn restore_drains(&self, drains: Vec<SavedDrain>) {
@@ -132,7 +132,7 @@ impl LiveFleet {
         if !fleet.drains.is_restored(address) {
             return;
         }
-        self.record_order(&mut fleet, EngineName::at(address), Service::Resumed);
+        self.record_order(&mut fleet, EngineKey::at(address), Service::Resumed);
         fleet.gone.take(address);
         if let Some(instance) = fleet.at(address).map(|member| member.instance.clone()) {
             self.change_locked(&mut fleet, &instance, |member| {
@@ -158,8 +158,8 @@ impl LiveFleet {
 
     /// Why a request has no pair, without naming addresses.
     pub fn why_no_pair(&self, model: Option<&str>) -> String {
-        let fault = self.placer.read(|scheduler| scheduler.worst_fault());
-        self.read(|fleet| fleet.why_no_pair(model, fault))
+        let fault = self.placer.read(|scheduler| scheduler.health().worst_fault(Instant::now()));
+        self.read(|fleet| why_no_pair(fleet, model, fault))
     }
 
     /// Changes a member if it is still registered, and logs its new state.

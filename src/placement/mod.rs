@@ -3,9 +3,10 @@
 mod lease;
 mod live_fleet;
 mod placer;
+mod read_watch;
 mod waiting;
 
 pub use lease::StreamLease;
 pub use live_fleet::LiveFleet;
-pub use placer::{Placer, Submission};
-pub use waiting::Patience;
+pub use placer::Placer;
+pub use waiting::{Patience, Submission, submit};

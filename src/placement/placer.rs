@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::lease::{ReadWatch, StreamLease};
-use super::waiting::Waiting;
+use super::read_watch::ReadWatch;
+use crate::attempt::{Progress, Ticket};
 use crate::error::ApiError;
-use crate::moriio::{Nonce, Role};
-use crate::schedule::{Check, Hint, Position, ReplicaId, Sample, SavedPairs};
-use crate::schedule::{Demand, Event, Options, Placement, Progress, Scheduler, Submitted, Ticket};
+use crate::fleet::InstanceId;
+use crate::health::Check;
+use crate::replica::{ReplicaId, Replication};
+use crate::report::{RankLoad, Sample, Sampler};
+use crate::schedule::{Demand, Event, Options, Placement, Scheduler, Submitted};
 
 /// A rank opens as its work advances, which no event announces.
 const TICK: Duration = Duration::from_millis(4);
@@ -23,6 +25,9 @@ const LOOK_FOR_STALLS_EVERY: Duration = Duration::from_millis(250);
 
 struct Locked {
     scheduler: Scheduler,
+    /// `None` unless the proxy has peers.
+    replication: Option<Replication>,
+    sampler: Sampler,
     /// Dropping one tells its request that it has lost its place.
     waiters: HashMap<Ticket, oneshot::Sender<Placement>>,
     streams: HashMap<Ticket, ReadWatch>,
@@ -43,7 +48,7 @@ impl Locked {
 
     /// Tokens show that a rank works even while its `/metrics` are slow to answer.
     fn report_advances(&mut self, now: Instant) {
-        if !self.scheduler.has_silent_rank() {
+        if !self.scheduler.health().has_silent_rank() {
             return;
         }
         for (ticket, watch) in &mut self.streams {
@@ -76,16 +81,17 @@ pub(super) fn queue_is_full() -> ApiError {
     ApiError::overloaded("The queue is full. Retry later, or raise max_queued_requests.")
 }
 
-pub enum Submission {
+pub(super) enum Admission {
     Placed(Placement),
-    Waiting(Waiting),
+    Queued(Ticket, oneshot::Receiver<Placement>),
+    NeedsHead(u64),
 }
 
 pub struct Placer {
     locked: Mutex<Locked>,
     queued: Notify,
-    /// The thread that tells siblings, if there are any.
-    teller: OnceLock<Thread>,
+    /// The thread that sends news to other replicas, if there are any.
+    sender: OnceLock<Thread>,
     /// Wakes every attempt, a few times a second for as long as any may be waiting in vain.
     pub losses: Notify,
 }
@@ -94,13 +100,15 @@ impl Placer {
     pub fn new(options: Options) -> Arc<Self> {
         let locked = Locked {
             scheduler: Scheduler::new(options, fastrand::u64(..)),
+            replication: None,
+            sampler: Sampler::default(),
             waiters: HashMap::new(),
             streams: HashMap::new(),
         };
         Arc::new(Self {
             locked: Mutex::new(locked),
             queued: Notify::new(),
-            teller: OnceLock::new(),
+            sender: OnceLock::new(),
             losses: Notify::new(),
         })
     }
@@ -110,55 +118,49 @@ impl Placer {
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut Locked, Instant) -> R) -> R {
-        self.change_and_tell(|locked, now| {
+        self.change_only(|locked, now| {
             let result = change(locked, now);
             locked.wake_placed(now);
             result
         })
     }
 
-    fn change_and_tell<R>(&self, change: impl FnOnce(&mut Locked, Instant) -> R) -> R {
+    fn change_only<R>(&self, change: impl FnOnce(&mut Locked, Instant) -> R) -> R {
         let mut locked = self.locked.lock();
-        let result = change(&mut locked, Instant::now());
-        let has_news = locked.scheduler.has_news();
+        let now = Instant::now();
+        let result = change(&mut locked, now);
+        let Locked { scheduler, replication, .. } = &mut *locked;
+        replication.iter_mut().for_each(|replication| replication.follow(scheduler, now));
+        let has_news = replication.as_ref().is_some_and(Replication::has_news);
         drop(locked);
         if has_news {
-            self.wake_teller();
+            self.wake_sender();
         }
         result
     }
 
-    /// `teller` is woken whenever there is news for siblings.
-    pub fn join_replicas(&self, own: ReplicaId, teller: Thread) {
-        self.locked.lock().scheduler.join_replicas(own);
-        self.teller.get_or_init(|| teller);
+    /// `sender` is woken whenever there is news for other replicas.
+    pub fn join_replicas(&self, own: ReplicaId, sender: Thread) {
+        let Locked { scheduler, replication, .. } = &mut *self.locked.lock();
+        *replication = Some(Replication::new(own, scheduler));
+        self.sender.get_or_init(|| sender);
     }
 
-    pub(super) fn wake_teller(&self) {
-        self.teller.get().into_iter().for_each(Thread::unpark);
+    pub(super) fn wake_sender(&self) {
+        self.sender.get().into_iter().for_each(Thread::unpark);
     }
 
-    /// The news, unless some was dropped, and if wanted a recap that ends where the news does.
-    pub fn take_news(&self, wants_recap: bool) -> (Option<Vec<Hint>>, Vec<Hint>) {
-        let scheduler = &mut self.locked.lock().scheduler;
-        let recap = if wants_recap { scheduler.recap(Instant::now()) } else { Vec::new() };
-        (scheduler.take_news(), recap)
-    }
-
-    /// False if this replica needs a recap from the teller.
-    ///
-    /// All siblings hear at once of a rank that opens, and would all send it a request. So the queue
-    /// is left to the next tick, which comes at a different moment on each.
-    pub fn hear(&self, position: Position, hints: Vec<Hint>) -> bool {
-        self.change_and_tell(|locked, now| locked.scheduler.hear(position, hints, now))
-    }
-
-    pub fn restore(&self, saved: SavedPairs) {
-        self.locked.lock().scheduler.restore(saved);
-    }
-
-    pub fn set_cut_off(&self, is_cut_off: bool) {
-        self.locked.lock().scheduler.set_cut_off(is_cut_off);
+    /// All replicas hear at once of a rank that opens, and would all send it a request. So this
+    /// leaves the queue to the next tick, which comes at a different moment on each.
+    pub fn replicate<R: Default>(
+        &self,
+        work: impl FnOnce(&mut Replication, &mut Scheduler, Instant) -> R,
+    ) -> R {
+        let Locked { scheduler, replication, .. } = &mut *self.locked.lock();
+        replication
+            .as_mut()
+            .map(|replication| work(replication, scheduler, Instant::now()))
+            .unwrap_or_default()
     }
 
     pub fn apply(&self, event: Event) {
@@ -166,16 +168,17 @@ impl Placer {
         match event {
             // These seldom let a request go, and then the next tick finds it.
             Event::Request(_, DecodeSentEarly | HandedOff { .. } | FirstOutput | Rejected) => {
-                self.change_and_tell(|locked, now| locked.scheduler.apply(event, now))
+                self.change_only(|locked, now| locked.scheduler.apply(event, now))
             }
             _ => self.change(|locked, now| locked.scheduler.apply(event, now)),
         }
     }
 
-    pub fn submit(self: &Arc<Self>, demand: &Demand) -> Result<Submission, ApiError> {
+    pub(super) fn submit(&self, demand: &Demand) -> Result<Admission, ApiError> {
         self.change(|locked, now| {
             let ticket = match locked.scheduler.submit(demand, now) {
-                Submitted::Placed(placement) => return Ok(Submission::Placed(placement)),
+                Submitted::Placed(placement) => return Ok(Admission::Placed(placement)),
+                Submitted::NeedsHead(length) => return Ok(Admission::NeedsHead(length)),
                 Submitted::Queued(ticket) => ticket,
                 Submitted::QueuedInPlaceOf(ticket, refused) => {
                     locked.waiters.remove(&refused);
@@ -189,7 +192,7 @@ impl Placer {
             let (sender, receiver) = oneshot::channel();
             locked.waiters.insert(ticket, sender);
             self.queued.notify_one();
-            Ok(Submission::Waiting(Waiting::new(self.clone(), ticket, receiver)))
+            Ok(Admission::Queued(ticket, receiver))
         })
     }
 
@@ -200,11 +203,8 @@ impl Placer {
         });
     }
 
-    /// Hands one rank's share of a ticket to the stream that the rank is sending.
-    pub fn lease(self: &Arc<Self>, ticket: Ticket, role: Role, request: Nonce) -> StreamLease {
-        let (lease, watch) = StreamLease::new(self.clone(), ticket, role, request);
+    pub(super) fn watch_stream(&self, ticket: Ticket, watch: ReadWatch) {
         self.locked.lock().streams.insert(ticket, watch);
-        lease
     }
 
     pub(super) fn end_stream(&self, ticket: Ticket, ending: Progress) {
@@ -220,7 +220,17 @@ impl Placer {
     }
 
     pub fn sample(&self, seconds: f64) -> Sample {
-        self.locked.lock().scheduler.sample(seconds, Instant::now())
+        let Locked { scheduler, sampler, .. } = &mut *self.locked.lock();
+        sampler.sample(scheduler, seconds, Instant::now())
+    }
+
+    pub fn loads(&self, instance: InstanceId) -> Vec<RankLoad> {
+        let locked = self.locked.lock();
+        locked.sampler.loads(&locked.scheduler, instance, Instant::now())
+    }
+
+    pub fn has_unreported_work(&self, instance: InstanceId) -> bool {
+        self.locked.lock().sampler.has_unreported_work(instance)
     }
 
     pub async fn watch_for_stalls(self: Arc<Self>) {
@@ -241,7 +251,7 @@ impl Placer {
         let mut looked = Instant::now();
         loop {
             self.queued.notified().await;
-            while self.read(Scheduler::waiting) > 0 {
+            while self.read(|scheduler| scheduler.queues().len()) > 0 {
                 tokio::time::sleep(TICK).await;
                 self.change(|locked, now| {
                     if now >= looked + LOOK_FOR_UNREAD_EVERY {

@@ -7,11 +7,13 @@ use http::StatusCode;
 use tokio::sync::oneshot;
 use tokio::sync::oneshot::error::TryRecvError;
 
-use super::placer::queue_is_full;
+use super::placer::{Admission, queue_is_full};
 use super::{LiveFleet, Placer};
+use crate::attempt::Ticket;
+use crate::cache::Head;
 use crate::error::ApiError;
 use crate::request::Unplaced;
-use crate::schedule::{Demand, Placement, Ticket};
+use crate::schedule::{Demand, Placement};
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 
@@ -21,6 +23,39 @@ pub struct Patience {
     pub for_instances: Duration,
     /// `queue_timeout_secs`.
     pub for_room: Duration,
+}
+
+pub enum Submission {
+    Placed(Placement),
+    Waiting(Waiting),
+}
+
+/// `hash_head` hashes that many bytes of the prompt. No lock is held while it does.
+pub fn submit(
+    placer: &Arc<Placer>,
+    demand: &mut Demand,
+    hash_head: impl Fn(u64) -> Option<u64>,
+) -> Result<Submission, ApiError> {
+    loop {
+        match placer.submit(demand)? {
+            Admission::Placed(placement) => return Ok(Submission::Placed(placement)),
+            Admission::Queued(ticket, placed) => {
+                let (placer, since) = (placer.clone(), Instant::now());
+                return Ok(Submission::Waiting(Waiting {
+                    placer,
+                    ticket,
+                    placed,
+                    since,
+                    servable_at: since,
+                    taken: false,
+                }));
+            }
+            Admission::NeedsHead(length) => {
+                demand.head =
+                    Some(hash_head(length).map(|hash| Head { length, hash }).unwrap_or_default());
+            }
+        }
+    }
 }
 
 /// Dropping it gives its ticket back, even if that has just been placed.
@@ -43,15 +78,6 @@ impl Drop for Waiting {
 }
 
 impl Waiting {
-    pub(super) fn new(
-        placer: Arc<Placer>,
-        ticket: Ticket,
-        placed: oneshot::Receiver<Placement>,
-    ) -> Self {
-        let since = Instant::now();
-        Self { placer, ticket, placed, since, servable_at: since, taken: false }
-    }
-
     pub async fn placement(
         mut self,
         fleet: &LiveFleet,
@@ -96,7 +122,7 @@ impl Waiting {
         let unavailable = |message: String| Err(Unplaced::Refused(ApiError::unavailable(message)));
         if self.placer.read(|scheduler| scheduler.can_serve(demand, Instant::now())) {
             self.servable_at = Instant::now();
-            let moved = self.placer.read(|scheduler| scheduler.queue_moved(self.ticket));
+            let moved = self.placer.read(|scheduler| scheduler.queues().moved(self.ticket));
             if moved.map_or(self.since, |moved| moved.max(self.since)).elapsed() > patience.for_room
             {
                 let message = "No engine has had room for a request within queue_timeout_secs.";

@@ -5,7 +5,7 @@
 //! whose mean is then 1, and the chance that they ever reach N is under 1/N, whatever the noise.
 
 use super::riddle::Riddle;
-use super::sample::Sample;
+use super::sample::Completion;
 
 /// Five riddles reach this, if the pair's is each time the only odd run of nine.
 const ODDS_TO_CONVICT: f64 = 10_000.0;
@@ -28,7 +28,7 @@ pub enum Showing {
 /// The pair's run, and then those of the prefill alone.
 pub struct Runs<'a> {
     riddle: &'a Riddle,
-    samples: Vec<Sample>,
+    samples: Vec<Completion>,
     tolerance: f64,
 }
 
@@ -39,11 +39,11 @@ fn median(gaps: impl Iterator<Item = f64>) -> f64 {
 }
 
 impl<'a> Runs<'a> {
-    pub fn new(riddle: &'a Riddle, pair: Sample, tolerance: f64) -> Self {
+    pub fn new(riddle: &'a Riddle, pair: Completion, tolerance: f64) -> Self {
         Self { riddle, samples: vec![pair], tolerance }
     }
 
-    pub fn add(&mut self, reference: Sample) {
+    pub fn add(&mut self, reference: Completion) {
         self.samples.push(reference);
     }
 

@@ -4,8 +4,8 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
-use super::trial::{AskError, Failed, Fault, Passed};
-use crate::schedule::{Finding, Verdict};
+use super::trial::{AskError, Failed, Passed, TrialError};
+use crate::health::{Finding, Verdict};
 
 pub const FINDINGS: [Finding; 4] =
     [Finding::Sound, Finding::WrongText, Finding::Failed, Finding::Inconclusive];
@@ -35,11 +35,11 @@ impl AskError {
 impl Failed {
     pub fn finding(&self) -> Finding {
         match &self.fault {
-            Fault::Request(error) => error.finding(),
-            Fault::Reference(error) if !error.is_rejection() => Finding::Inconclusive,
+            TrialError::Request(error) => error.finding(),
+            TrialError::Reference(error) if !error.is_rejection() => Finding::Inconclusive,
             // The pair has answered, and nothing will ever tell whether rightly.
-            Fault::Reference(_) | Fault::Unclear(_) => Finding::Unclear,
-            Fault::WrongText(_) => Finding::WrongText,
+            TrialError::Reference(_) | TrialError::Unclear(_) => Finding::Unclear,
+            TrialError::WrongText(_) => Finding::WrongText,
         }
     }
 }

@@ -12,13 +12,13 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio_util::task::TaskTracker;
 
-use super::trial::{AskError, Reply, Subject, Way};
+use super::trial::{AskError, TrialPair, TrialReply, Way};
 use crate::config::{LiveConfig, Settings};
 use crate::error::ApiError;
+use crate::fleet::RankRef;
 use crate::openai::{Limits, Request, Route};
 use crate::placement::{LiveFleet, Placer};
 use crate::request::{Failure, Target};
-use crate::schedule::RankRef;
 use crate::telemetry::{Observation, Telemetry};
 use crate::upstream::{self, Answer, BufferBudget, Job, Losses, Notifier, StreamState, Upstream};
 
@@ -62,7 +62,7 @@ impl Sender {
     ) -> io::Result<Self> {
         let settings = &config.get().settings;
         let unexported = Settings { otlp_endpoint: None, ..settings.clone() };
-        let telemetry = Arc::new(Telemetry::new(&unexported).map_err(io::Error::other)?);
+        let telemetry = Arc::new(Telemetry::new(&unexported, None).map_err(io::Error::other)?);
         let rules = config.address_rules();
         let upstream = Upstream::new(fleet, placer, telemetry.clone(), rules, notifier);
         Ok(Self { config, upstream, telemetry })
@@ -109,14 +109,14 @@ impl Sender {
         &self,
         target: Target,
         body: &Value,
-    ) -> Result<(Reply, Instant), AskError> {
+    ) -> Result<(TrialReply, Instant), AskError> {
         let job = Arc::new(self.job(target, body)?);
         let answered = tokio::time::timeout(TIMEOUT, collect(job)).await;
         answered.map_err(|_| AskError::Unanswered("no answer in time".into()))?
     }
 }
 
-async fn collect(job: Arc<Job>) -> Result<(Reply, Instant), AskError> {
+async fn collect(job: Arc<Job>) -> Result<(TrialReply, Instant), AskError> {
     let Answer::Stream(_, mut batches) = upstream::serve(job).await? else {
         return Err(ApiError::new(StatusCode::BAD_GATEWAY, "The answer is not a stream.").into());
     };
@@ -131,7 +131,7 @@ async fn collect(job: Arc<Job>) -> Result<(Reply, Instant), AskError> {
             return Err(AskError::Broken("it ran far past its limit".into()));
         }
     }
-    Ok((Reply { events: events.into(), handoff_ms: None }, first_token))
+    Ok((TrialReply { events: events.into(), handoff_ms: None }, first_token))
 }
 
 pub struct InProcess<'a> {
@@ -156,8 +156,8 @@ impl<'a> InProcess<'a> {
     }
 }
 
-impl Subject for InProcess<'_> {
-    async fn ask(&self, way: Way, request: &Value) -> Result<Reply, AskError> {
+impl TrialPair for InProcess<'_> {
+    async fn ask(&self, way: Way, request: &Value) -> Result<TrialReply, AskError> {
         let prefill = self.prefill.clone();
         let target = match way {
             Way::Pair => Target::Pair { prefill, decode: self.decode.clone() },

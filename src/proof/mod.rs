@@ -18,4 +18,6 @@ pub use finding::{CheckCounter, FINDINGS, finding_name, verdict};
 pub use in_process::Sender;
 pub use prover::Prover;
 pub use riddle::Length;
-pub use trial::{AskError, Failed, Fault, Passed, Reply, Subject, TOLERANCE, Trial, Way};
+pub use trial::{
+    AskError, Failed, Passed, TOLERANCE, Trial, TrialError, TrialPair, TrialReply, Way,
+};

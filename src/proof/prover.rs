@@ -9,11 +9,12 @@ use serde_json::json;
 
 use super::finding::{CheckCounter, finding_name, verdict};
 use super::in_process::{InProcess, Sender};
-use super::trial::{Failed, Fault, TOLERANCE, Trial};
-use crate::fleet::Instance;
+use super::trial::{Failed, TOLERANCE, Trial, TrialError};
+use crate::fleet::{Instance, RankRef};
+use crate::health::{Check, Depth, Finding, Verdict};
 use crate::placement::Placer;
 use crate::request::Target;
-use crate::schedule::{Check, Depth, Event, Finding, RankRef, Verdict, serves_alone};
+use crate::schedule::Event;
 use crate::upstream::close_idle_connections;
 
 const POLL_EVERY: Duration = Duration::from_millis(100);
@@ -89,7 +90,7 @@ impl Prover {
             }
             Depth::Short => trial.short().await,
             // The prefills that give no reference include those that hang on a prompt of two chunks.
-            Depth::Long(tokens) if !serves_alone(&prefill.instance) => {
+            Depth::Long(tokens) if !prefill.instance.serves_alone() => {
                 return Verdict { fills_context: true, ..Verdict::new(Finding::Refused, tokens) };
             }
             Depth::Long(tokens) => trial.long(tokens).await,
@@ -114,8 +115,8 @@ fn log_failure(prefill: &RankRef, decode: &RankRef, failed: &Failed) {
     let place = |rank: &RankRef| format!("{}/{}", rank.instance.name(), rank.rank);
     let reason = match failed.fault {
         // An answer that was made from stale blocks may quote a client's prompt.
-        Fault::WrongText(_) => format!("on {}, it gave a wrong answer", failed.length),
-        Fault::Unclear(_) => format!("on {}, its answers could not be judged", failed.length),
+        TrialError::WrongText(_) => format!("on {}, it gave a wrong answer", failed.length),
+        TrialError::Unclear(_) => format!("on {}, its answers could not be judged", failed.length),
         _ => failed.to_string(),
     };
     let (prefill, decode) = (place(prefill), place(decode));

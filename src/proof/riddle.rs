@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde_json::{Value, json};
 
-use super::sample::Sample;
-use crate::schedule::SHORT_PROMPT_TOKENS;
+use super::sample::Completion;
+use crate::health::SHORT_PROMPT_TOKENS;
 
 const WORDS: [&str; 32] = [
     "apple", "river", "tiger", "cloud", "stone", "piano", "lemon", "horse", "glass", "storm",
@@ -111,7 +111,7 @@ impl Riddle {
     }
 
     /// The last word may be cut off by the limit on tokens.
-    pub fn is_solved_by(&self, sample: &Sample) -> bool {
+    pub fn is_solved_by(&self, sample: &Completion) -> bool {
         let text = sample.text.to_lowercase();
         self.answer.iter().filter(|word| text.contains(**word)).count() + 1 >= self.answer.len()
     }

@@ -31,12 +31,12 @@ impl Token {
 }
 
 #[derive(Debug, Default)]
-pub struct Sample {
+pub struct Completion {
     pub(super) text: String,
     tokens: Vec<Token>,
 }
 
-impl Sample {
+impl Completion {
     pub fn from_stream(events: &[u8]) -> Self {
         let mut sample = Self::default();
         for chunk in sse::events(events)
@@ -87,7 +87,7 @@ mod tests {
     /// A token, and then the other likeliest ones at its place.
     type Place<'a> = &'a [(&'a str, f64)];
 
-    fn sample(places: &[Place]) -> Sample {
+    fn sample(places: &[Place]) -> Completion {
         let event = |top: &Place| {
             let (text, logprob) = top[0];
             let top: HashMap<_, _> = top.iter().copied().collect();
@@ -95,7 +95,7 @@ mod tests {
                 json!({"tokens": [text], "token_logprobs": [logprob], "top_logprobs": [top]});
             format!("data: {}\n\n", json!({"choices": [{"text": text, "logprobs": logprobs}]}))
         };
-        Sample::from_stream(places.iter().map(event).collect::<String>().as_bytes())
+        Completion::from_stream(places.iter().map(event).collect::<String>().as_bytes())
     }
 
     #[test]
@@ -119,7 +119,7 @@ mod tests {
     fn tokens_with_no_logprobs_are_compared_as_text() {
         let bare = |text| {
             let choice = json!({"text": text, "logprobs": {"tokens": [text]}});
-            Sample::from_stream(format!("data: {{\"choices\": [{choice}]}}\n\n").as_bytes())
+            Completion::from_stream(format!("data: {{\"choices\": [{choice}]}}\n\n").as_bytes())
         };
         assert_eq!(bare("a").gap(&bare("a")), 0.0);
         assert_eq!(bare("a").gap(&bare("b")), f64::INFINITY);

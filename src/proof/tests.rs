@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::schedule::Finding;
+use crate::health::Finding;
 use crate::sim::{Noise, text};
 
 #[derive(Clone, Copy)]
@@ -26,20 +26,23 @@ struct Script {
     current: Mutex<Step>,
 }
 
-fn stream(tokens: impl IntoIterator<Item = (String, f64)>) -> Result<Reply, AskError> {
+fn stream(tokens: impl IntoIterator<Item = (String, f64)>) -> Result<TrialReply, AskError> {
     let event = |(text, logprob): (String, f64)| {
         let logprobs = format!(r#"{{"tokens":["{text}"],"token_logprobs":[{logprob}]}}"#);
         format!("data: {{\"choices\":[{{\"text\":\"{text}\",\"logprobs\":{logprobs}}}]}}\n\n")
     };
-    Ok(Reply { events: tokens.into_iter().map(event).collect::<String>().into(), handoff_ms: None })
+    Ok(TrialReply {
+        events: tokens.into_iter().map(event).collect::<String>().into(),
+        handoff_ms: None,
+    })
 }
 
-fn status(code: u16) -> Result<Reply, AskError> {
+fn status(code: u16) -> Result<TrialReply, AskError> {
     Err(AskError::Status { status: StatusCode::from_u16(code).unwrap(), message: String::new() })
 }
 
-impl Subject for Script {
-    async fn ask(&self, way: Way, _request: &Value) -> Result<Reply, AskError> {
+impl TrialPair for Script {
+    async fn ask(&self, way: Way, _request: &Value) -> Result<TrialReply, AskError> {
         let mut current = self.current.lock();
         if way == Way::Pair {
             *current = self.steps.lock().pop_front().expect("one riddle too many");
@@ -55,7 +58,7 @@ impl Subject for Script {
     }
 }
 
-fn finding_of(subject: &impl Subject, long_tokens: u64) -> Finding {
+fn finding_of(subject: &impl TrialPair, long_tokens: u64) -> Finding {
     let trial =
         Trial { subject, model: None, context: None, tolerance: TOLERANCE, is_retrial: false };
     verdict(&trial.long(long_tokens).now_or_never().unwrap(), long_tokens).finding
@@ -94,8 +97,8 @@ fn each_run_of_answers_has_its_finding_and_its_cost() {
 #[test]
 fn an_engine_that_gives_no_logprobs_is_judged_by_its_text() {
     struct NoLogprobs(u16, Step);
-    impl Subject for NoLogprobs {
-        async fn ask(&self, way: Way, request: &Value) -> Result<Reply, AskError> {
+    impl TrialPair for NoLogprobs {
+        async fn ask(&self, way: Way, request: &Value) -> Result<TrialReply, AskError> {
             match (request["logprobs"].is_null(), way, self.1) {
                 (false, ..) => status(self.0),
                 (true, Way::Pair, Step::Wrong) => stream([("wrong".into(), 0.0)]),
@@ -160,8 +163,8 @@ struct Noisy {
     is_corrupt: bool,
 }
 
-impl Subject for Noisy {
-    async fn ask(&self, way: Way, request: &Value) -> Result<Reply, AskError> {
+impl TrialPair for Noisy {
+    async fn ask(&self, way: Way, request: &Value) -> Result<TrialReply, AskError> {
         let prompt = request["prompt"].as_str().unwrap();
         let password = prompt.split([':', '.']).nth(2).unwrap();
         let answer = match (way == Way::Pair && self.is_corrupt, self.knows_passwords) {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::evidence::{Odds, Runs, Showing};
 use super::riddle::{Length, Riddle};
-use super::sample::Sample;
+use super::sample::Completion;
 use crate::request::LegError;
 
 /// In nats.
@@ -31,7 +31,7 @@ pub enum Way {
     PrefillAlone,
 }
 
-pub struct Reply {
+pub struct TrialReply {
     pub events: Bytes,
     pub handoff_ms: Option<u64>,
 }
@@ -71,12 +71,12 @@ impl AskError {
 }
 
 /// A pair of ranks, and a means of sending it a streamed completion request.
-pub trait Subject {
+pub trait TrialPair {
     fn ask(
         &self,
         way: Way,
         request: &Value,
-    ) -> impl Future<Output = Result<Reply, AskError>> + Send;
+    ) -> impl Future<Output = Result<TrialReply, AskError>> + Send;
 }
 
 /// One of the pair's answers, beside what it should have been.
@@ -91,7 +91,7 @@ pub enum Mismatch {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum TrialError {
     #[error(transparent)]
     Request(AskError),
     #[error("the prefill alone gave no reference: {0}")]
@@ -106,7 +106,7 @@ pub enum Fault {
 #[error("on {length}, {fault}")]
 pub struct Failed {
     pub length: Length,
-    pub fault: Fault,
+    pub fault: TrialError,
 }
 
 #[derive(Debug)]
@@ -133,12 +133,12 @@ pub struct Trial<'a, S> {
     pub is_retrial: bool,
 }
 
-impl<S: Subject> Trial<'_, S> {
+impl<S: TrialPair> Trial<'_, S> {
     /// One short request, whose text is not judged.
     pub async fn completes(&self) -> Result<(), Failed> {
         let length = Length::Short;
         let reply = self.subject.ask(Way::Pair, &Riddle::fresh(length).request(self.model)).await;
-        reply.map(drop).map_err(|error| Failed { length, fault: Fault::Request(error) })
+        reply.map(drop).map_err(|error| Failed { length, fault: TrialError::Request(error) })
     }
 
     pub async fn short(&self) -> Result<Passed, Failed> {
@@ -153,7 +153,7 @@ impl<S: Subject> Trial<'_, S> {
         let mut steps = [16, 16, 8, 8, 4].into_iter();
         while tokens > Length::Short.tokens() {
             match self.ask_until_sure(Length::Long(tokens)).await {
-                Err(Failed { fault: Fault::Request(error), .. }) if error.is_too_long() => {
+                Err(Failed { fault: TrialError::Request(error), .. }) if error.is_too_long() => {
                     tokens -= tokens / steps.next().unwrap_or(3);
                 }
                 result => return result,
@@ -181,37 +181,39 @@ impl<S: Subject> Trial<'_, S> {
             match showing {
                 Showing::Agrees if self.is_retrial && riddles < RIDDLES_TO_COME_BACK => {}
                 Showing::Agrees if odds.favour_the_pair() => return Ok(passed),
-                _ if self.is_retrial => return failed(Fault::WrongText(mismatch)),
-                _ if odds.convict() => return failed(Fault::WrongText(mismatch)),
-                _ if riddles >= most => return failed(Fault::Unclear(mismatch)),
+                _ if self.is_retrial => return failed(TrialError::WrongText(mismatch)),
+                _ if odds.convict() => return failed(TrialError::WrongText(mismatch)),
+                _ if riddles >= most => return failed(TrialError::Unclear(mismatch)),
                 _ => {}
             }
         }
     }
 
     /// The pair goes first, so that its prefill has nothing cached and works in chunks.
-    async fn ask(&self, length: Length, with_logprobs: bool) -> Result<Round, Fault> {
+    async fn ask(&self, length: Length, with_logprobs: bool) -> Result<Round, TrialError> {
         let riddle = Riddle::fresh(length);
         let mut request = riddle.request(self.model);
         if !with_logprobs {
             request["logprobs"] = Value::Null;
         }
-        let reply = self.subject.ask(Way::Pair, &request).await.map_err(Fault::Request)?;
+        let reply = self.subject.ask(Way::Pair, &request).await.map_err(TrialError::Request)?;
         let passed = |by_reference| Passed { handoff_ms: reply.handoff_ms, by_reference, length };
-        let answer = || Sample::from_stream(&reply.events);
+        let answer = || Completion::from_stream(&reply.events);
         let mut runs = Runs::new(&riddle, answer(), self.tolerance);
         for batch in REFERENCES {
             let asked = (0..batch).map(|_| self.subject.ask(Way::PrefillAlone, &request));
             match (try_join_all(asked).await, length) {
-                (Ok(all), _) => all.iter().for_each(|x| runs.add(Sample::from_stream(&x.events))),
+                (Ok(all), _) => {
+                    all.iter().for_each(|x| runs.add(Completion::from_stream(&x.events)))
+                }
                 (Err(error), Length::Short) if error.status() == Some(StatusCode::BAD_REQUEST) => {
                     return Ok(by_password(&riddle, answer(), passed(false)));
                 }
                 // Its leg asked for one token, and this request's few more do not fit.
                 (Err(error), Length::Long(_)) if error.is_too_long() => {
-                    return Err(Fault::Request(error));
+                    return Err(TrialError::Request(error));
                 }
-                (Err(error), _) => return Err(Fault::Reference(error)),
+                (Err(error), _) => return Err(TrialError::Reference(error)),
             }
             if runs.early_showing().is_some() || self.is_retrial {
                 break;
@@ -227,7 +229,7 @@ impl<S: Subject> Trial<'_, S> {
 }
 
 /// For a prefill that cannot answer alone. A small model misses through a sound pair too.
-fn by_password(riddle: &Riddle, answer: Sample, passed: Passed) -> Round {
+fn by_password(riddle: &Riddle, answer: Completion, passed: Passed) -> Round {
     Round {
         showing: if riddle.is_solved_by(&answer) { Showing::Agrees } else { Showing::Unclear },
         mismatch: Mismatch::Password { answer: answer.text, password: riddle.password() },

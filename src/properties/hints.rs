@@ -1,15 +1,16 @@
-//! Whatever a sibling sends, a scheduler goes on placing requests and is rid of it in the end.
+//! Whatever another replica sends, a scheduler goes on placing requests and is rid of it in the end.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use crate::fleet::{Addresses, EngineName, Fleet, Instance, InstanceId, Member, Profile, Service};
+use crate::attempt::Progress;
+use crate::fleet::{Addresses, Fleet, Instance, InstanceId, Member, Profile, Service};
+use crate::health::{Finding, Verdict};
 use crate::moriio::{Role, parse_ping};
 use crate::openai::{Basis, Prompt, PromptUsage, bytes_in};
-use crate::schedule::{AppendOnDecode, Assignment, Demand, Event, Finding, Options, Policy};
-use crate::schedule::{
-    Position, Progress, ReplicaId, Scheduler, Shape, Submitted, TIME_TO_LIVE, Verdict,
-};
-use crate::sources::link::wire::{self, Header, Item};
+use crate::replica::{Position, ReplicaId, Replication, TIME_TO_LIVE};
+use crate::report::Sampler;
+use crate::schedule::{Assignment, Demand, Event, Options, Scheduler, Shape, Submitted};
+use crate::sources::link::wire::{self, BatchItem, Header};
 use crate::upstream::StoredResponses;
 
 const PINGS: [&[u8]; 2] = [
@@ -17,11 +18,9 @@ const PINGS: [&[u8]; 2] = [
     include_bytes!("../../tests/fixtures/read_ping_decode.msgpack"),
 ];
 
-fn replica(id: u64, now: Instant) -> (Scheduler, Fleet) {
-    let policies = (Policy::CacheAware, Policy::CacheAware);
-    let options = Options::new(policies, AppendOnDecode::Auto, 8, None, Duration::from_secs(60));
-    let mut scheduler = Scheduler::new(options, 1);
-    scheduler.join_replicas(ReplicaId(id));
+fn replica(id: u64, now: Instant) -> (Scheduler, Replication, Fleet) {
+    let mut scheduler = Scheduler::new(Options { max_queued: 8, ..Options::default() }, 1);
+    let replication = Replication::new(ReplicaId(id), &mut scheduler);
     let mut fleet = Fleet::default();
     for (number, ping) in (0..).zip(PINGS) {
         let ping = parse_ping(ping).unwrap().unwrap();
@@ -34,7 +33,7 @@ fn replica(id: u64, now: Instant) -> (Scheduler, Fleet) {
         Member::record_healthy(&mut member, now);
         scheduler.apply(Event::MemberChanged(&member), now);
     }
-    (scheduler, fleet)
+    (scheduler, replication, fleet)
 }
 
 fn turn(blocks: u64) -> Demand {
@@ -51,8 +50,8 @@ fn turn(blocks: u64) -> Demand {
     Demand {
         model: None,
         prompt,
-        text: None,
-        standing: Default::default(),
+        head: Some(Default::default()),
+        precedence: Default::default(),
         session: 0,
         conversation: Some(1),
         output_tokens: 300,
@@ -68,7 +67,7 @@ fn turn(blocks: u64) -> Demand {
 /// A body with items of most kinds. Random bytes would hardly ever name an engine of the fleet.
 pub fn sound_body() -> Vec<u8> {
     let now = Instant::now();
-    let (mut scheduler, mut fleet) = replica(1, now);
+    let (mut scheduler, mut replication, mut fleet) = replica(1, now);
     let usage = PromptUsage { tokens: Some(1500), cached: Some(700) };
     for blocks in [17, 18, 19] {
         let Submitted::Placed(placement) = scheduler.submit(&turn(blocks), now) else { panic!() };
@@ -84,16 +83,17 @@ pub fn sound_body() -> Vec<u8> {
     }
     let Submitted::Placed(last) = scheduler.submit(&turn(2), now) else { panic!() };
     let Assignment::Pair { prefill, decode } = last.assignment else { panic!() };
-    let drain = fleet.drains.give(EngineName::of(&decode.instance), Service::Drained, 1 << 40);
+    let drain = fleet.drains.give(decode.instance.key, Service::Drained, 1 << 40);
     for verdict in [Finding::Sound, Finding::Failed].map(|finding| Verdict::new(finding, 1000)) {
         scheduler.apply(Event::Verified { prefill: &prefill, decode: &decode, verdict }, now);
     }
-    let news = scheduler.take_news().unwrap();
-    let hints = news.into_iter().chain(scheduler.recap(now)).map(Item::Hint);
+    replication.follow(&mut scheduler, now);
+    let news = replication.take_news().unwrap();
+    let hints = news.into_iter().chain(replication.recap(&scheduler, now)).map(BatchItem::Hint);
     let position = Position { from: ReplicaId(1), number: 1, starts_recap: true };
     let mut body = Vec::new();
     wire::write(&mut body, &Header { position, wants_answer: true });
-    body.extend(wire::pack(hints.chain([Item::Drain(drain)])).concat());
+    body.extend(wire::pack(hints.chain([BatchItem::Drain(drain)])).concat());
     let kv = "host:127.0.0.1,handshake:1,notify:2";
     let id = format!("___prefill_addr_{kv}___decode_addr_{kv}_{:032}", 7);
     wire::write(&mut body, &serde_json::json!({"Response": [1, 2, true, [[id, "resp_7"]]]}));
@@ -104,22 +104,23 @@ pub fn sound_body() -> Vec<u8> {
 pub fn survives(body: &[u8]) -> bool {
     let Ok((header, items)) = wire::unpack(body) else { return false };
     let now = Instant::now();
-    let (mut scheduler, mut fleet) = replica(2, now);
+    let (mut scheduler, mut replication, mut fleet) = replica(2, now);
     let stored = StoredResponses::default();
     let mut hints = Vec::new();
     for item in items {
         match item {
-            Item::Hint(hint) => hints.push(hint),
-            Item::Drain(order) => drop(fleet.hear_drain(order)),
-            Item::Response(note) => stored.hear(&note),
+            BatchItem::Hint(hint) => hints.push(hint),
+            BatchItem::Drain(order) => drop(fleet.hear_drain(order)),
+            BatchItem::Response(note) => stored.hear(&note),
         }
     }
-    scheduler.hear(header.position, hints, now);
+    replication.receive(header.position, hints, &mut scheduler, now);
     scheduler.submit(&turn(20), now);
     scheduler.poll_placements(now);
+    replication.follow(&mut scheduler, now);
     // What it passes on to a new replica must be sound too.
-    let recap = scheduler.recap(now).into_iter().map(Item::Hint);
-    for batch in wire::pack(recap.chain(stored.recap().into_iter().map(Item::Response))) {
+    let recap = replication.recap(&scheduler, now).into_iter().map(BatchItem::Hint);
+    for batch in wire::pack(recap.chain(stored.recap().into_iter().map(BatchItem::Response))) {
         let mut body = Vec::new();
         wire::write(&mut body, &header);
         body.extend(batch);
@@ -127,7 +128,11 @@ pub fn survives(body: &[u8]) -> bool {
     }
     let later = now + 2 * TIME_TO_LIVE;
     scheduler.apply(Event::Tick, later);
-    for load in fleet.members().flat_map(|member| scheduler.loads(&member.instance, later)) {
+    replication.follow(&mut scheduler, later);
+    for load in fleet
+        .members()
+        .flat_map(|member| Sampler::default().loads(&scheduler, member.instance.id, later))
+    {
         assert!(load.sibling_requests == 0 && load.requests <= 1);
         assert!(load.requests == 1 || load.tokens == 0);
     }

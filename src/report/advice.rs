@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::RoleSize;
 use super::forecast::{Forecast, Layout};
 use crate::moriio::Role;
-use crate::schedule::RoleSize;
 
 /// A benchmark's start and end keep even a saturated side well below 1.
 const FULL: f64 = 0.8;

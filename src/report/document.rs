@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::advice::Advice;
 use super::forecast::Forecast;
-use super::history::{Handoffs, History, Pair, Slice};
+use super::history::{HandoffSums, History, Pair, Slice};
 use super::tally::{PromptSums, StageSums, Tally};
+use super::{RoleLoad, RoleSize};
 use crate::fleet::EngineKey;
-use crate::schedule::{RoleLoad, RoleSize};
 
 /// A slice with less than this share of the usual requests in flight is left out of the means.
 const QUIET: f64 = 0.5;
@@ -158,7 +158,7 @@ impl Tokens {
 
 impl SlowestPair {
     fn of(slices: &[&Slice], name_of: impl Fn(EngineKey) -> Option<String>) -> Option<Self> {
-        let mut handoffs = BTreeMap::<Pair, Handoffs>::new();
+        let mut handoffs = BTreeMap::<Pair, HandoffSums>::new();
         for (pair, more) in slices.iter().flat_map(|slice| &slice.handoffs) {
             handoffs.entry(*pair).or_default().add(*more);
         }

@@ -3,7 +3,7 @@
 //! All is relative to the fleet that was measured, so no speed of an engine is assumed.
 
 use super::tally::Tally;
-use crate::schedule::{RoleSize, StepSums};
+use super::{RoleSize, StepSums};
 
 /// The first guess at `load_share` counts as much as this many seconds at twice the usual batch.
 const WEIGHT_OF_THE_GUESS: f64 = 5.0;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::tally::{PromptSums, StageSums, StageTimes, Tally};
+use super::{ModelSample, RoleSize, Sample};
 use crate::fleet::{EngineKey, Instance};
 use crate::moriio::Role;
-use crate::schedule::{Assignment, ModelSample, Placement, RoleSize, Sample};
+use crate::schedule::{Assignment, Placement};
 
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(3600);
 const SLICE_SECONDS: f64 = 5.0;
@@ -19,12 +20,12 @@ const MOST_PAIRS_IN_A_SLICE: usize = 1024;
 
 /// Small, since a large fleet has one for each pair in each slice.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Handoffs {
+pub struct HandoffSums {
     pub count: u32,
     pub seconds: f32,
 }
 
-impl Handoffs {
+impl HandoffSums {
     pub fn add(&mut self, other: Self) {
         self.count = self.count.saturating_add(other.count);
         self.seconds += other.seconds;
@@ -41,7 +42,7 @@ pub struct Slice {
     pub prefills: RoleSize,
     pub decodes: RoleSize,
     pub tally: Tally,
-    pub handoffs: BTreeMap<Pair, Handoffs>,
+    pub handoffs: BTreeMap<Pair, HandoffSums>,
 }
 
 impl Slice {
@@ -135,7 +136,7 @@ impl History {
             handoffs
                 .entry(pair)
                 .or_default()
-                .add(Handoffs { count: 1, seconds: took.as_secs_f32() });
+                .add(HandoffSums { count: 1, seconds: took.as_secs_f32() });
         }
     }
 

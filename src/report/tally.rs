@@ -3,7 +3,7 @@
 use std::ops::AddAssign;
 use std::time::Duration;
 
-use crate::schedule::RoleLoad;
+use super::RoleLoad;
 
 /// Where the time to an answer's first output went.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

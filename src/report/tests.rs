@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::*;
+use super::{ModelSample, RoleLoad, RoleSize, Sample, StepSums};
 use crate::fleet::test_instance;
 use crate::moriio::Role;
-use crate::schedule::{ModelSample, RoleLoad, RoleSize, Sample, StepSums};
 
 /// Instances of 8 GPUs, how full they are, and the sequences that they serve and that wait.
 type Load = (u64, f64, f64, f64);

@@ -8,15 +8,16 @@ use super::context::Context;
 use super::timer::Timer;
 use super::transfer::{DecodeLeg, PrefillLeg, Transfer, WATCH_WRITE_EVERY};
 use super::{Action, Input, LegError, Note, Output, Release};
+use crate::attempt::Progress;
+use crate::fleet::RankRef;
 use crate::moriio::{Mode, Role, release_frame, write_failed_frame};
 use crate::openai::PrefillUsage;
-use crate::schedule::{Progress, RankRef};
 
 /// By this time an engine has taken in a leg or a frame that was sent to it.
 const GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Cause {
+pub(super) enum CleanupCause {
     ClientLeft,
     /// A leg failed, or a whole answer has been given.
     Ended,
@@ -44,7 +45,7 @@ pub(super) enum CleanupStage {
 pub(super) struct Cleanup {
     pub transfer: Transfer,
     pub stage: CleanupStage,
-    cause: Cause,
+    cause: CleanupCause,
     began: Instant,
     tried_failing_decode: bool,
     /// The decodes that could take a discarded leg. The last is being tried.
@@ -52,7 +53,7 @@ pub(super) struct Cleanup {
 }
 
 impl Cleanup {
-    pub fn start(transfer: Transfer, cause: Cause, context: &mut Context) -> Self {
+    pub fn start(transfer: Transfer, cause: CleanupCause, context: &mut Context) -> Self {
         let mut cleanup = Self {
             transfer,
             stage: CleanupStage::AwaitingPrefill,
@@ -99,7 +100,7 @@ impl Cleanup {
             let streamed = context.shows_first_token();
             context.report(self.transfer.ticket, Progress::HandedOff { streamed });
         }
-        if self.cause == Cause::Streaming {
+        if self.cause == CleanupCause::Streaming {
             context.act(Action::Confirm(match ended {
                 Err(LegError::Handoff(error)) => Err(error),
                 // With no reply at all, the tokens still show that the KV arrived.
@@ -148,7 +149,7 @@ impl Cleanup {
 
     /// Chooses what to do, once the prefill leg is not running.
     fn release_blocks(&mut self, context: &mut Context) {
-        let overdue = self.cause == Cause::DecodeOverdue;
+        let overdue = self.cause == CleanupCause::DecodeOverdue;
         match (&self.transfer.prefill, self.transfer.decode) {
             (PrefillLeg::Unsent | PrefillLeg::Running, _) | (_, DecodeLeg::Collected) => {
                 self.finish(context)
@@ -189,7 +190,7 @@ impl Cleanup {
         self.transfer.timers = Default::default();
         context.act(Action::Close(self.transfer.leg(Role::Prefill)));
         context.act(Action::Close(self.transfer.leg(Role::Decode)));
-        if self.cause != Cause::Streaming {
+        if self.cause != CleanupCause::Streaming {
             context.report(self.transfer.ticket, Progress::Cancelled);
         }
     }
@@ -235,7 +236,7 @@ impl Cleanup {
     fn may_close_before_push(&self, context: &Context) -> bool {
         let Transfer { prefill_rank, decode_rank, .. } = &self.transfer;
         let is_new = |rank: &RankRef| rank.instance.capabilities.clean_write_abort;
-        self.cause == Cause::ClientLeft
+        self.cause == CleanupCause::ClientLeft
             && !self.tried_failing_decode
             && !context.shows_first_token()
             && self.transfer.mode() == Mode::Write

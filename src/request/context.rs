@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::losses::SentLeg;
-use super::{Action, Note, Target};
+use super::messages::SentLeg;
+use super::{Action, Note};
+use crate::attempt::{Progress, Ticket};
 use crate::error::ApiError;
-use crate::fleet::Instance;
-use crate::fleet::InstanceId;
+use crate::fleet::{Instance, InstanceId, RankRef};
+use crate::health::{Evidence, Loss};
 use crate::moriio::{Host, Nonce, Role};
 use crate::openai::{Request, Sequence};
-use crate::schedule::{Demand, Evidence, Progress, Ticket};
-use crate::schedule::{Loss, Standing};
+use crate::schedule::{Demand, Precedence};
 
 /// No healthy decode is slower than this over a whole answer.
 const SLOWEST_TOKEN: Duration = Duration::from_millis(250);
@@ -29,10 +29,23 @@ pub struct Rules {
     pub writes_in_sequence: Option<bool>,
 }
 
+/// Where a request may run.
+#[derive(Debug, Clone, Default)]
+pub enum Target {
+    #[default]
+    Fleet,
+    /// `verify` names the pair that it wants to prove.
+    Pair { prefill: RankRef, decode: RankRef },
+    /// `verify` compares that pair's answer with its prefill's own.
+    Prefill(RankRef),
+    /// A stored response's history exists only in the instance that wrote it, under its own name.
+    StoredResponse { instance: Arc<Instance>, name: String },
+}
+
 pub struct Work {
     pub request: Arc<Request>,
     pub sequence: Sequence,
-    pub standing: Standing,
+    pub precedence: Precedence,
     pub session: Option<u64>,
     pub conversation: Option<u64>,
     pub target: Target,

@@ -3,10 +3,9 @@
 use super::cleanup::{Cleanup, CleanupStage};
 use super::context::Context;
 use super::messages::{Action, Note, Release};
-use crate::fleet::mismatch;
+use crate::fleet::{RankRef, mismatch};
 use crate::moriio::{Mode, Role};
 use crate::openai::{Leg, Sequence};
-use crate::schedule::RankRef;
 
 const MOST_SPARE_DECODES: usize = 3;
 

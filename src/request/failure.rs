@@ -7,9 +7,9 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 
 use crate::error::ApiError;
+use crate::fleet::RankRef;
 use crate::json::JsonError;
 use crate::moriio::{HandoffError, Role};
-use crate::schedule::RankRef;
 
 /// An engine's reply that is not a stream.
 #[derive(Debug, Clone)]

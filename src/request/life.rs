@@ -1,7 +1,7 @@
 //! A sequence's transitions: it is placed, makes attempts until one answers, and
 //! cleans up after each.
 
-use super::cleanup::{Cause, Cleanup, CleanupStage};
+use super::cleanup::{Cleanup, CleanupCause, CleanupStage};
 use super::context::Context;
 use super::failure::LegFailure;
 use super::pair::PairAttempt;
@@ -13,9 +13,10 @@ use super::state::{Assigned, State};
 use super::timer::Timers;
 use super::transfer::{DecodeLeg, Transfer};
 use super::{Action, Answered, Failure, Input, LegError, Note, Output, Unplaced};
+use crate::attempt::Progress;
 use crate::error::ApiError;
-use crate::openai::{Plan, Prompt, PromptUsage};
-use crate::schedule::{Assignment, Demand, Pin, Placement, Progress, serves_alone};
+use crate::openai::{Plan, Prompt};
+use crate::schedule::{Assignment, Demand, Pin, Placement};
 
 pub(super) struct Life {
     state: State,
@@ -102,7 +103,7 @@ impl Life {
                     self.on_leg_failed(loss, context);
                 }
             }
-            Input::ClientLeft => self.abandon(Cause::ClientLeft, context),
+            Input::ClientLeft => self.abandon(CleanupCause::ClientLeft, context),
         }
     }
 
@@ -138,6 +139,10 @@ impl Life {
         let State::Queued { since } = self.state else {
             return context.report(placement.ticket, Progress::Cancelled);
         };
+        if !placement.explanation.is_empty() {
+            let (shape, reason) = (placement.assignment.shape_name(), placement.reason.name());
+            tracing::debug!("placed as {shape} ({reason}): {}", placement.explanation);
+        }
         let request = &context.work.request;
         let plan = match &placement.assignment {
             Assignment::Single { rank } => {
@@ -234,12 +239,7 @@ impl Life {
         if from_decode_leg || matches!(self.state, State::Single(_)) {
             context.report(leg.ticket, Progress::FirstOutput);
         }
-        if let Output::Whole(reply) = &answered.output {
-            if let Some(usage) =
-                answered.is_appended.then(|| PromptUsage::in_reply(&reply.body)).flatten()
-            {
-                context.report(leg.ticket, Progress::Counted(usage));
-            }
+        if !streaming {
             context.report(leg.ticket, Progress::Completed(leg.role));
         }
         context.act(Action::Answer(Box::new(answered)));
@@ -248,7 +248,7 @@ impl Life {
         if !from_decode_leg || transfer.prefilled().is_none() {
             self.clean_up(
                 transfer,
-                if streaming { Cause::Streaming } else { Cause::Ended },
+                if streaming { CleanupCause::Streaming } else { CleanupCause::Ended },
                 context,
             );
         }
@@ -259,7 +259,7 @@ impl Life {
             State::Pair(attempt) => Some(&attempt.transfer),
             _ => None,
         };
-        let prefill_serves_alone = transfer.is_some_and(|x| serves_alone(&x.prefill_rank.instance));
+        let prefill_serves_alone = transfer.is_some_and(|x| x.prefill_rank.instance.serves_alone());
         let decode_overdue = transfer.is_some_and(|transfer| transfer.prefilled().is_some())
             && matches!(failure.error, LegError::Late(_) | LegError::TimedOut(_));
         if let Some(transfer) =
@@ -268,7 +268,10 @@ impl Life {
             transfer.check_for_misread(&failure.error, context);
         }
         let accusation = self.state.accusation(&failure);
-        self.abandon(if decode_overdue { Cause::DecodeOverdue } else { Cause::Ended }, context);
+        self.abandon(
+            if decode_overdue { CleanupCause::DecodeOverdue } else { CleanupCause::Ended },
+            context,
+        );
         // An adapter that cannot be loaded gives a 500 on every engine, and that is no fault of theirs.
         if self.model_is_unlisted && matches!(failure.error, LegError::Status(_)) {
             return self.fail(failure, context);
@@ -293,7 +296,7 @@ impl Life {
     }
 
     /// Gives up whatever the sequence is doing for its client.
-    fn abandon(&mut self, cause: Cause, context: &mut Context) {
+    fn abandon(&mut self, cause: CleanupCause, context: &mut Context) {
         match self.state.take() {
             State::Queued { .. } => context.act(Action::Withdraw),
             State::Checking(Assigned { placement, .. }) => {
@@ -306,7 +309,7 @@ impl Life {
         }
     }
 
-    fn clean_up(&mut self, transfer: Transfer, cause: Cause, context: &mut Context) {
+    fn clean_up(&mut self, transfer: Transfer, cause: CleanupCause, context: &mut Context) {
         let cleanup = Cleanup::start(transfer, cause, context);
         tracing::debug!("cleanup of {}: {cause:?} -> {:?}", cleanup.transfer.id, cleanup.stage);
         self.cleanups.push(cleanup);

@@ -1,25 +1,18 @@
 //! Whom a failure counts against, when to leave a rank that is lost, and when the request itself may be what kills engines.
 
-use std::time::Instant;
-
 use super::context::Context;
 use super::failure::{Blame, LegError, LegFailure};
-use super::messages::Accusation;
+use super::messages::{Accusation, SentLeg};
 use super::state::State;
 use super::transfer::{DecodeLeg, PrefillLeg};
 use crate::error::ApiError;
+use crate::fleet::RankRef;
+use crate::health::{Cause, Loss};
 use crate::moriio::Role;
-use crate::schedule::{Cause, Demand, Loss, RankRef};
+use crate::schedule::Demand;
 
 /// One death is most likely chance. A third would be one engine too many to find out.
 pub const MOST_DEATHS: usize = 2;
-
-/// A leg that an engine had been sent, and had not answered.
-#[derive(Debug, Clone)]
-pub struct SentLeg {
-    pub rank: RankRef,
-    pub sent: Instant,
-}
 
 pub fn poison_error() -> ApiError {
     ApiError::bad_gateway(

@@ -3,12 +3,13 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::losses::SentLeg;
 use super::{Blame, Failure, LegError, Reply};
+use crate::attempt::{Progress, Ticket};
 use crate::error::ApiError;
+use crate::fleet::RankRef;
 use crate::moriio::{HandoffError, RequestId, Role};
 use crate::openai::{Leg, PrefillUsage, PromptUsage, Sequence};
-use crate::schedule::{Assignment, Demand, Placement, Progress, RankRef, Ticket};
+use crate::schedule::{Assignment, Demand, Placement};
 
 /// An attempt is known by its ticket from the scheduler, and has at most one leg for each role.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -95,8 +96,13 @@ pub struct Answered {
     pub output: Output,
     /// `None` until an [`Action::Confirm`], since a WRITE stream can begin before prefill replies.
     pub prefill_usage: Option<PrefillUsage>,
-    /// Its usage tells the scheduler whether the decode held the turn.
-    pub is_appended: bool,
+}
+
+/// A leg that an engine had been sent, and had not answered.
+#[derive(Debug, Clone)]
+pub struct SentLeg {
+    pub rank: RankRef,
+    pub sent: Instant,
 }
 
 /// What a failed attempt says of its ranks.

@@ -25,12 +25,11 @@ mod tests;
 mod timer;
 mod transfer;
 
-pub use context::{Rules, Surroundings, Work};
+pub use context::{Rules, Surroundings, Target, Work};
 pub use failure::{Blame, Break, Failure, LegError, RETRY_CAUSES, Reply, is_refusal};
-pub use losses::{MOST_DEATHS, SentLeg, poison_error};
+pub use losses::{MOST_DEATHS, poison_error};
 pub use machine::Machine;
 pub use messages::{
-    Accusation, Action, Answered, Input, LegId, Note, Output, Question, Release, Unplaced,
+    Accusation, Action, Answered, Input, LegId, Note, Output, Question, Release, SentLeg, Unplaced,
 };
 pub use retry_budget::RetryBudget;
-pub use shapes::Target;

@@ -5,10 +5,12 @@ use super::failure::{Lateness, LegFailure};
 use super::shapes::engines;
 use super::transfer::{DecodeLeg, Prefilled, Transfer};
 use super::{Action, Answered, Input, LegError, Note, Output, Reply};
+use crate::attempt::Progress;
+use crate::fleet::RankRef;
 use crate::json::{Object, literal};
 use crate::moriio::{Mode, RequestId, Role};
 use crate::openai::{Leg, Plan, PrefillUsage};
-use crate::schedule::{Placement, Progress, RankRef};
+use crate::schedule::Placement;
 
 /// `Ok(None)` while the attempt goes on.
 type Step = Result<Option<Answered>, LegFailure>;
@@ -219,7 +221,6 @@ impl PairAttempt {
             id: self.decode_id.as_ref().unwrap_or(&transfer.prefill_id).clone(),
             output,
             prefill_usage,
-            is_appended: false,
         }
     }
 
@@ -234,7 +235,6 @@ impl PairAttempt {
             id: self.transfer.prefill_id.clone(),
             output: Output::Whole(reply),
             prefill_usage: Some(PrefillUsage::default()),
-            is_appended: false,
         }
     }
 }

@@ -5,8 +5,9 @@
 use super::Question;
 use super::shapes::engines;
 use crate::error::ApiError;
+use crate::fleet::RankRef;
 use crate::openai::Request;
-use crate::schedule::{Assignment, RankRef};
+use crate::schedule::Assignment;
 
 #[derive(Debug)]
 pub(super) enum OnNo {
@@ -16,13 +17,17 @@ pub(super) enum OnNo {
 }
 
 #[derive(Debug)]
-pub(super) struct Check {
+pub(super) struct Precondition {
     pub question: Question,
     pub on_no: OnNo,
 }
 
 /// Older versions die of a bad stop id, but only under `min_tokens`. Newer ones reject it.
-fn stop_id_check(request: &Request, ranks: &[&RankRef], must_not_reject: bool) -> Option<Check> {
+fn stop_id_check(
+    request: &Request,
+    ranks: &[&RankRef],
+    must_not_reject: bool,
+) -> Option<Precondition> {
     let unchecked = ranks.iter().any(|rank| rank.instance.capabilities.unchecked_stop_ids);
     let matters = if unchecked { request.min_tokens() > 0 } else { must_not_reject };
     let id = matters.then(|| request.highest_stop_id())??;
@@ -34,11 +39,11 @@ fn stop_id_check(request: &Request, ranks: &[&RankRef], must_not_reject: bool) -
         OnNo::UsePrefillAlone
     };
     let ranks = ranks.iter().copied().cloned().collect();
-    Some(Check { question: Question::HasToken(ranks, id), on_no })
+    Some(Precondition { question: Question::HasToken(ranks, id), on_no })
 }
 
 /// The checks to make, last first.
-pub(super) fn checks(request: &Request, assignment: &Assignment) -> Vec<Check> {
+pub(super) fn checks(request: &Request, assignment: &Assignment) -> Vec<Precondition> {
     let (prefill, decode) = match assignment {
         Assignment::Single { rank } => {
             return Vec::from_iter(stop_id_check(request, &[rank], false));
@@ -49,7 +54,10 @@ pub(super) fn checks(request: &Request, assignment: &Assignment) -> Vec<Check> {
     let must_not_reject = engines.must_not_reject();
     let mut checks = Vec::new();
     let mut ask_decode = |question: fn(RankRef) -> Question| {
-        checks.push(Check { question: question(decode.clone()), on_no: OnNo::UsePrefillAlone });
+        checks.push(Precondition {
+            question: question(decode.clone()),
+            on_no: OnNo::UsePrefillAlone,
+        });
     };
     // A generation config can cap the limit below `min_tokens`, and no route shows that cap.
     if must_not_reject && (request.min_tokens() > 1 || engines.context.is_none()) {

@@ -4,9 +4,10 @@ use super::context::Context;
 use super::failure::{Lateness, LegFailure, Retry};
 use super::shapes::{DECODE_IF_ABLE, PREFILL_ALONE};
 use super::{Failure, LegError, Note};
+use crate::fleet::RankRef;
 use crate::moriio::Mode;
 use crate::openai::needs_one_instance;
-use crate::schedule::{Demand, RankRef, Shape};
+use crate::schedule::{Demand, Shape};
 
 /// Bounds the retries that cost no try.
 const MOST_FREE_RETRIES: u32 = 16;

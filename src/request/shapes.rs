@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::Work;
 use super::context::Context;
+use super::{Target, Work};
 use crate::error::ApiError;
 use crate::fleet::Instance;
 use crate::moriio::Role;
-use crate::openai::{Engines, Plan, PromptText, Request, Route, Sequence, can_transfer};
-use crate::schedule::{Demand, PairRule, Pin, RankRef, Shape, serves_alone};
+use crate::openai::{Engines, Plan, Request, Route, Sequence, can_transfer, hash_prompt};
+use crate::schedule::{Demand, PairRule, Pin, Shape};
 
 const PAIR_IF_ABLE: &[Shape] = &[Shape::Pair, Shape::Single(Role::Prefill)];
 /// An old WRITE prefill cannot serve alone, and then its pair's plan says what else can be done.
@@ -16,19 +16,6 @@ const PREFILL_IF_ABLE: &[Shape] = &[Shape::Single(Role::Prefill), Shape::Pair];
 pub(super) const PREFILL_ALONE: &[Shape] = &[Shape::Single(Role::Prefill)];
 pub(super) const DECODE_IF_ABLE: &[Shape] =
     &[Shape::Single(Role::Decode), Shape::Single(Role::Prefill)];
-
-/// Where a request may run.
-#[derive(Debug, Clone, Default)]
-pub enum Target {
-    #[default]
-    Fleet,
-    /// `verify` names the pair that it wants to prove.
-    Pair { prefill: RankRef, decode: RankRef },
-    /// `verify` compares that pair's answer with its prefill's own.
-    Prefill(RankRef),
-    /// A stored response's history exists only in the instance that wrote it, under its own name.
-    StoredResponse { instance: Arc<Instance>, name: String },
-}
 
 pub(super) fn engines<'a>(prefill: &'a Instance, decode: &'a Instance) -> Engines<'a> {
     let context = decode.context_length();
@@ -84,11 +71,11 @@ fn pin(target: &Target) -> Result<Option<Pin>, ApiError> {
     Ok(Some(match target.clone() {
         Target::Fleet => return Ok(None),
         Target::Pair { prefill, decode } => Pin::Pair { prefill, decode },
-        Target::Prefill(rank) if serves_alone(&rank.instance) => Pin::Rank(rank),
+        Target::Prefill(rank) if rank.instance.serves_alone() => Pin::Rank(rank),
         Target::Prefill(_) => {
             return Err(ApiError::bad_request("This prefill cannot serve a request alone."));
         }
-        Target::StoredResponse { instance, .. } if serves_alone(&instance) => {
+        Target::StoredResponse { instance, .. } if instance.serves_alone() => {
             Pin::Instance(instance)
         }
         Target::StoredResponse { .. } => {
@@ -114,15 +101,15 @@ fn no_prefill_transfers(route: Route, context: &Context) -> bool {
 
 pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
     let Work { request, sequence, session, conversation, target, avoid, .. } = context.work;
-    let prompt = request.prompt(sequence);
+    let prompt = hash_prompt(request, sequence);
     let wants_pair = request.wants_decode() && !no_prefill_transfers(request.route, context);
     Ok(Demand {
         model: request.model.as_deref().map(Into::into),
-        standing: context.work.standing,
+        precedence: context.work.precedence,
         session: session.unwrap_or(prompt.whole),
         conversation: *conversation,
         prompt,
-        text: PromptText::of(request, sequence),
+        head: None,
         output_tokens: Demand::expected_output(request.limit),
         shows_first_token: request.shows_first_token(),
         shapes: if wants_pair { PAIR_IF_ABLE } else { PREFILL_IF_ABLE },

@@ -6,9 +6,11 @@ use super::context::Context;
 use super::failure::LegFailure;
 use super::timer::{Timer, Timers};
 use super::{Action, Answered, Input, LegError, LegId, Note, Output, Target};
+use crate::attempt::Progress;
+use crate::fleet::RankRef;
 use crate::moriio::RequestId;
 use crate::openai::{Leg, PrefillUsage};
-use crate::schedule::{Assignment, Placement, Progress, RankRef, Reason};
+use crate::schedule::{Assignment, Placement};
 
 #[derive(Debug)]
 pub(super) struct SingleAttempt {
@@ -16,7 +18,7 @@ pub(super) struct SingleAttempt {
     pub rank: RankRef,
     id: RequestId,
     pub sent: Option<Instant>,
-    is_appended: bool,
+
     patience: Option<Duration>,
     cache: Option<u64>,
     pub timers: Timers,
@@ -37,7 +39,7 @@ impl SingleAttempt {
             rank,
             id,
             sent: None,
-            is_appended: placement.reason == Reason::ReturningTurn,
+
             patience: placement.patience,
             cache: placement.decode_cache,
             timers: Timers::default(),
@@ -111,7 +113,6 @@ impl SingleAttempt {
             output,
             // The engine's own cache figures are right.
             prefill_usage: Some(PrefillUsage::default()),
-            is_appended: self.is_appended,
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::pair::{PairAttempt, PairStage};
-use super::preflight::Check;
+use super::preflight::Precondition;
 use super::retries::FailedAttempt;
 use super::single::SingleAttempt;
 use crate::openai::Plan;
@@ -15,7 +15,7 @@ pub(super) struct Assigned {
     pub waited: Duration,
     pub plan: Plan,
     /// What an engine has yet to confirm. The last is being asked.
-    pub checks: Vec<Check>,
+    pub checks: Vec<Precondition>,
 }
 
 pub(super) enum State {

@@ -12,13 +12,15 @@ use super::context::Context;
 use super::failure::Lateness;
 use super::timer::{Timer, Timers};
 use super::{Action, LegError, LegId, Note, Output, Reply};
+use crate::attempt::{Progress, Ticket};
+use crate::fleet::RankRef;
 use crate::json::Object;
 use crate::moriio::{
-    Handoff, HandoffError, Host, Mode, RequestId, Role, Side, TransferId, decode_params,
+    Handoff, HandoffError, Host, Mode, RequestId, Role, TransferId, TransferSide, decode_params,
     prefill_params,
 };
 use crate::openai::{Leg, PrefillUsage};
-use crate::schedule::{Assignment, Placement, Progress, RankRef, Ticket};
+use crate::schedule::{Assignment, Placement};
 
 /// The share of `defer_timeout` in which a hand-off may be used. Prefill's timer starts before its
 /// reply arrives, and closing a leg takes time to reach the engine.
@@ -78,8 +80,8 @@ pub(super) struct Transfer {
     watch_began: Instant,
 }
 
-fn side(RankRef { instance, rank }: &RankRef) -> Side<'_> {
-    Side {
+fn side(RankRef { instance, rank }: &RankRef) -> TransferSide<'_> {
+    TransferSide {
         kv: Cow::Borrowed(&instance.registration.kv),
         topology: Cow::Borrowed(&instance.topology),
         rank: *rank,

@@ -2,28 +2,48 @@
 
 use std::fmt::Debug;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::Reason;
-use super::Standing;
-use crate::fleet::{Instance, InstanceId};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::reason::Reason;
+use crate::attempt::Ticket;
+use crate::cache::Head;
+use crate::fleet::{Instance, InstanceId, RankRef};
+use crate::health::Need;
 use crate::moriio::Role;
-use crate::openai::{Prompt, PromptText};
+use crate::openai::Prompt;
 
 /// `max_tokens` is only a ceiling, and clients that set a high one seldom come near it.
 const LONGEST_EXPECTED_OUTPUT: u64 = 4096;
 const DEFAULT_EXPECTED_OUTPUT: u64 = 256;
 
-/// One DP rank of one instance.
-#[derive(Debug, Clone)]
-pub struct RankRef {
-    pub instance: Arc<Instance>,
-    pub rank: u32,
+/// The same for one name, through reloads and on every replica. The default is no tenant.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct TenantId(pub u64);
+
+impl TenantId {
+    pub fn of(name: &str) -> Self {
+        Self(xxh3_64(name.as_bytes()))
+    }
 }
 
-/// Names one submitted demand, from the queue until it has given back all that it holds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Ticket(pub u64);
+/// Whose a request is, and how it ranks against others.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Precedence {
+    /// As in vLLM, the lowest goes first.
+    pub priority: i32,
+    pub tenant: TenantId,
+    pub weight: f64,
+    /// Names the request, if this is one of several sequences of it.
+    pub batch: Option<u64>,
+}
+
+impl Default for Precedence {
+    fn default() -> Self {
+        Self { priority: 0, tenant: TenantId::default(), weight: 1.0, batch: None }
+    }
+}
 
 /// A way to serve a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,10 +79,10 @@ pub enum Pin {
 #[derive(Debug, Clone)]
 pub struct Demand {
     pub model: Option<Arc<str>>,
-    pub standing: Standing,
+    pub precedence: Precedence,
     pub prompt: Prompt,
-    /// Lets the scheduler check that the prompt starts with all of an earlier one.
-    pub text: Option<PromptText>,
+    /// `None` until the scheduler has asked for it.
+    pub head: Option<Head>,
     /// What `consistent_hash` goes by. It may be a user, or the prompt itself.
     pub session: u64,
     /// The client's name for one conversation. Only a hint.
@@ -87,6 +107,16 @@ impl Demand {
     /// their ends together. The quarter between is headroom, as a decode that runs out preempts.
     pub fn expected_output(max_tokens: Option<u64>) -> u64 {
         max_tokens.map_or(DEFAULT_EXPECTED_OUTPUT, |x| (x - x / 4).min(LONGEST_EXPECTED_OUTPUT))
+    }
+
+    pub(super) fn need(&self, now: Instant) -> Need<'_> {
+        Need {
+            tokens: self.prompt.tokens,
+            is_retry: self.retry,
+            avoid: &self.avoid,
+            may_wait: false,
+            now,
+        }
     }
 
     /// Only a check names its very ranks.
@@ -126,6 +156,8 @@ pub struct Placement {
     pub longest_prompt: u64,
     /// Names the prefix cache that its decode must use, if not the usual one.
     pub decode_cache: Option<u64>,
+    /// Why it waited, and the scores of its best candidates. Empty unless the log is at debug level.
+    pub explanation: String,
 }
 
 #[derive(Debug)]
@@ -136,6 +168,8 @@ pub enum Submitted {
     /// The same, and the second ticket has lost its place in a full queue to it.
     QueuedInPlaceOf(Ticket, Ticket),
     QueueFull,
+    /// Submit it again with the `head` of this length, which is too slow to hash under a lock.
+    NeedsHead(u64),
     /// A pinned rank is no longer in the fleet.
     PinGone,
 }

@@ -4,11 +4,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::queue::Lane;
-use super::{Standing, TenantId, Ticket};
+use super::demand::{Precedence, TenantId};
+use crate::attempt::Ticket;
 
 /// Clients choose priorities, and so lanes. To forget them all costs each at most one turn.
 const MOST_LANES: usize = 65_536;
+
+/// The requests of one tenant at one priority.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lane {
+    /// A retry's is below that of any request.
+    pub priority: i64,
+    pub tenant: TenantId,
+}
 
 #[derive(Debug, Default)]
 struct Share {
@@ -19,7 +27,7 @@ struct Share {
 
 /// Tokens over a tenant's weight.
 #[derive(Debug, Clone, Copy, Default)]
-struct Served {
+struct LaneTokens {
     total: f64,
     last_request: f64,
 }
@@ -28,7 +36,7 @@ struct Served {
 pub struct FairShares {
     /// Those that have a request waiting.
     tenants: BTreeMap<TenantId, Share>,
-    lanes: BTreeMap<Lane, Served>,
+    lanes: BTreeMap<Lane, LaneTokens>,
     /// How many sequences each request of several has waiting.
     batches: BTreeMap<u64, u64>,
 }
@@ -46,36 +54,36 @@ impl FairShares {
         served.total = served.total.clamp(least, least + served.last_request);
     }
 
-    fn lane(&mut self, lane: Lane) -> &mut Served {
+    fn lane(&mut self, lane: Lane) -> &mut LaneTokens {
         if self.lanes.len() >= MOST_LANES {
             self.lanes.clear();
         }
         self.lanes.entry(lane).or_default()
     }
 
-    pub fn siblings_waiting(&self, standing: Standing) -> u64 {
-        standing.batch.and_then(|batch| self.batches.get(&batch)).copied().unwrap_or(0)
+    pub fn sequences_waiting(&self, precedence: Precedence) -> u64 {
+        precedence.batch.and_then(|batch| self.batches.get(&batch)).copied().unwrap_or(0)
     }
 
-    pub fn add(&mut self, ticket: Ticket, standing: Standing, tokens: u64) {
-        let share = self.tenants.entry(standing.tenant).or_default();
-        share.weight = standing.weight;
+    pub fn add(&mut self, ticket: Ticket, precedence: Precedence, tokens: u64) {
+        let share = self.tenants.entry(precedence.tenant).or_default();
+        share.weight = precedence.weight;
         share.waiting.insert(ticket);
         share.waiting_tokens += tokens;
-        if let Some(batch) = standing.batch {
+        if let Some(batch) = precedence.batch {
             *self.batches.entry(batch).or_default() += 1;
         }
     }
 
-    pub fn remove(&mut self, ticket: Ticket, standing: Standing, tokens: u64) {
-        if let Some(share) = self.tenants.get_mut(&standing.tenant) {
+    pub fn remove(&mut self, ticket: Ticket, precedence: Precedence, tokens: u64) {
+        if let Some(share) = self.tenants.get_mut(&precedence.tenant) {
             share.waiting.remove(&ticket);
             share.waiting_tokens -= tokens;
             if share.waiting.is_empty() {
-                self.tenants.remove(&standing.tenant);
+                self.tenants.remove(&precedence.tenant);
             }
         }
-        match (standing.batch, self.siblings_waiting(standing)) {
+        match (precedence.batch, self.sequences_waiting(precedence)) {
             (None, _) => {}
             (Some(batch), ..=1) => drop(self.batches.remove(&batch)),
             (Some(batch), waiting) => drop(self.batches.insert(batch, waiting - 1)),
@@ -91,7 +99,7 @@ impl FairShares {
 
     /// For a full queue: the newest requests of the tenant that is furthest over its share, unless
     /// the newcomer's own would be.
-    pub fn to_refuse(&self, newcomer: Standing, tokens: u64) -> impl Iterator<Item = Ticket> {
+    pub fn to_refuse(&self, newcomer: Precedence, tokens: u64) -> impl Iterator<Item = Ticket> {
         let excess = |share: &Share| share.waiting_tokens as f64 / share.weight;
         let own = self.tenants.get(&newcomer.tenant).map_or(0, |share| share.waiting_tokens);
         let own = (own + tokens) as f64 / newcomer.weight;

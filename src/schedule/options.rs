@@ -2,8 +2,26 @@
 
 use std::time::Duration;
 
-use super::decode_load::DecodeLimits;
-use super::{Pace, Policy};
+use crate::fleet::Instance;
+use crate::health::Pace;
+use crate::moriio::DEFAULT_DEFER_TIMEOUT;
+use crate::params::Params;
+
+/// Under vllm-router's names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Policy {
+    /// Prefill by cached prefix and queued tokens, decode by fewest tokens
+    CacheAware,
+    /// Each rank in turn
+    RoundRobin,
+    /// Any rank
+    Random,
+    /// The less loaded of two random ranks
+    PowerOfTwo,
+    /// The same rank for the same session
+    ConsistentHash,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum AppendOnDecode {
@@ -19,32 +37,28 @@ pub struct Options {
     pub decode_policy: Policy,
     pub append_on_decode: AppendOnDecode,
     pub max_queued: usize,
+    pub max_sequences: Option<usize>,
+    pub defer_timeout: Duration,
     pub checks: Pace,
-    /// The operator's setting. `decode` follows the prefills' own.
-    pub(super) defer_timeout: Duration,
-    pub(super) decode: DecodeLimits,
+    pub params: Params,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            prefill_policy: Policy::CacheAware,
+            decode_policy: Policy::CacheAware,
+            append_on_decode: AppendOnDecode::Auto,
+            max_queued: usize::MAX,
+            max_sequences: None,
+            defer_timeout: DEFAULT_DEFER_TIMEOUT,
+            checks: Pace::Never,
+            params: Params::default(),
+        }
+    }
 }
 
 impl Options {
-    pub fn new(
-        (prefill_policy, decode_policy): (Policy, Policy),
-        append_on_decode: AppendOnDecode,
-        max_queued: usize,
-        max_sequences: Option<usize>,
-        defer_timeout: Duration,
-    ) -> Self {
-        let decode = DecodeLimits::new(max_sequences, defer_timeout);
-        Self {
-            prefill_policy,
-            decode_policy,
-            append_on_decode,
-            max_queued,
-            checks: Pace::Never,
-            defer_timeout,
-            decode,
-        }
-    }
-
     /// Only `cache_aware` tracks prefixes, and only it holds requests back for a prefill.
     pub(super) fn is_cache_aware(&self) -> bool {
         self.prefill_policy == Policy::CacheAware
@@ -60,5 +74,12 @@ impl Options {
     /// Only `cache_aware` tracks what decodes hold, and keeps a conversation on one.
     pub(super) fn follows_conversations(&self) -> bool {
         self.decode_policy == Policy::CacheAware
+    }
+
+    /// What a decode is known to take at once.
+    pub fn max_sequences_of(&self, decode: &Instance) -> Option<u64> {
+        self.max_sequences
+            .or(decode.profile.flags.and_then(|flags| flags.max_sequences))
+            .map(|x| x as u64)
     }
 }

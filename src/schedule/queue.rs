@@ -1,112 +1,81 @@
-//! Requests that wait in the proxy, in the order in which they are considered.
+//! Requests that wait in the proxy, and who goes next.
+//!
+//! Requests share a queue only if they have the same route. So none waits behind one that needs
+//! something else, such as a decode.
 
 use std::collections::BTreeMap;
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::affinity::Affinity;
-use super::fair_shares::FairShares;
-use super::route::{Group, Route};
-use super::{Demand, Ticket};
-use super::{Standing, TenantId};
-use crate::cache::History;
+use super::demand::{Demand, Precedence, TenantId};
+use super::fair_shares::{FairShares, Lane};
+use super::route::PoolSet;
+use super::select::Wait;
+use crate::attempt::Ticket;
+use crate::cache::PromptHistory;
+use crate::params::Params;
 
-/// A smaller change in how a model counts tokens is not worth a pass over its queue.
-const LEAST_RESCALE: f32 = 0.05;
-/// What an engine has been sent can no longer be overtaken. This fills a step of vLLM's usual size,
-/// and a rank that takes more widens its own window.
-const MOST_BULK_SURPLUS: u64 = 8192;
-/// The share of tokens that goes to the requests which have waited longest, whatever their priority.
-const SHARE_OF_THE_OVERTAKEN: f64 = 0.1;
-
-/// Requests share a queue only if they have the same model and can go to the same ranks. So none
-/// waits behind one that needs something else, such as a decode.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct QueueId {
-    pub model: Option<Arc<str>>,
-    pub route: Arc<Route>,
+fn lane_of(demand: &Demand) -> Lane {
+    let priority = if demand.retry { i64::MIN } else { demand.precedence.priority.into() };
+    Lane { priority, tenant: demand.precedence.tenant }
 }
 
-impl QueueId {
-    /// Adapters have pools of their own, within the one of their base model.
-    fn shares_ranks_with(&self, other: &Self) -> bool {
-        self.route.classes.iter().any(|class| other.route.classes.contains(class))
-    }
-}
-
-/// The requests of one tenant at one priority.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane {
-    /// A retry's is below that of any request.
-    pub priority: i64,
-    pub tenant: TenantId,
-}
-
-impl Lane {
-    pub fn of(demand: &Demand) -> Self {
-        let priority = if demand.retry { i64::MIN } else { demand.standing.priority.into() };
-        Self { priority, tenant: demand.standing.tenant }
-    }
-
-    fn keys(self) -> RangeInclusive<QueueKey> {
-        let key = |end| QueueKey { lane: self, order: end, ticket: Ticket(end) };
-        key(0)..=key(u64::MAX)
-    }
+fn keys_of(lane: Lane) -> RangeInclusive<QueueKey> {
+    let key = |end| QueueKey { lane, order: end, ticket: Ticket(end) };
+    key(0)..=key(u64::MAX)
 }
 
 /// A place in a queue. Within a lane, the lowest goes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct QueueKey {
-    pub lane: Lane,
-    pub order: u64,
-    pub ticket: Ticket,
+struct QueueKey {
+    lane: Lane,
+    order: u64,
+    ticket: Ticket,
 }
 
 #[derive(Debug)]
 pub struct Waiter {
+    pub ticket: Ticket,
     pub demand: Demand,
-    pub history: History,
+    pub history: PromptHistory,
     pub since: Instant,
     /// Its uncached tokens on arrival.
     pub tokens: u64,
-    pub affinity: Affinity,
-    /// The version of the fleet in which `affinity` was found. In a later one it is void.
-    pub fleet_version: u64,
+    /// What it last chose to wait for, when, and its uncached tokens then.
+    pub wait: Option<(Wait, Instant, u64)>,
 }
 
 impl Waiter {
     /// What it counts for in its tenant's share.
-    pub fn cost(&self) -> u64 {
+    fn cost(&self) -> u64 {
         self.tokens.saturating_add(self.demand.output_tokens)
     }
 
     /// Others are meant to be able to pass it.
     fn is_bulk(&self) -> bool {
-        self.demand.standing != Standing::default()
+        self.demand.precedence != Precedence::default()
     }
 }
 
 #[derive(Debug, Default)]
-pub struct ModelQueue {
-    pub waiters: BTreeMap<QueueKey, Waiter>,
+struct Queue {
+    waiters: BTreeMap<QueueKey, Waiter>,
     /// The oldest first.
     arrivals: BTreeMap<Ticket, QueueKey>,
     bulk: usize,
+    tokens: u64,
     /// The tokens that overtaken requests may take out of turn.
     owed: f64,
-    tokens: u64,
     /// When a request last left it for an engine.
-    pub moved: Option<Instant>,
-    /// The scale of tokens by which its prompts were last counted.
-    scale: f32,
+    moved: Option<Instant>,
 }
 
-impl ModelQueue {
+impl Queue {
     /// Its lanes of the best priority after `after`, with the least served tenant first.
     fn next_lanes(&self, after: Option<i64>, shares: &FairShares) -> Vec<Lane> {
         let lane_after = |lane: Option<Lane>| {
-            let start = lane.map_or(Bound::Unbounded, |lane| Bound::Excluded(*lane.keys().end()));
+            let start = lane.map_or(Bound::Unbounded, |lane| Bound::Excluded(*keys_of(lane).end()));
             self.waiters.range((start, Bound::Unbounded)).next().map(|(key, _)| key.lane)
         };
         let first = lane_after(after.map(|priority| Lane { priority, tenant: TenantId(u64::MAX) }));
@@ -117,69 +86,21 @@ impl ModelQueue {
         lanes
     }
 
-    pub fn best_priority(&self) -> Option<i64> {
-        self.waiters.first_key_value().map(|(key, _)| key.lane.priority)
-    }
-
-    fn worst_priority(&self) -> Option<i64> {
-        self.waiters.last_key_value().map(|(key, _)| key.lane.priority)
-    }
-
     /// The oldest request, if better priorities have passed it by enough to owe it a turn.
-    pub fn overtaken(&self) -> Option<(&QueueKey, &Waiter)> {
-        let oldest = self.waiters.get_key_value(self.arrivals.values().next()?)?;
-        (self.owed >= oldest.1.cost().max(1) as f64).then_some(oldest)
-    }
-
-    /// Its least served lane of this priority.
-    fn first_lane(&self, priority: i64, shares: &FairShares) -> Option<Lane> {
-        let lanes = self.next_lanes(priority.checked_sub(1), shares);
-        lanes.first().copied().filter(|lane| lane.priority == priority)
-    }
-
-    /// By priority, then by each tenant's share, and then by their own order.
-    pub fn in_turn<'a>(
-        &'a self,
-        shares: &'a FairShares,
-    ) -> impl Iterator<Item = (&'a QueueKey, &'a Waiter)> {
-        let mut after = None;
-        let priorities = std::iter::from_fn(move || {
-            let lanes = self.next_lanes(after, shares);
-            after = Some(lanes.first()?.priority);
-            Some(lanes)
-        });
-        priorities.flatten().flat_map(|lane| self.waiters.range(lane.keys()))
-    }
-
-    /// Counts its prompts again, unless that would change little. Their order stays.
-    pub fn rescale(&mut self, scale: f32) {
-        if (scale - self.scale).abs() > LEAST_RESCALE * scale {
-            self.scale = scale;
-            for Waiter { demand, history, .. } in self.waiters.values_mut() {
-                demand.prompt.rescale(history.token_scale.unwrap_or(scale));
-            }
-        }
-    }
-
-    /// Half of each rank's share of the tokens that wait, beyond the two requests a rank that the
-    /// proxy needs to choose from.
-    pub fn surplus_per_rank(&self, ranks: usize) -> u64 {
-        let kept = 2 * ranks.max(1);
-        let surplus = self.waiters.len().saturating_sub(kept);
-        let mean_tokens = self.tokens / self.waiters.len().max(1) as u64;
-        let surplus = mean_tokens * surplus as u64 / kept as u64;
-        if self.bulk > 0 { surplus.min(MOST_BULK_SURPLUS) } else { surplus }
+    fn overtaken(&self) -> Option<&Waiter> {
+        let oldest = self.waiters.get(self.arrivals.values().next()?)?;
+        (self.owed >= oldest.cost().max(1) as f64).then_some(oldest)
     }
 }
 
 /// No queue is empty, so there are never more queues than requests.
 #[derive(Debug, Default)]
 pub struct Queues {
-    queues: BTreeMap<QueueId, ModelQueue>,
-    places: BTreeMap<Ticket, (QueueId, QueueKey)>,
+    queues: BTreeMap<Arc<PoolSet>, Queue>,
+    places: BTreeMap<Ticket, (Arc<PoolSet>, QueueKey)>,
     /// The queue that gets the next room on its decodes, which other queues may share.
-    next_for_decode: Option<QueueId>,
-    pub shares: FairShares,
+    next_for_decode: Option<Arc<PoolSet>>,
+    shares: FairShares,
 }
 
 impl Queues {
@@ -187,76 +108,99 @@ impl Queues {
         self.places.len()
     }
 
-    pub fn get(&self, id: &QueueId) -> Option<&ModelQueue> {
-        self.queues.get(id)
+    pub fn all(
+        &self,
+    ) -> impl Iterator<Item = (&Arc<PoolSet>, impl ExactSizeIterator<Item = &Waiter>)> {
+        self.queues.iter().map(|(route, queue)| (route, queue.waiters.values()))
     }
 
-    pub fn get_mut(&mut self, id: &QueueId) -> Option<&mut ModelQueue> {
-        self.queues.get_mut(id)
+    /// When a request last left the queue in which this one waits.
+    pub fn moved(&self, ticket: Ticket) -> Option<Instant> {
+        self.queues.get(&self.places.get(&ticket)?.0)?.moved
     }
 
-    pub fn holding(&self, ticket: Ticket) -> Option<&ModelQueue> {
-        self.get(&self.places.get(&ticket)?.0)
+    pub fn next_for_decode(&self) -> Option<&PoolSet> {
+        self.next_for_decode.as_deref()
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (&QueueId, &ModelQueue)> {
-        self.queues.iter()
-    }
-
-    pub fn next_for_decode(&self) -> Option<&QueueId> {
-        self.next_for_decode.as_ref()
-    }
-
-    /// The queues that have somewhere to go.
-    pub fn routed(&self) -> Vec<QueueId> {
-        self.queues.keys().filter(|id| id.route.exists()).cloned().collect()
-    }
-
-    pub fn push(&mut self, id: QueueId, key: QueueKey, waiter: Waiter) {
-        let own = self.queues.get(&id);
-        if own.is_none_or(|queue| queue.waiters.range(key.lane.keys()).next().is_none()) {
-            let first_lane = |queue: &ModelQueue| queue.first_lane(key.lane.priority, &self.shares);
-            let mut rivals = self.queues.iter().filter(|(other, _)| other.shares_ranks_with(&id));
-            let rival =
-                own.and_then(first_lane).or_else(|| rivals.find_map(|(_, x)| first_lane(x)));
-            if let Some(least) = rival.map(|lane| self.shares.served(lane)) {
-                self.shares.join(key.lane, least);
-            }
-        }
-        self.shares.add(key.ticket, waiter.demand.standing, waiter.cost());
-        self.file(id, key, waiter);
-    }
-
-    /// A retry was let in once already, so it is never turned away.
-    pub fn to_refuse(&self, newcomer: Standing, tokens: u64) -> Option<Ticket> {
-        let is_new = |ticket: &Ticket| {
-            self.places.get(ticket).is_some_and(|(_, key)| key.lane.priority > i64::MIN)
+    /// Whether nothing that waits would go before a newcomer.
+    pub fn is_first(&self, route: &PoolSet, demand: &Demand) -> bool {
+        let passes = |x: &Queue| {
+            x.waiters
+                .keys()
+                .next()
+                .is_some_and(|key| key.lane.priority > demand.precedence.priority.into())
         };
-        self.shares.to_refuse(newcomer, tokens).find(is_new)
+        demand.retry
+            || self
+                .queues
+                .get(route)
+                .is_none_or(|queue| passes(queue) && queue.overtaken().is_none())
     }
 
-    /// For a request of `id` that goes to an engine.
-    pub fn count_overtaking(
-        &mut self,
-        id: &QueueId,
-        priority: i32,
-        tokens: u64,
-        is_out_of_turn: bool,
-    ) {
-        let tokens = tokens as f64;
-        for (other, queue) in &mut self.queues {
-            let passes_some = queue.worst_priority() > Some(priority.into());
-            if other == id && (is_out_of_turn || !passes_some) {
-                queue.owed = (queue.owed - tokens).max(0.0);
-            } else if passes_some && other.shares_ranks_with(id) {
-                queue.owed += tokens * SHARE_OF_THE_OVERTAKEN / (1.0 - SHARE_OF_THE_OVERTAKEN);
+    /// One that is owed a turn, and then by priority, by each tenant's share, and by their own order.
+    pub fn in_turn(&self, route: &PoolSet) -> impl Iterator<Item = &Waiter> {
+        self.queues.get(route).into_iter().flat_map(|queue| {
+            let first = queue.next_lanes(None, &self.shares);
+            let next = |lanes: &Vec<Lane>| {
+                Some(queue.next_lanes(Some(lanes.first()?.priority), &self.shares))
+            };
+            let lanes = std::iter::successors(Some(first), next).flatten();
+            queue
+                .overtaken()
+                .into_iter()
+                .chain(lanes.flat_map(|lane| queue.waiters.range(keys_of(lane)).map(|x| x.1)))
+        })
+    }
+
+    /// The lowest goes first, among queues that may share ranks.
+    pub fn turn_of(&self, route: &PoolSet) -> Option<(i64, u64)> {
+        let queue = self.queues.get(route)?;
+        let lane = *queue.next_lanes(None, &self.shares).first()?;
+        Some((
+            queue.overtaken().map_or(lane.priority, |_| i64::MIN),
+            self.shares.served(lane).to_bits(),
+        ))
+    }
+
+    /// Each rank's part of the tokens that wait, beyond the two requests a rank that the proxy
+    /// needs to choose from. What an engine has been sent can no longer be overtaken.
+    pub fn surplus_per_rank(&self, route: &PoolSet, ranks: usize, params: &Params) -> u64 {
+        let Some(queue) = self.queues.get(route) else { return 0 };
+        let tokens = queue.tokens / queue.waiters.len() as u64
+            * queue.waiters.len().saturating_sub(2 * ranks) as u64;
+        let surplus = (params.surplus_share * tokens as f64) as u64 / ranks.max(1) as u64;
+        if queue.bulk > 0 { surplus.min(params.most_bulk_surplus) } else { surplus }
+    }
+
+    /// Ageing runs on `work_clock`, and not on time.
+    pub fn push(&mut self, route: Arc<PoolSet>, waiter: Waiter, work_clock: f64, params: &Params) {
+        let (lane, precedence) = (lane_of(&waiter.demand), waiter.demand.precedence);
+        let own = self.queues.get(&route);
+        if own.is_none_or(|queue| queue.waiters.range(keys_of(lane)).next().is_none()) {
+            let first_lane = |queue: &Queue| {
+                let lanes = queue.next_lanes(lane.priority.checked_sub(1), &self.shares);
+                lanes.first().copied().filter(|first| first.priority == lane.priority)
+            };
+            let rivals = self.queues.iter().filter(|(other, _)| other.shares_prefills_with(&route));
+            if let Some(rival) = own.into_iter().chain(rivals.map(|x| x.1)).find_map(first_lane) {
+                self.shares.join(lane, self.shares.served(rival));
             }
         }
+        // Each sequence of a request counts those before it, so that other requests come between.
+        let in_line = waiter.tokens.saturating_mul(1 + self.shares.sequences_waiting(precedence));
+        let order = if waiter.demand.retry {
+            0
+        } else {
+            (work_clock + params.ageing * in_line as f64) as u64
+        };
+        self.shares.add(waiter.ticket, precedence, waiter.cost());
+        self.file(route, QueueKey { lane, order, ticket: waiter.ticket }, waiter);
     }
 
-    fn file(&mut self, id: QueueId, key: QueueKey, waiter: Waiter) -> &mut ModelQueue {
+    fn file(&mut self, route: Arc<PoolSet>, key: QueueKey, waiter: Waiter) -> &mut Queue {
         // The queue's own copy of the route serves all its requests.
-        let entry = self.queues.entry(id);
+        let entry = self.queues.entry(route);
         self.places.insert(key.ticket, (entry.key().clone(), key));
         let queue = entry.or_default();
         queue.tokens += waiter.tokens;
@@ -266,53 +210,101 @@ impl Queues {
         queue
     }
 
+    /// Turns a request away, to let a newcomer into a full queue. A retry was let in once already.
+    pub fn make_room(&mut self, newcomer: &Waiter) -> Option<Ticket> {
+        let is_new = |ticket: &Ticket| {
+            self.places.get(ticket).is_some_and(|(_, key)| key.lane.priority > i64::MIN)
+        };
+        let refused =
+            self.shares.to_refuse(newcomer.demand.precedence, newcomer.cost()).find(is_new)?;
+        Some(self.remove(refused)?.ticket)
+    }
+
     pub fn remove(&mut self, ticket: Ticket) -> Option<Waiter> {
-        let (id, key) = self.places.remove(&ticket)?;
-        let queue = self.queues.get_mut(&id)?;
+        let (route, key) = self.places.remove(&ticket)?;
+        let queue = self.queues.get_mut(&route)?;
         let waiter = queue.waiters.remove(&key)?;
         queue.tokens -= waiter.tokens;
         queue.bulk -= usize::from(waiter.is_bulk());
         queue.arrivals.remove(&ticket);
-        self.shares.remove(ticket, waiter.demand.standing, waiter.cost());
+        self.shares.remove(ticket, waiter.demand.precedence, waiter.cost());
         if queue.waiters.is_empty() {
-            self.queues.remove(&id);
-            self.set_lacks_decode(&id, false);
+            self.queues.remove(&route);
+            self.set_lacks_decode(&route, false);
         }
         Some(waiter)
     }
 
-    pub fn lacks_decode(&self, id: &QueueId) -> bool {
-        self.next_for_decode.as_ref() == Some(id)
+    /// For a request that leaves its queue for an engine.
+    pub fn take(
+        &mut self,
+        route: &PoolSet,
+        ticket: Ticket,
+        params: &Params,
+        now: Instant,
+    ) -> Option<Waiter> {
+        let queue = self.queues.get_mut(route)?;
+        queue.moved = Some(now);
+        let is_out_of_turn = queue.overtaken().is_some_and(|oldest| oldest.ticket == ticket);
+        let waiter = self.remove(ticket)?;
+        self.shares.charge(lane_of(&waiter.demand), waiter.demand.precedence.weight, waiter.cost());
+        self.count_overtaking(route, &waiter, is_out_of_turn, params);
+        Some(waiter)
     }
 
-    /// The first queue to lack room on a decode keeps the next room until it no longer does.
-    pub fn set_lacks_decode(&mut self, id: &QueueId, lacks_decode: bool) {
-        if lacks_decode {
-            self.next_for_decode.get_or_insert_with(|| id.clone());
-        } else {
-            self.next_for_decode.take_if(|next| next == id);
+    /// For any request that goes to an engine.
+    pub fn count_overtaking(
+        &mut self,
+        route: &PoolSet,
+        gone: &Waiter,
+        is_out_of_turn: bool,
+        params: &Params,
+    ) {
+        let (tokens, share) = (gone.cost() as f64, params.share_of_the_overtaken);
+        for (other, queue) in &mut self.queues {
+            let worst = queue.waiters.keys().next_back().map(|key| key.lane.priority);
+            let passes_some = worst > Some(gone.demand.precedence.priority.into());
+            if **other == *route && (is_out_of_turn || !passes_some) {
+                queue.owed = (queue.owed - tokens).max(0.0);
+            } else if passes_some && other.shares_prefills_with(route) {
+                queue.owed += tokens * share / (1.0 - share);
+            }
         }
     }
 
-    /// The groups whose decodes this queue must leave to another. Single requests leave none.
-    pub fn reserved_from(&self, id: &QueueId) -> &[Group] {
-        let has_prefill = !id.route.prefills.is_empty();
-        let ahead = self.next_for_decode.as_ref().filter(|next| has_prefill && *next != id);
-        ahead.map_or(&[], |next| &next.route.groups)
+    pub fn record_wait(&mut self, ticket: Ticket, wait: (Wait, Instant, u64)) -> Option<()> {
+        let (route, key) = self.places.get(&ticket)?;
+        self.queues.get_mut(route)?.waiters.get_mut(key)?.wait = Some(wait);
+        Some(())
+    }
+
+    /// The first queue to lack room on a decode keeps the next room until it no longer does.
+    pub fn set_lacks_decode(&mut self, route: &Arc<PoolSet>, lacks_decode: bool) {
+        if lacks_decode {
+            self.next_for_decode.get_or_insert_with(|| route.clone());
+        } else {
+            self.next_for_decode.take_if(|next| next == route);
+        }
+    }
+
+    /// The decode pools that a queue must leave to another. Single requests leave none.
+    pub fn reserved_from(&self, route: &PoolSet) -> &[usize] {
+        let ahead =
+            self.next_for_decode().filter(|next| !route.prefills.is_empty() && *next != route);
+        ahead.map_or(&[], |next| &next.decodes)
     }
 
     /// Moves each request to the queue of its new route. It keeps its place.
-    pub fn reroute(&mut self, route: impl Fn(&Demand) -> Route) {
+    pub fn reroute(&mut self, route_of: impl Fn(&Demand) -> PoolSet) {
         let was_next = self.next_for_decode.take();
-        for (old_id, old) in std::mem::take(&mut self.queues) {
+        for (old_route, old) in std::mem::take(&mut self.queues) {
             for (key, waiter) in old.waiters {
-                let id =
-                    QueueId { model: old_id.model.clone(), route: route(&waiter.demand).into() };
-                if was_next.as_ref() == Some(&old_id) && id.route.exists() {
-                    self.set_lacks_decode(&id, true);
+                let route = Arc::new(route_of(&waiter.demand));
+                if was_next.as_ref() == Some(&old_route) && route.exists() {
+                    self.set_lacks_decode(&route, true);
                 }
-                let queue = self.file(id, key, waiter);
-                queue.moved = queue.moved.max(old.moved);
+                let queue = self.file(route, key, Waiter { wait: None, ..waiter });
+                (queue.moved, queue.owed) = (queue.moved.max(old.moved), queue.owed.max(old.owed));
             }
         }
     }

@@ -2,8 +2,6 @@
 
 /// The weight of the latest request.
 const WEIGHT: f64 = 1.0 / 16.0;
-/// Requests that differ from their mean by this share of it are worth reordering.
-const VARIED: f64 = 0.5;
 
 #[derive(Debug, Default)]
 pub struct Sizes {
@@ -20,7 +18,7 @@ impl Sizes {
 
     /// A window of two requests when they are alike, and of nothing when they vary. An engine
     /// fills the end of a long prompt's last batch from the next, which no reply shows.
-    pub fn window(&self) -> u64 {
-        (2.0 * (self.mean.unwrap_or(0.0) - self.deviation / VARIED)) as u64
+    pub fn window(&self, varied: f64) -> u64 {
+        (2.0 * (self.mean.unwrap_or(0.0) - self.deviation / varied)) as u64
     }
 }

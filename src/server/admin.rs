@@ -7,14 +7,12 @@ use axum::extract::{Path, State};
 use http::StatusCode;
 use http::request::Parts;
 
-use super::Server;
-use super::{WorkerStatus, auth};
+use super::{Server, WorkerStatus, auth};
 use crate::error::ApiError;
-use crate::fleet::{Fleet, Health, Member, Service, mismatch, usable_prefill_ranks};
+use crate::fleet::{Fleet, Health, Member, RankRef, Service, mismatch, usable_prefill_ranks};
 use crate::moriio::Role;
 use crate::placement::LiveFleet;
 use crate::request::Target;
-use crate::schedule::RankRef;
 
 /// `PREFILL/RANK DECODE/RANK`, then optionally `alone`.
 pub const PIN_HEADER: &str = "x-moriio-proxy-pin";

@@ -8,9 +8,10 @@ use http::request::Parts;
 
 use super::{PIN_HEADER, Server, admin, auth};
 use crate::error::ApiError;
+use crate::health::{LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, Verdict};
 use crate::proof::{FINDINGS, finding_name};
 use crate::request::Target;
-use crate::schedule::{Event, LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, Verdict};
+use crate::schedule::Event;
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -10,15 +10,14 @@ use http::{HeaderValue, StatusCode};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Server;
 use super::keep_alive::KeepAlive;
-use super::priority;
 use super::{
-    HANDOFF_HEADER, PIN_HEADER, SERVED_BY_HEADER, admin, body, headers, respond, shutdown,
+    HANDOFF_HEADER, PIN_HEADER, SERVED_BY_HEADER, Server, admin, body, headers, priority, respond,
+    shutdown,
 };
 use crate::config::{Config, Settings};
 use crate::error::ApiError;
-use crate::openai::{IdRewrite, Request, Route};
+use crate::openai::{IdRewrite, Request, Route, hash_prompt};
 use crate::request::{Failure, Target};
 use crate::telemetry::Observation;
 use crate::upstream::{self, Answer, EventBatch, Job, Losses};
@@ -79,7 +78,16 @@ pub fn admit(server: &Server, config: &Config, observation: &Observation) -> Res
 
 async fn parse(settings: &Settings, route: Route, body: Bytes) -> Result<Request, ApiError> {
     let limits = Job::limits(settings);
-    body::process(body.len(), move || Request::parse(route, body, limits)).await
+    let size = body.len();
+    let parse_and_hash = move || {
+        let request = Request::parse(route, body, limits)?;
+        request
+            .each_sequence()
+            .step_by(request.samples)
+            .for_each(|x| drop(hash_prompt(&request, &x)));
+        Ok(request)
+    };
+    body::process(size, parse_and_hash).await
 }
 
 async fn prepare(
@@ -113,7 +121,11 @@ async fn prepare(
     }
     let mut earlier_ids = IdRewrite::default();
     if let Some(public_id) = request.previous_response() {
-        let stored = server.upstream.stored_response(&public_id, trace.tenant_id()).await?;
+        let stored = server
+            .upstream
+            .stored_responses()
+            .locate(&server.fleet, &public_id, trace.tenant_id())
+            .await?;
         earlier_ids = earlier_ids.with(&stored.id, public_id.into());
         target = Target::StoredResponse { name: stored.name(), instance: stored.instance };
     }

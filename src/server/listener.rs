@@ -20,13 +20,15 @@ use tower_service::Service;
 
 use super::Server;
 use super::auth::Caller;
-use super::first_byte::{Protocol, Watched};
 use super::routes::Routers;
 use super::threads::Threads;
 use crate::config::Settings;
 use crate::sources::Refusal;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
+/// The first bytes of two other protocols.
+const ZMQ_SIGNATURE: u8 = 0xff;
+const TLS_HANDSHAKE: u8 = 0x16;
 
 pub fn bind(address: SocketAddr, settings: &Settings) -> io::Result<(TcpListener, SocketAddr)> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
@@ -96,15 +98,19 @@ impl Acceptor {
         let Ok(stream) = TcpStream::from_std(stream) else { return };
         #[cfg(target_os = "linux")]
         limit_unread_time(&stream, &self.server.config.get().settings);
-        let this = self.clone();
-        let stream = Watched::new(stream, move |protocol| this.check_protocol(protocol, caller));
+        let (mut first_byte, patience) =
+            ([0], self.server.config.get().settings.client_timeout_secs.0);
+        tokio::select! {
+            biased;
+            _ = stream.peek(&mut first_byte) => {}
+            () = tokio::time::sleep(patience) => return,
+            () = self.stop.cancelled() => return,
+        }
+        self.check_protocol(first_byte[0], caller);
         let Some(tls) = &self.tls else { return self.http(stream, caller, watcher).await };
         // Boxed, so that plain connections do not pay for its size.
         let secure = Box::pin(async {
-            let handshake = tokio::time::timeout(
-                self.server.config.get().settings.client_timeout_secs.0,
-                tls.accept(stream),
-            );
+            let handshake = tokio::time::timeout(patience, tls.accept(stream));
             if let Ok(Ok(stream)) = handshake.await {
                 self.http(stream, caller, watcher).await;
             }
@@ -113,18 +119,18 @@ impl Acceptor {
     }
 
     /// Such a caller cannot be answered in its own protocol, so the operator is told.
-    fn check_protocol(&self, protocol: Protocol, Caller(ip): Caller) {
+    fn check_protocol(&self, first_byte: u8, Caller(ip): Caller) {
         static WRONG_SCHEME: Once = Once::new();
-        let advice = match (protocol, self.tls.is_some()) {
-            (Protocol::Http, false) | (Protocol::Tls, true) => return,
-            (Protocol::Zmq, _) => {
+        let advice = match (first_byte, self.tls.is_some()) {
+            (ZMQ_SIGNATURE, _) => {
                 self.server.telemetry.metrics.rejected_pings.inc();
                 return self.server.rejections.lock().drop_ping(Some(ip), &Refusal::WrongPort);
             }
-            (Protocol::Http, true) => "plain HTTP to a port that serves TLS; use https://",
-            (Protocol::Tls, false) => {
+            (b'A'..=b'Z', true) => "plain HTTP to a port that serves TLS; use https://",
+            (TLS_HANDSHAKE, false) => {
                 "TLS to a port that serves plain HTTP; use http://, or set --tls-cert and --tls-key"
             }
+            _ => return,
         };
         WRONG_SCHEME.call_once(|| tracing::warn!("{ip} spoke {advice}"));
     }

@@ -3,15 +3,15 @@
 use std::sync::atomic::AtomicU64;
 
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::Server;
 use super::auth::Sight;
-use super::{Status, WorkerStatus};
-use crate::schedule::{Cause, RankLoad};
+use super::{Server, Status, WorkerStatus};
+use crate::health::Cause;
+use crate::report::RankLoad;
 use crate::telemetry::{PREFIX, add};
 
 type Labels = Vec<(&'static str, String)>;
@@ -83,6 +83,9 @@ pub fn render_metrics(server: &Server, sight: &Sight) -> Result<String, std::fmt
     let status = Status::of(server, sight);
     server.telemetry.metrics.tenants.follow(&server.config.get().tenants);
     let mut registry = Registry::with_prefix(PREFIX);
+    let dropped = server.telemetry.dropped_log_lines.as_ref().map_or(0, |x| x.dropped_lines());
+    let dropped = ConstCounter::new(dropped as u64);
+    registry.register("dropped_log_lines", "Log lines that standard output did not take", dropped);
     for (name, help, value) in [
         ("ready", "1 while a usable pair exists", usize::from(status.ready)),
         ("requests_in_flight", "Requests being served or waiting", status.in_flight),

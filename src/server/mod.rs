@@ -5,7 +5,7 @@ mod admin;
 mod auth;
 mod body;
 mod findings;
-mod first_byte;
+
 mod generate;
 mod headers;
 mod keep_alive;

@@ -12,10 +12,9 @@ use http::request::Parts;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::Server;
-use super::{adapters, auth, body, generate, headers, respond};
+use super::{Server, adapters, auth, body, generate, headers, respond};
 use crate::error::ApiError;
-use crate::fleet::{Health, Instance, Member};
+use crate::fleet::{Health, Instance, Member, why_no_pair};
 use crate::json::Object;
 use crate::request::{Failure, Reply};
 use crate::schedule::{Event, TenantId};
@@ -27,9 +26,9 @@ const MODEL_LIST: Duration = Duration::from_secs(10);
 const SLOW_CALL: Duration = Duration::from_secs(1800);
 const MOST_TRIES: usize = 3;
 
-type Served = Result<Answer, Failure>;
+type CallResult = Result<Answer, Failure>;
 
-struct Received {
+struct ClientCall {
     head: Parts,
     call: Call,
     tenant: TenantId,
@@ -40,7 +39,7 @@ async fn observed(
     server: &Arc<Server>,
     route: &'static str,
     mut request: Request,
-    serve: impl AsyncFnOnce(Received) -> Served,
+    serve: impl AsyncFnOnce(ClientCall) -> CallResult,
 ) -> Response {
     let (observation, config) = server.observe(route, &mut request);
     let trace = &observation.trace;
@@ -61,7 +60,7 @@ async fn observed(
             let headers = headers::for_engines(&config, &head, trace.tenant.is_some());
             let call =
                 Call { method, uri, headers, body, ids: Default::default(), timeout: QUICK_CALL };
-            serve(Received { head, call, tenant: trace.tenant_id(), _buffer }).await
+            serve(ClientCall { head, call, tenant: trace.tenant_id(), _buffer }).await
         }
         Err(error) => Err(error.into()),
     };
@@ -87,7 +86,7 @@ async fn candidates(server: &Server, model: Option<&str>) -> Result<Vec<Arc<Inst
             return Ok(found);
         }
         if Instant::now() >= deadline {
-            let reason = server.fleet.read(|fleet| fleet.why_no_pair(model, None));
+            let reason = server.fleet.read(|fleet| why_no_pair(fleet, model, None));
             return Err(ApiError::unavailable(format!("No instance can answer: {reason}.")));
         }
         sleep(Duration::from_millis(50)).await;
@@ -100,7 +99,11 @@ fn instances(server: &Server, wanted: impl Fn(&Member) -> bool) -> Vec<Arc<Insta
         .read(|fleet| fleet.members().filter(|x| wanted(x)).map(|x| x.instance.clone()).collect())
 }
 
-async fn first_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request: &Call) -> Served {
+async fn first_answer(
+    server: &Arc<Server>,
+    instances: &[Arc<Instance>],
+    request: &Call,
+) -> CallResult {
     let mut result = Err(ApiError::unavailable("No instance is serving.").into());
     for instance in instances.iter().take(MOST_TRIES) {
         result = server.upstream.call(instance, request, &server.config.get().settings).await;
@@ -114,7 +117,7 @@ async fn first_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request
 }
 
 pub async fn to_one(server: Arc<Server>, route: &'static str, request: Request) -> Response {
-    observed(&server, route, request, async |Received { call, _buffer, .. }| {
+    observed(&server, route, request, async |ClientCall { call, _buffer, .. }| {
         let model: Option<String> =
             Object::parse(call.body.clone()).ok().and_then(|body| body.decode("model"));
         first_answer(&server, &candidates(&server, model.as_deref()).await?, &call).await
@@ -126,7 +129,11 @@ fn healthy_instances(server: &Server) -> Vec<Arc<Instance>> {
     instances(server, |member| member.health == Health::Healthy)
 }
 
-async fn worst_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request: Call) -> Served {
+async fn worst_answer(
+    server: &Arc<Server>,
+    instances: &[Arc<Instance>],
+    request: Call,
+) -> CallResult {
     let request = Call { timeout: SLOW_CALL, ..request };
     let config = server.config.get();
     let results = join_all(
@@ -134,7 +141,7 @@ async fn worst_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request
     )
     .await;
     // One failure is the answer. So is one engine that says it could not do it.
-    let declined = |result: &Served| match result {
+    let declined = |result: &CallResult| match result {
         Ok(Answer::Whole(reply)) => {
             Object::parse(reply.body.clone()).is_ok_and(|x| x.decode("success") == Some(false))
         }
@@ -145,7 +152,7 @@ async fn worst_answer(server: &Arc<Server>, instances: &[Arc<Instance>], request
 }
 
 pub async fn to_all(server: Arc<Server>, route: &'static str, request: Request) -> Response {
-    observed(&server, route, request, async |Received { head, call, _buffer, .. }| {
+    observed(&server, route, request, async |ClientCall { head, call, _buffer, .. }| {
         auth::require_admin(&server.config.get(), &head)?;
         let answer = worst_answer(&server, &healthy_instances(&server), call).await;
         if route == "/reset_prefix_cache" {
@@ -162,7 +169,7 @@ pub async fn change_adapter(
     route: &'static str,
     request: Request,
 ) -> Response {
-    observed(&server, route, request, async |Received { head, call, _buffer, .. }| {
+    observed(&server, route, request, async |ClientCall { head, call, _buffer, .. }| {
         auth::require_admin(&server.config.get(), &head)?;
         server.fleet.refresh_models().await;
         let instances = adapters::targets(healthy_instances(&server), route, &call.body)?;
@@ -175,7 +182,7 @@ pub async fn change_adapter(
 
 /// Asks the engines each time, so that their keys and their latest adapters apply.
 pub async fn models(State(server): State<Arc<Server>>, request: Request) -> Response {
-    observed(&server, "/v1/models", request, async |Received { call, .. }| {
+    observed(&server, "/v1/models", request, async |ClientCall { call, .. }| {
         let mut instances = candidates(&server, None).await?;
         instances.sort_by_cached_key(|x| x.model_names().map(str::to_owned).collect::<Vec<_>>());
         let alike = instances
@@ -186,7 +193,7 @@ pub async fn models(State(server): State<Arc<Server>>, request: Request) -> Resp
     .await
 }
 
-fn union(lists: Vec<Served>) -> Served {
+fn union(lists: Vec<CallResult>) -> CallResult {
     let mut models = Vec::new();
     let mut seen = HashSet::new();
     let mut template = None;
@@ -222,8 +229,9 @@ pub async fn stored_response(
         &server,
         "/v1/responses/{id}",
         request,
-        async |Received { head, call: request, tenant, .. }| {
-            let stored = server.upstream.stored_response(&id, tenant).await?;
+        async |ClientCall { head, call: request, tenant, .. }| {
+            let stored =
+                server.upstream.stored_responses().locate(&server.fleet, &id, tenant).await?;
             let action = if head.method == http::Method::POST { "/cancel" } else { "" };
             let query = head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
             let uri = format!("/v1/responses/{}{action}{query}", stored.name()).parse();

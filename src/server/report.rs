@@ -26,6 +26,7 @@ fn addresses(server: &Server) -> HashMap<EngineKey, String> {
 
 pub async fn sample_fleet(server: Arc<Server>) {
     let mut sampled = Instant::now();
+    let mut config = server.config.get();
     loop {
         tokio::time::sleep(SAMPLE_EVERY).await;
         let now = Instant::now();
@@ -33,6 +34,10 @@ pub async fn sample_fleet(server: Arc<Server>) {
         server.telemetry.record_sample(&server.placer.sample(seconds));
         let members = addresses(&server);
         server.telemetry.metrics.stages.retain(|key| members.contains_key(&key));
+        // Scrapes do this too, but there may be none.
+        if !Arc::ptr_eq(&std::mem::replace(&mut config, server.config.get()), &config) {
+            server.telemetry.metrics.tenants.follow(&config.tenants);
+        }
     }
 }
 

@@ -76,7 +76,7 @@ pub fn finish(
             response(
                 StatusCode::OK,
                 headers,
-                Body::new(ClientStream { state: State::Open(batches), observation }),
+                Body::new(ClientStream { state: BodyState::Open(batches), observation }),
             )
         }
     };
@@ -86,7 +86,7 @@ pub fn finish(
     response
 }
 
-enum State {
+enum BodyState {
     Open(BoxStream<'static, EventBatch>),
     /// The error event is in hyper's buffer, which an abort would drop.
     Flushing,
@@ -94,7 +94,7 @@ enum State {
 }
 
 struct ClientStream {
-    state: State,
+    state: BodyState,
     observation: Observation,
 }
 
@@ -108,14 +108,14 @@ impl http_body::Body for ClientStream {
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let Self { state, observation } = self.get_mut();
         let batch = match state {
-            State::Open(batches) => ready!(batches.poll_next_unpin(cx)),
-            State::Flushing => {
-                *state = State::Aborting;
+            BodyState::Open(batches) => ready!(batches.poll_next_unpin(cx)),
+            BodyState::Flushing => {
+                *state = BodyState::Aborting;
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
             // Some clients take any stream that ends normally for a success.
-            State::Aborting => {
+            BodyState::Aborting => {
                 return Poll::Ready(Some(Err(io::ErrorKind::ConnectionAborted.into())));
             }
         };
@@ -128,7 +128,7 @@ impl http_body::Body for ClientStream {
             StreamState::Complete => observation.outcome = Outcome::Ok,
             StreamState::Broken(reason) => {
                 observation.fail(reason);
-                *state = State::Flushing;
+                *state = BodyState::Flushing;
             }
         }
         Poll::Ready(Some(Ok(Frame::data(bytes))))

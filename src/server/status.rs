@@ -8,11 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Server;
 use super::auth::Sight;
-use crate::fleet::Gone;
-use crate::fleet::{Fleet, Member, Problem};
+use crate::fleet::{Fleet, Gone, Member, Problem};
+use crate::health::{BrokenPair, Cause};
 use crate::moriio::{HttpAddress, Role};
-use crate::schedule::RankLoad;
-use crate::schedule::{BrokenPair, Cause};
+use crate::report::RankLoad;
 use crate::telemetry::TenantStatus;
 
 const MOST_LISTED_PAIRS: usize = 4096;
@@ -175,7 +174,7 @@ impl WorkerStatus {
         let (state, reason) = member.state();
         let ping = &instance.registration;
         let listed = server.config.get().lists(ping);
-        let ranks = server.placer.read(|scheduler| scheduler.loads(instance, Instant::now()));
+        let ranks = server.placer.loads(instance.id);
         let ejected = ranks.iter().filter(|rank| rank.ejected).count();
         let ejected = (ejected > 0)
             .then(|| format!("{ejected} of {} ranks ejected for failing", ranks.len()));
@@ -237,7 +236,7 @@ impl Status {
             .into_iter()
             .filter(|_| matches!(sight, Sight::Everyone));
         let metrics = &server.telemetry.metrics;
-        let mut broken: Vec<_> = server.placer.read(|x| x.broken_pairs().collect());
+        let mut broken: Vec<_> = server.placer.read(|x| x.health().pairs().broken().collect());
         broken.sort_by_key(|pair| Reverse(pair.cause));
         let unpaired = fleet.unpaired();
         let worker = |member: &Member| match WorkerStatus::of(server, member) {
@@ -248,8 +247,9 @@ impl Status {
         let hung = workers.iter().flat_map(describe_hung).take(MOST_DESCRIBED_PAIRS);
         let mut problems: Vec<_> = fleet.problems().iter().map(Problem::line).collect();
         problems.extend(hung.chain(describe(&broken)));
-        let doubted: Vec<_> =
-            server.placer.read(|x| x.doubted_pairs().take(MOST_DESCRIBED_PAIRS).collect());
+        let doubted: Vec<_> = server
+            .placer
+            .read(|x| x.health().pairs().doubted().take(MOST_DESCRIBED_PAIRS).collect());
         problems.extend(doubted.iter().map(ToString::to_string));
         problems.extend(server.rejections.lock().problems(Instant::now()));
         problems.extend(server.config.get().mistakes());
@@ -265,7 +265,7 @@ impl Status {
         Self {
             ready: server.is_ready(),
             in_flight: server.requests.len(),
-            queued: server.placer.read(|scheduler| scheduler.waiting()),
+            queued: server.placer.read(|scheduler| scheduler.queues().len()),
             workers,
             problems,
             broken_pairs: broken.iter().take(MOST_LISTED_PAIRS).map(BrokenPairStatus::of).collect(),

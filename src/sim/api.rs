@@ -11,8 +11,8 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use serde_json::{Value, json};
 
-use super::engine::{Life, remember};
 use super::generation::Generation;
+use super::life::{EngineRun, remember};
 use super::replies::{Api, error};
 use super::{ReceivedRequest, Spec, text, validation};
 
@@ -31,13 +31,13 @@ fn cache_config(spec: &Spec) -> String {
 }
 
 /// Python's Prometheus client leaves this out when there are several API servers.
-fn start_time(life: &Life) -> String {
+fn start_time(life: &EngineRun) -> String {
     let line = format!("process_start_time_seconds {}.25\n", 1_700_000_000 + 100 * life.number);
     if life.spec.dp == 1 { line } else { String::new() }
 }
 
 /// Every rank shows the whole instance's figures, but for tokens, of which each has a share.
-fn metrics(life: &Life) -> String {
+fn metrics(life: &EngineRun) -> String {
     if !life.spec.keeps_stats {
         return String::new();
     }
@@ -72,7 +72,7 @@ fn metrics(life: &Life) -> String {
         + &format!("http_requests_total {}.0\n", life.answered.load(Relaxed))
 }
 
-fn models(life: &Life) -> Value {
+fn models(life: &EngineRun) -> Value {
     let spec = &life.spec;
     let card = |id: &String| match spec.models.contains(id) {
         true => {
@@ -83,14 +83,14 @@ fn models(life: &Life) -> Value {
     json!({"object": "list", "data": life.models.lock().iter().map(card).collect::<Vec<_>>()})
 }
 
-fn is_authorized(life: &Life, leg: &ReceivedRequest) -> bool {
+fn is_authorized(life: &EngineRun, leg: &ReceivedRequest) -> bool {
     let presented = leg.headers.get("authorization").and_then(|value| value.to_str().ok());
     let guarded = leg.path.starts_with("/v1") || leg.path.starts_with("/inference");
     !guarded
         || life.spec.api_key.as_ref().is_none_or(|key| presented == Some(&format!("Bearer {key}")))
 }
 
-pub async fn answer(life: Arc<Life>, request: Request<Incoming>) -> io::Result<Response> {
+pub async fn answer(life: Arc<EngineRun>, request: Request<Incoming>) -> io::Result<Response> {
     let (head, body) = request.into_parts();
     let raw = body.collect().await.map_err(io::Error::other)?.to_bytes();
     let body = serde_json::from_slice(&raw).unwrap_or_default();

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::Spec;
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Peer {
+pub struct RemoteEngine {
     pub host: String,
     pub handshake: u16,
     pub notify: u16,
@@ -29,13 +29,13 @@ pub enum ConnectorError {
     Misuse(&'static str),
 }
 
-fn parse_address(text: &str) -> Result<Peer, ConnectorError> {
+fn parse_address(text: &str) -> Result<RemoteEngine, ConnectorError> {
     let value =
         |name: &str| text.split(',').find_map(|item| item.strip_prefix(name)?.strip_prefix(':'));
     let peer = || {
         let handshake = value("handshake")?.parse().ok()?;
         let notify = value("notify")?.parse().ok()?;
-        Some(Peer { host: value("host")?.into(), handshake, notify })
+        Some(RemoteEngine { host: value("host")?.into(), handshake, notify })
     };
     peer().ok_or_else(|| ConnectorError::MalformedAddress(text.into()))
 }
@@ -51,17 +51,17 @@ fn slot(id: &str, decode_slot: bool) -> Option<&str> {
         .then_some(decode)
 }
 
-fn explicit(params: &Value) -> Option<Peer> {
+fn explicit(params: &Value) -> Option<RemoteEngine> {
     let port = |key: &str| params[key].as_u64()?.try_into().ok();
     let host = params["remote_host"].as_str()?.into();
-    Some(Peer {
+    Some(RemoteEngine {
         host,
         handshake: port("remote_handshake_port")?,
         notify: port("remote_notify_port")?,
     })
 }
 
-pub fn find_peer(spec: &Spec, id: &str, params: &Value) -> Result<Peer, ConnectorError> {
+pub fn find_peer(spec: &Spec, id: &str, params: &Value) -> Result<RemoteEngine, ConnectorError> {
     let notifies_itself = !spec.read && (20..=22).contains(&spec.minor);
     let embedded = || slot(id, spec.prefill || notifies_itself).map(parse_address);
     let found = match spec.minor {

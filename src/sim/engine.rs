@@ -1,15 +1,11 @@
 //! A simulated instance, and the handle by which a test breaks it and looks into it.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
 
-use bytes::Bytes;
-use http::HeaderMap;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -17,99 +13,18 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
 
-use super::fabric::Link;
-use super::prefix_cache::PrefixCache;
+use super::fabric::LinkCondition;
+use super::life::{EngineRun, Fault, ReceivedRequest};
 use super::{Fabric, Spec, api, sockets};
 
-const REMEMBERED_LEGS: usize = 512;
-
-/// What goes wrong with one request.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fault {
-    Status(u16),
-    /// The connection closes with no answer.
-    Reset,
-    /// A 200 stream whose first event is an error.
-    ErrorEvent,
-    /// The same, with data that is no JSON object.
-    BareErrorEvent,
-    NoHandoff,
-    EmptyHandoff,
-    /// It waits this long to be scheduled.
-    Stall(Duration),
-    /// It spends this long in the API server, where no gauge counts it.
-    Tokenize(Duration),
-    /// The stream's connection closes after this many tokens.
-    CutAfter(u64),
-    /// The stream ends normally after this many tokens, without its end marker.
-    EndAfter(u64),
-    SilentAfter(u64),
-    /// It ends with status 200 after this many tokens, as it does when the engine shuts down.
-    AbortAfter(u64),
-    /// Prefill's reply comes this long after its KV is ready.
-    LateReply(Duration),
-}
-
-/// A POST as the engine received it.
-#[derive(Debug, Clone)]
-pub struct ReceivedRequest {
-    pub path: String,
-    pub headers: HeaderMap,
-    pub raw: Bytes,
-    pub body: Value,
-}
-
-/// One run of an engine, from its start until it is killed. A restart begins another.
-pub struct Life {
-    pub number: usize,
-    pub spec: Spec,
-    pub fabric: Fabric,
-    pub handshake: u16,
-    pub notify: u16,
-    /// The spec's models, and then the adapters that are loaded.
-    pub models: Mutex<Vec<String>>,
-    pub faults: Mutex<VecDeque<Fault>>,
-    pub legs: Mutex<VecDeque<ReceivedRequest>>,
-    pub stored: Mutex<VecDeque<Value>>,
-    pub prefix_cache: Mutex<PrefixCache>,
-    /// While false, nothing is scheduled.
-    pub open: watch::Sender<bool>,
-    /// While true, not even running requests advance, and `/health` still gives 200.
-    pub hung: watch::Sender<bool>,
-    /// While true, the API server answers nothing either, as after SIGSTOP.
-    pub stopped: watch::Sender<bool>,
-    pub pings_stalled: AtomicBool,
-    pub tokenizing: AtomicU64,
-    pub waiting: AtomicU64,
-    /// Those of the waiting requests that wait for their KV.
-    pub deferred: AtomicU64,
-    /// Requests of some other sender that wait for their KV.
-    pub deferred_for_others: AtomicU64,
-    pub running: AtomicU64,
-    pub generated: AtomicU64,
-    pub prompt_tokens: AtomicU64,
-    /// Requests of any kind that had an `Authorization` header.
-    pub keys_seen: AtomicU64,
-    /// Those that vLLM counts in `http_requests_total`.
-    pub answered: AtomicU64,
-}
-
-pub(super) fn remember<T>(log: &Mutex<VecDeque<T>>, entry: T) {
-    let mut log = log.lock();
-    if log.len() == REMEMBERED_LEGS {
-        log.pop_front();
-    }
-    log.push_back(entry);
-}
-
 pub struct Engine {
-    life: Arc<Life>,
+    life: Arc<EngineRun>,
     pub address: SocketAddr,
     server: JoinHandle<()>,
     listener: Option<std::thread::JoinHandle<()>>,
 }
 
-async fn serve(listener: TcpListener, life: Arc<Life>) {
+async fn serve(listener: TcpListener, life: Arc<EngineRun>) {
     let mut connections = JoinSet::new();
     while let Ok((stream, _)) = listener.accept().await {
         let _ = stream.set_nodelay(true);
@@ -152,7 +67,7 @@ impl Engine {
         let layout = sockets::bind_handshake(&zmq, &spec, handshake)?;
         let ping = sockets::ping(&spec, address.port(), handshake, notify);
         let number = fabric.nodes().add(spec.clone(), handshake, notify);
-        let life = Arc::new(Life {
+        let life = Arc::new(EngineRun {
             number,
             models: Mutex::new(spec.models.clone()),
             spec,
@@ -221,7 +136,7 @@ impl Engine {
         handshake: u16,
     ) -> io::Result<()> {
         self.kill().await;
-        let Life { fabric, notify, .. } = &*self.life;
+        let EngineRun { fabric, notify, .. } = &*self.life;
         *self = Self::start_on(fabric, spec, proxy, self.address.port(), Some(handshake), *notify)?;
         Ok(())
     }
@@ -236,7 +151,7 @@ impl Engine {
     }
 
     /// Changes what becomes of transfers between this prefill and a decode.
-    pub fn set_link(&self, decode: &Self, link: Link) {
+    pub fn set_link(&self, decode: &Self, link: LinkCondition) {
         if let Some(node) = self.life.fabric.nodes().get(self.life.number) {
             node.links.insert(decode.life.number, link);
         }

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
 use super::Spec;
-use super::connector::Peer;
+use super::connector::RemoteEngine;
 use super::text::GARBAGE;
 
 #[derive(Clone, Default)]
@@ -27,7 +27,7 @@ impl Fabric {
 
 /// What becomes of the transfers between one prefill and one decode.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub enum Link {
+pub enum LinkCondition {
     #[default]
     Sound,
     /// A read fails, and a push is lost with no word to the decode.
@@ -48,10 +48,10 @@ pub struct Held {
 }
 
 impl Held {
-    fn through(&self, link: Link) -> u64 {
+    fn through(&self, link: LinkCondition) -> u64 {
         match link {
-            Link::Sound => self.kv,
-            Link::CorruptPast(tokens) if self.tokens <= tokens => self.kv,
+            LinkCondition::Sound => self.kv,
+            LinkCondition::CorruptPast(tokens) if self.tokens <= tokens => self.kv,
             _ => GARBAGE,
         }
     }
@@ -65,7 +65,7 @@ pub struct Allocation {
 }
 
 /// One life of one engine.
-pub struct Node {
+pub struct FabricNode {
     pub spec: Spec,
     pub handshake: u16,
     pub notify: u16,
@@ -73,7 +73,7 @@ pub struct Node {
     /// Transfers succeed and copy nothing.
     pub drops_kv: bool,
     /// On prefill, by the decode's life.
-    pub links: HashMap<usize, Link>,
+    pub links: HashMap<usize, LinkCondition>,
     /// The life that it first found at each host and handshake port. It never asks again.
     handshakes: HashMap<(String, u16), usize>,
     pub computing: HashSet<String>,
@@ -88,14 +88,14 @@ pub struct Node {
 /// Keyed by a number that no later life shares.
 #[derive(Default)]
 pub struct Nodes {
-    pub alive: HashMap<usize, Node>,
+    pub alive: HashMap<usize, FabricNode>,
     lives: usize,
     crashes: Vec<String>,
 }
 
 impl Nodes {
     pub fn add(&mut self, spec: Spec, handshake: u16, notify: u16) -> usize {
-        let node = Node {
+        let node = FabricNode {
             spec,
             handshake,
             notify,
@@ -114,7 +114,7 @@ impl Nodes {
         self.lives
     }
 
-    pub fn get(&mut self, life: usize) -> Option<&mut Node> {
+    pub fn get(&mut self, life: usize) -> Option<&mut FabricNode> {
         self.alive.get_mut(&life).filter(|node| !node.crashed)
     }
 
@@ -125,8 +125,8 @@ impl Nodes {
         }
     }
 
-    pub fn find(&self, peer: &Peer) -> Option<usize> {
-        let listens = |node: &Node| {
+    pub fn find(&self, peer: &RemoteEngine) -> Option<usize> {
+        let listens = |node: &FabricNode| {
             let on_host =
                 node.spec.head() == peer.host || node.spec.host_list().contains(&peer.host);
             on_host && (node.handshake, node.notify) == (peer.handshake, peer.notify)
@@ -135,7 +135,7 @@ impl Nodes {
     }
 
     /// The side that moves the bytes shakes hands: decode in READ, and prefill in WRITE.
-    fn link(&mut self, prefill: usize, decode: usize) -> Option<Link> {
+    fn link(&mut self, prefill: usize, decode: usize) -> Option<LinkCondition> {
         let reads = self.get(prefill)?.spec.read;
         let (mover, peer) = if reads { (decode, prefill) } else { (prefill, decode) };
         let address = self.get(peer).map(|node| (node.spec.head(), node.handshake))?;
@@ -145,11 +145,12 @@ impl Nodes {
         let [ours, theirs] = [prefill, decode].map(|life| &self.alive[&life].spec);
         let by_head = [ours, theirs].map(|spec| spec.minor >= 36);
         let misreads = by_head[0] != by_head[1] && ours.minor.min(theirs.minor) <= 32;
-        let link = if format(ours) != format(theirs) || misreads { Link::Corrupt } else { link };
+        let link =
+            if format(ours) != format(theirs) || misreads { LinkCondition::Corrupt } else { link };
         if reads && ours.tp != theirs.tp && ours.block_bytes() != theirs.block_bytes() {
             self.crash(decode, "unequal TP requires replicated KV heads".into());
         }
-        Some(if known == peer { link } else { Link::Stale })
+        Some(if known == peer { link } else { LinkCondition::Stale })
     }
 
     /// What a READ decode gets from `prefill`, whose blocks it then acknowledges.
@@ -161,7 +162,7 @@ impl Nodes {
         rank: u32,
     ) -> Option<u64> {
         let link = self.link(prefill, decode)?;
-        if matches!(link, Link::Dead | Link::Stale) {
+        if matches!(link, LinkCondition::Dead | LinkCondition::Stale) {
             if self.get(decode)?.spec.is_hybrid {
                 self.crash(decode, "a failed read on a hybrid model".into());
             }
@@ -189,8 +190,8 @@ impl Nodes {
         node.held.get(transfer).filter(|held| held.rank == rank)?;
         node.announced.remove(transfer);
         let held = node.held.remove(transfer).filter(|_| !node.drops_kv);
-        let link = self.link(prefill, decode).filter(|link| *link != Link::Dead)?;
-        if link == Link::Stale {
+        let link = self.link(prefill, decode).filter(|link| *link != LinkCondition::Dead)?;
+        if link == LinkCondition::Stale {
             self.crash(prefill, "TransferError: a push to a decode that has restarted".into());
             return None;
         }

@@ -12,22 +12,22 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::detokenizer::Detokenizer;
-use super::engine::{Life, remember};
-use super::replies::{Api, Envelope, Extras, error, error_body};
-use super::text::Sampler;
-use super::transfer::Transfer;
+use super::life::{EngineRun, remember};
+use super::replies::{Api, Extras, ReplyShell, error, error_body};
+use super::text::TokenSampler;
+use super::transfer::SimTransfer;
 use super::{Fault, ReceivedRequest, text, validation};
 
 pub struct Generation {
-    life: Arc<Life>,
+    life: Arc<EngineRun>,
     leg: ReceivedRequest,
-    envelope: Envelope,
+    envelope: ReplyShell,
     fault: Option<Fault>,
-    transfer: Option<Transfer>,
+    transfer: Option<SimTransfer>,
     kv: Option<u64>,
     /// Taken by the first chunk.
     prompt_ids: Option<Vec<u64>>,
-    sampler: Option<Sampler>,
+    sampler: Option<TokenSampler>,
     detokenizer: Detokenizer,
     text_offset: usize,
     sent: u64,
@@ -56,7 +56,7 @@ impl Drop for Generation {
 }
 
 impl Generation {
-    pub fn new(life: Arc<Life>, api: Api, leg: ReceivedRequest) -> Self {
+    pub fn new(life: Arc<EngineRun>, api: Api, leg: ReceivedRequest) -> Self {
         let fault = life.faults.lock().pop_front();
         let aborted_after = match fault {
             Some(Fault::AbortAfter(tokens)) => Some(tokens),
@@ -66,7 +66,7 @@ impl Generation {
         let ids = api.prompt_ids(&leg.body, life.spec.minor >= 27 && !life.spec.rust_front_end);
         let later_prompts: u64 =
             api.prompts(&leg.body).iter().skip(1).map(text::count_tokens).sum();
-        let envelope = Envelope {
+        let envelope = ReplyShell {
             api,
             id: format!("{}{}", if prefixes_id { "resp_" } else { "" }, api.reply_id(&leg)),
             model: leg.body["model"].as_str().unwrap_or(&life.spec.models[0]).into(),
@@ -123,7 +123,8 @@ impl Generation {
             Some(Fault::Reset) => return Err(io::ErrorKind::ConnectionReset.into()),
             _ => {}
         }
-        self.transfer = Transfer::of(&self.life, self.envelope.api, &self.leg, &self.envelope.id);
+        self.transfer =
+            SimTransfer::of(&self.life, self.envelope.api, &self.leg, &self.envelope.id);
         if let Some(rejection) = self.rejection() {
             return Ok(rejection);
         }
@@ -183,7 +184,7 @@ impl Generation {
         }
         let _ = life.hung.subscribe().wait_for(|hung| !hung).await;
         if matches!(self.fault, Some(Fault::ErrorEvent | Fault::BareErrorEvent)) {
-            self.transfer.iter_mut().for_each(Transfer::fail_in_engine);
+            self.transfer.iter_mut().for_each(SimTransfer::fail_in_engine);
             return Err("An injected engine error.");
         }
         let prompts = self.envelope.api.prompts(&self.leg.body);
@@ -220,7 +221,7 @@ impl Generation {
             _ => own,
         };
         let seed = self.sampling()["seed"].as_i64().unwrap_or(0);
-        self.sampler = Some(Sampler::new(kv, ids, seed, spec.splits_characters));
+        self.sampler = Some(TokenSampler::new(kv, ids, seed, spec.splits_characters));
         self.kv = Some(kv);
         Ok(())
     }
@@ -236,7 +237,7 @@ impl Generation {
             self.life.prompt_tokens.fetch_add(self.envelope.prompt_tokens, Relaxed);
         }
         self.sent += 1;
-        let id = self.life.spec.noise.id(self.sampler.as_mut().map_or(0, Sampler::next_id));
+        let id = self.life.spec.noise.id(self.sampler.as_mut().map_or(0, TokenSampler::next_id));
         self.detokenizer.push(id);
         if let Some(stop) = self.detokenizer.stop.take() {
             self.envelope.stop = Some(stop);
@@ -314,7 +315,7 @@ impl Generation {
     }
 
     fn stream(mut self) -> Response {
-        self.transfer.iter_mut().for_each(Transfer::leave_handler);
+        self.transfer.iter_mut().for_each(SimTransfer::leave_handler);
         let preamble = stream::iter(self.envelope.preamble().map(Ok));
         let keep_alive = self.life.spec.keep_alive.unwrap_or(Duration::MAX);
         let events = stream::unfold(Some(self), async |generation| {

@@ -9,6 +9,7 @@ mod detokenizer;
 mod engine;
 mod fabric;
 mod generation;
+mod life;
 mod noise;
 mod prefix_cache;
 mod replies;
@@ -20,9 +21,10 @@ mod validation;
 
 #[cfg(any(test, fuzzing))]
 pub use connector::find_peer;
-pub use engine::{Engine, Fault, ReceivedRequest};
+pub use engine::Engine;
 pub use fabric::Fabric;
 #[allow(unused_imports, reason = "only the integration tests use it")]
-pub use fabric::Link;
+pub use fabric::LinkCondition;
+pub use life::{Fault, ReceivedRequest};
 pub use noise::Noise;
 pub use spec::Spec;

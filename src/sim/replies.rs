@@ -100,7 +100,7 @@ impl Api {
 }
 
 /// All that a reply is made from.
-pub struct Envelope {
+pub struct ReplyShell {
     pub api: Api,
     pub id: String,
     pub model: String,
@@ -130,7 +130,7 @@ fn named(name: &str, mut data: Value) -> String {
     format!("event: {name}\ndata: {data}\n\n")
 }
 
-impl Envelope {
+impl ReplyShell {
     fn usage(&self) -> Value {
         let prompt = self.prompt_tokens;
         let cached = self.cached_tokens;

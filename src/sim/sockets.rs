@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::Spec;
 use super::connector::ConnectorError;
-use super::engine::Life;
+use super::life::EngineRun;
 
 const POLL_MILLIS: i64 = 20;
 
@@ -46,7 +46,7 @@ pub fn bind_handshake(zmq: &zmq::Context, spec: &Spec, port: u16) -> zmq::Result
 }
 
 /// Any other message ends the real listener for good.
-fn answer_handshakes(life: &Life, socket: &zmq::Socket) {
+fn answer_handshakes(life: &EngineRun, socket: &zmq::Socket) {
     while let Ok(frames) = socket.recv_multipart(zmq::DONTWAIT) {
         if frames[1..] != [b"get_meta_msg"] {
             return life.fabric.nodes().crash(life.number, "a bad handshake".into());
@@ -95,7 +95,7 @@ fn parse_frame(spec: &Spec, frame: &[u8]) -> Result<String, ConnectorError> {
         .ok_or_else(|| ConnectorError::UnknownFrame { minor: spec.minor, frame: frame.into() })
 }
 
-fn handle_frame(life: &Life, rank: u32, transfer: &str) {
+fn handle_frame(life: &EngineRun, rank: u32, transfer: &str) {
     let mut nodes = life.fabric.nodes();
     if !life.spec.prefill {
         return nodes.end_write(life.number, transfer, None);
@@ -111,7 +111,7 @@ fn handle_frame(life: &Life, rank: u32, transfer: &str) {
 
 pub fn serve(
     zmq: &zmq::Context,
-    life: &Arc<Life>,
+    life: &Arc<EngineRun>,
     listeners: Listeners,
     handshakes: zmq::Socket,
     proxy: SocketAddr,

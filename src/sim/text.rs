@@ -74,14 +74,14 @@ pub(super) fn kv_of(ids: &[u64]) -> u64 {
 
 /// Gives the ids of one answer.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Sampler {
+pub(super) struct TokenSampler {
     state: u64,
     seed: i64,
     position: u64,
     splits_characters: bool,
 }
 
-impl Sampler {
+impl TokenSampler {
     /// The answer is right only if `kv` is that of `ids`, and they end in the right answer so far.
     pub fn new(kv: u64, ids: &[u64], seed: i64, splits_characters: bool) -> Self {
         let (_, answer) = split(ids);
@@ -106,6 +106,6 @@ impl Sampler {
 /// What one plain instance answers.
 pub fn expected(prompt: &Value, seed: i64, tokens: u64) -> String {
     let ids = ids_of(prompt);
-    let mut sampler = Sampler::new(kv_of(&ids), &ids, seed, false);
+    let mut sampler = TokenSampler::new(kv_of(&ids), &ids, seed, false);
     detokenize(&(0..tokens).map(|_| sampler.next_id()).collect::<Vec<_>>())
 }

@@ -6,35 +6,35 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::connector::{self, ConnectorError, Peer};
-use super::engine::Life;
+use super::connector::{self, ConnectorError, RemoteEngine};
 use super::fabric::{Allocation, Held, Nodes};
+use super::life::EngineRun;
 use super::replies::Api;
 use super::text::GARBAGE;
 use super::{Fault, ReceivedRequest};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Stage {
+enum TransferStage {
     Unscheduled,
     /// A WRITE decode has announced its blocks.
     Allocated,
     Done,
 }
 
-pub struct Transfer {
-    life: Arc<Life>,
+pub struct SimTransfer {
+    life: Arc<EngineRun>,
     params: Value,
     id: String,
-    peer: Peer,
+    peer: RemoteEngine,
     rank: u32,
     tokens: u64,
-    stage: Stage,
+    stage: TransferStage,
     /// The id of the cleanup request that vLLM submits if the HTTP handler does not succeed.
     cleanup_id: Option<String>,
 }
 
 /// What one transfer cannot serve. vLLM hangs, corrupts or crashes; all are reported as crashes.
-fn misuse(life: &Life, api: Api, leg: &ReceivedRequest) -> Option<&'static str> {
+fn misuse(life: &EngineRun, api: Api, leg: &ReceivedRequest) -> Option<&'static str> {
     let sampling = api.sampling(&leg.body);
     let prompt_logprobs = !sampling["prompt_logprobs"].is_null()
         || (leg.body["echo"] == true && !leg.body["logprobs"].is_null());
@@ -48,8 +48,13 @@ fn misuse(life: &Life, api: Api, leg: &ReceivedRequest) -> Option<&'static str> 
     }
 }
 
-impl Transfer {
-    pub fn of(life: &Arc<Life>, api: Api, leg: &ReceivedRequest, request_id: &str) -> Option<Self> {
+impl SimTransfer {
+    pub fn of(
+        life: &Arc<EngineRun>,
+        api: Api,
+        leg: &ReceivedRequest,
+        request_id: &str,
+    ) -> Option<Self> {
         let spec = &life.spec;
         let params = leg.body["kv_transfer_params"].clone();
         if params[if spec.prefill { "do_remote_decode" } else { "do_remote_prefill" }] != true {
@@ -80,7 +85,7 @@ impl Transfer {
             peer,
             rank,
             tokens: api.prompts(&leg.body).iter().map(super::text::count_tokens).sum(),
-            stage: Stage::Unscheduled,
+            stage: TransferStage::Unscheduled,
             cleanup_id,
         })
     }
@@ -91,7 +96,7 @@ impl Transfer {
 
     /// vLLM runs no cleanup for a request that fails inside the engine, so dropping this does none.
     pub fn fail_in_engine(&mut self) {
-        self.stage = Stage::Done;
+        self.stage = TransferStage::Done;
         self.cleanup_id = None;
     }
 
@@ -115,7 +120,7 @@ impl Transfer {
             None if self.life.spec.read => std::future::pending().await,
             None => delivered.await.ok().flatten(),
         };
-        self.stage = Stage::Done;
+        self.stage = TransferStage::Done;
         let verifies = self.life.spec.checksums && !self.life.spec.read;
         kv.filter(|_| !verifies || self.params["kv_checksums"] == self.id)
             .ok_or("The KV transfer failed.")
@@ -145,7 +150,7 @@ impl Transfer {
             return Some(None);
         }
         own.allocations.insert(self.id.clone(), Allocation { deliver, forgotten: false });
-        self.stage = Stage::Allocated;
+        self.stage = TransferStage::Allocated;
         let (prefill, rank) = self.dial(&nodes)?;
         nodes.get(prefill)?.announced.insert(self.id.clone(), (self.life.number, rank?));
         nodes.try_write(prefill, &self.id);
@@ -154,7 +159,7 @@ impl Transfer {
 
     /// Ends the request normally. Returns the reply's `kv_transfer_params`.
     pub fn finish(&mut self, kv: u64, by_length: bool, cached: u64, fault: Option<Fault>) -> Value {
-        self.stage = Stage::Done;
+        self.stage = TransferStage::Done;
         self.cleanup_id = None;
         let life = &self.life;
         let mut nodes = self.life.fabric.nodes();
@@ -222,7 +227,7 @@ impl Transfer {
     }
 }
 
-impl Drop for Transfer {
+impl Drop for SimTransfer {
     fn drop(&mut self) {
         let life = &self.life;
         let mut nodes = self.life.fabric.nodes();
@@ -237,8 +242,8 @@ impl Drop for Transfer {
             return nodes.crash(life.number, error.to_string());
         }
         let cleanup_acts =
-            self.cleanup_id.is_some() && (life.spec.read || self.stage != Stage::Allocated);
-        let aborted = self.stage == Stage::Unscheduled && !life.spec.prefill;
+            self.cleanup_id.is_some() && (life.spec.read || self.stage != TransferStage::Allocated);
+        let aborted = self.stage == TransferStage::Unscheduled && !life.spec.prefill;
         if aborted || cleanup_acts {
             self.abort_unscheduled(&mut nodes);
         }

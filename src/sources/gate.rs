@@ -7,7 +7,6 @@ use std::net::IpAddr;
 
 use tokio::sync::mpsc;
 
-use super::socket::Message;
 use crate::fleet::AddressRules;
 
 /// Where libzmq looks for an authenticator. RFC 27 gives the frames.
@@ -15,6 +14,13 @@ const ZAP_ENDPOINT: &str = "inproc://zeromq.zap.01";
 /// "Temporary", because a sender that is refused for good never reconnects, and an engine would
 /// then have to be restarted after the list is corrected.
 const REFUSED: &[u8] = b"300";
+
+#[derive(Debug)]
+pub struct Message {
+    pub sender: Option<IpAddr>,
+    /// Without the identity and any empty delimiter.
+    pub frames: Vec<Vec<u8>>,
+}
 
 /// Reports each refusal to `intake` as an empty message, which it rejects and logs.
 pub fn guard(

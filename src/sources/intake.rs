@@ -11,11 +11,11 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
 
 use super::Discovery;
+use super::gate::Message;
 use super::registrar::Registrar;
 use super::rejections::Refusal;
-use super::replicas::{Envelope, Replicas};
+use super::replicas::{PingEnvelope, Replicas};
 use super::resolve::resolve;
-use super::socket::Message;
 use crate::fleet::{Addresses, InstanceSettings};
 use crate::moriio::{HttpAddress, Registration, parse_ping};
 
@@ -92,9 +92,9 @@ impl Intake {
 
     fn hear(&mut self, message: &Message) {
         let (origin, payload, direct) = match self.replicas.open(&message.frames) {
-            Envelope::Direct(payload) => (message.sender, payload, true),
-            Envelope::Relayed { origin, payload } => (origin, payload, false),
-            Envelope::OwnEcho => return,
+            PingEnvelope::Direct(payload) => (message.sender, payload, true),
+            PingEnvelope::Relayed { origin, payload } => (origin, payload, false),
+            PingEnvelope::OwnEcho => return,
         };
         match self.read([message.sender, origin], payload) {
             Ok(Some(ping)) => {

@@ -33,7 +33,7 @@ struct Unheard {
 }
 
 /// A registration to make, once its names are resolved.
-struct Change {
+struct ListingChange {
     registration: Registration,
     settings: Option<InstanceSettings>,
     /// The id and the last ping of the member that it replaces.
@@ -102,7 +102,7 @@ impl Listed {
                 // Requests take a forgotten instance for a dead one, so it is drained first.
                 unheard.is_retiring |= !member.draining;
                 fleet.change_member(&member.instance, |member| member.draining = true);
-                let loads = discovery.placer.read(|x| x.loads(&member.instance, Instant::now()));
+                let loads = discovery.placer.loads(member.instance.id);
                 if loads.iter().any(|rank| rank.requests > 0) {
                     return true;
                 }
@@ -124,14 +124,15 @@ impl Listed {
             && (has_stopped_pinging || self.unheard.contains_key(&listing.registration.http))
     }
 
-    fn changes(&self, config: &Config) -> Vec<Change> {
+    fn changes(&self, config: &Config) -> Vec<ListingChange> {
         let tables: HashMap<_, _> = config.instances.iter().map(|x| (&x.address, x)).collect();
-        let change = |registration: &Registration, member: Option<&Member>, is_from_table| Change {
-            registration: registration.clone(),
-            settings: tables.get(&registration.http).copied().cloned(),
-            replaces: member.map(identity),
-            is_from_table,
-        };
+        let change =
+            |registration: &Registration, member: Option<&Member>, is_from_table| ListingChange {
+                registration: registration.clone(),
+                settings: tables.get(&registration.http).copied().cloned(),
+                replaces: member.map(identity),
+                is_from_table,
+            };
         let mut absent: HashMap<_, _> = self.listings.iter().collect();
         let mut changes = Vec::new();
         self.registrar.discovery.fleet.read(|fleet| {
@@ -153,7 +154,7 @@ impl Listed {
         changes
     }
 
-    fn apply(&mut self, change: Change, addresses: Vec<Addresses>) -> Result<(), Refusal> {
+    fn apply(&mut self, change: ListingChange, addresses: Vec<Addresses>) -> Result<(), Refusal> {
         let fleet = &self.registrar.discovery.fleet;
         let address = change.registration.http.clone();
         // A ping may have come while the names were looked up. The next round takes it into account.

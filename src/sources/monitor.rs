@@ -151,7 +151,7 @@ impl Monitor {
             let _ = self.learn(addresses, self.instance.profile.clone()).await;
         } else if self.progress_is_old(now)
             || self.counts_are_old(now)
-            || self.discovery.placer.read(|x| x.wants_report(self.instance.id, now))
+            || self.discovery.placer.read(|x| x.health().wants_report(self.instance.id, now))
         {
             let _ = self.read_report(&addresses).await;
         }
@@ -172,7 +172,7 @@ impl Monitor {
 
     fn counts_are_old(&self, now: Instant) -> bool {
         self.last_report.is_some_and(|(then, _)| now - then >= REPORT_WHEN_WORKING_EVERY)
-            && self.discovery.placer.read(|x| x.has_unreported_work(self.instance.id))
+            && self.discovery.placer.has_unreported_work(self.instance.id)
     }
 
     /// It may have come back at another address, or as another version or model.

@@ -126,12 +126,12 @@ impl Prober {
         address: SocketAddr,
     ) -> Result<Option<(String, FrontEnd)>, Outage> {
         #[derive(Deserialize)]
-        struct Reply {
+        struct VersionReply {
             version: String,
             rust_frontend_version: Option<Value>,
         }
         let body = self.read(instance, address, "/version").await?;
-        let reply = body.and_then(|body| serde_json::from_slice::<Reply>(&body).ok());
+        let reply = body.and_then(|body| serde_json::from_slice::<VersionReply>(&body).ok());
         Ok(reply.map(|reply| {
             let front_end =
                 reply.rust_frontend_version.map_or(FrontEnd::Python, |_| FrontEnd::Rust);
@@ -197,7 +197,7 @@ impl Prober {
         address: SocketAddr,
     ) -> Result<ModelList, Outage> {
         #[derive(Deserialize)]
-        struct Reply {
+        struct ModelsReply {
             data: Vec<Model>,
         }
         let body = match self.ask(instance, address, "/v1/models", None).await? {
@@ -208,7 +208,7 @@ impl Prober {
             }
             (status, body) => status.is_success().then_some(body),
         };
-        let reply = body.and_then(|body| serde_json::from_slice::<Reply>(&body).ok());
+        let reply = body.and_then(|body| serde_json::from_slice::<ModelsReply>(&body).ok());
         let models = reply.into_iter().flat_map(|reply| reply.data);
         let models: Vec<Model> =
             models.filter(|x| x.id.len() <= LONGEST_NAME).take(MOST_MODELS).collect();

@@ -1,4 +1,4 @@
-//! Passes pings on to sibling replicas, since an engine pings one address only.
+//! Passes pings on to other replicas, since an engine pings one address only.
 //!
 //! A relayed ping is `[marker, replica id, the engine's address, ping]`. It is never relayed again,
 //! so there are no loops.
@@ -19,7 +19,7 @@ const MARKER: &[u8] = b"moriio-proxy relay 1";
 const RESOLVE_EVERY: Duration = Duration::from_secs(1);
 const MOST_PEERS: usize = 256;
 
-pub enum Envelope<'a> {
+pub enum PingEnvelope<'a> {
     Direct(&'a [u8]),
     Relayed {
         origin: Option<IpAddr>,
@@ -113,18 +113,18 @@ impl Replicas {
         }
     }
 
-    pub fn open<'a>(&self, frames: &'a [Vec<u8>]) -> Envelope<'a> {
+    pub fn open<'a>(&self, frames: &'a [Vec<u8>]) -> PingEnvelope<'a> {
         match frames {
             [marker, replica, ..]
                 if marker == MARKER && replica == self.replica.as_str().as_bytes() =>
             {
-                Envelope::OwnEcho
+                PingEnvelope::OwnEcho
             }
             [marker, _, origin, payload] if marker == MARKER => {
                 let origin = std::str::from_utf8(origin).ok().and_then(|text| text.parse().ok());
-                Envelope::Relayed { origin, payload }
+                PingEnvelope::Relayed { origin, payload }
             }
-            _ => Envelope::Direct(frames.last().map_or(&[], Vec::as_slice)),
+            _ => PingEnvelope::Direct(frames.last().map_or(&[], Vec::as_slice)),
         }
     }
 }

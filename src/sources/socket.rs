@@ -1,12 +1,12 @@
-//! The ZMQ ROUTER that engines ping and siblings send hints to, read on a thread of its own.
+//! The ZMQ ROUTER that engines ping and replicas send hints to, read on a thread of its own.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use tokio::sync::mpsc;
 
-use super::gate;
-use super::link::Hearer;
+use super::gate::{self, Message};
+use super::link::HintReceiver;
 use crate::fleet::AddressRules;
 
 /// libzmq drops the connection of a larger message without a word. Smaller ones that are over
@@ -14,13 +14,6 @@ use crate::fleet::AddressRules;
 const LARGEST_FRAME: i64 = 1 << 20;
 const MOST_FRAMES: usize = 4;
 const BACKLOG: usize = 64;
-
-#[derive(Debug)]
-pub struct Message {
-    pub sender: Option<IpAddr>,
-    /// Without the identity and any empty delimiter.
-    pub frames: Vec<Vec<u8>>,
-}
 
 /// With the name of its connection.
 fn receive(router: &zmq::Socket) -> zmq::Result<(zmq::Message, Message)> {
@@ -39,13 +32,11 @@ fn receive(router: &zmq::Socket) -> zmq::Result<(zmq::Message, Message)> {
 }
 
 /// Hints are taken on this thread, so that they take no place in the backlog of pings.
-fn next_ping(router: &zmq::Socket, hearer: &mut Option<Hearer>) -> zmq::Result<Message> {
+fn next_ping(router: &zmq::Socket, receiver: &mut Option<HintReceiver>) -> zmq::Result<Message> {
     loop {
         let (identity, message) = receive(router)?;
-        let Some((hearer, body)) = hearer.as_mut().zip(Hearer::body_of(&message.frames)) else {
-            return Ok(message);
-        };
-        if let Some(answer) = hearer.hear(message.sender, body) {
+        let Some(body) = HintReceiver::body_of(&message.frames) else { return Ok(message) };
+        if let Some(answer) = receiver.as_mut().and_then(|x| x.receive(message.sender, body)) {
             // A peer that misses this asks again.
             let _ = router.send_multipart([&identity[..], &answer], zmq::DONTWAIT);
         }
@@ -56,7 +47,7 @@ pub fn listen(
     zmq: &zmq::Context,
     address: SocketAddr,
     rules: &AddressRules,
-    mut hearer: Option<Hearer>,
+    mut receiver: Option<HintReceiver>,
 ) -> io::Result<(SocketAddr, mpsc::Receiver<Message>)> {
     let router = zmq.socket(zmq::ROUTER)?;
     router.set_ipv6(address.is_ipv6())?;
@@ -66,7 +57,7 @@ pub fn listen(
     router.set_linger(0)?;
     // Or a node that lost power would hold its connection for good.
     router.set_tcp_keepalive(1)?;
-    let (sender, receiver) = mpsc::channel(BACKLOG);
+    let (sender, pings) = mpsc::channel(BACKLOG);
     gate::guard(zmq, &router, rules.clone(), sender.clone())?;
     router.bind(&format!("tcp://{address}"))?;
     let endpoint = router.get_last_endpoint()?.unwrap_or_default();
@@ -74,12 +65,12 @@ pub fn listen(
 
     std::thread::Builder::new().name("discovery".into()).spawn(move || {
         loop {
-            match next_ping(&router, &mut hearer).map(|message| sender.blocking_send(message)) {
+            match next_ping(&router, &mut receiver).map(|message| sender.blocking_send(message)) {
                 Ok(Ok(())) | Err(zmq::Error::EINTR) => {}
                 Ok(Err(_)) | Err(zmq::Error::ETERM) => return,
                 Err(error) => tracing::warn!("cannot read a ping: {error}"),
             }
         }
     })?;
-    Ok((SocketAddr::new(address.ip(), port.unwrap_or(address.port())), receiver))
+    Ok((SocketAddr::new(address.ip(), port.unwrap_or(address.port())), pings))
 }

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::fleet::SavedDrain;
-use crate::schedule::SavedPairs;
+use crate::health::SavedPairs;
 
 const FORMAT_VERSION: u64 = 1;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct State {
+pub struct SavedState {
     pub drains: Vec<SavedDrain>,
     #[serde(flatten)]
     pub pairs: SavedPairs,
@@ -55,22 +55,22 @@ pub fn path_for(config: &Config) -> Option<PathBuf> {
     Some(config.settings.state_dir.clone().or_else(by_default)?.join(name))
 }
 
-pub fn read(path: &Path) -> Result<State, ReadError> {
+pub fn read(path: &Path) -> Result<SavedState, ReadError> {
     use io::ErrorKind::{NotADirectory, NotFound};
     let bytes = match fs::read(path) {
         Err(error) if matches!(error.kind(), NotFound | NotADirectory) => {
-            return Ok(State::default());
+            return Ok(SavedState::default());
         }
         read => read.map_err(ReadError::Unreadable)?,
     };
     match serde_json::from_slice::<Versioned<()>>(&bytes)?.state_version {
-        FORMAT_VERSION => Ok(serde_json::from_slice::<Versioned<State>>(&bytes)?.state),
+        FORMAT_VERSION => Ok(serde_json::from_slice::<Versioned<SavedState>>(&bytes)?.state),
         other => Err(ReadError::OtherVersion(other)),
     }
 }
 
 /// Whenever the process or the machine stops, the file is the old one or the new one.
-pub fn write(path: &Path, state: &State) -> io::Result<()> {
+pub fn write(path: &Path, state: &SavedState) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let unfinished = path.with_extension("new");

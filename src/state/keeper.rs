@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::file::{self, State};
+use super::file::{self, SavedState};
 use crate::placement::{LiveFleet, Placer};
-use crate::schedule::Scheduler;
+use crate::schedule::Event;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// For what changes with no event, and for a write that has failed.
@@ -27,7 +27,7 @@ pub struct Keeper {
     /// False if that file could not be moved out of the way.
     may_write: bool,
     /// What the file holds. Its lock is held while it is replaced.
-    written: Mutex<Option<State>>,
+    written: Mutex<Option<SavedState>>,
     write_error: Mutex<Option<String>>,
 }
 
@@ -43,9 +43,9 @@ impl Keeper {
     pub fn restore(path: PathBuf, fleet: Arc<LiveFleet>, placer: Arc<Placer>) -> Arc<Self> {
         let (mut damage, mut may_write) = (None, true);
         match file::read(&path) {
-            Ok(State { drains, pairs }) => {
+            Ok(SavedState { drains, pairs }) => {
                 fleet.restore_drains(drains);
-                placer.restore(pairs);
+                placer.apply(Event::Restored(pairs));
             }
             Err(error) => {
                 let aside = set_aside(&path);
@@ -76,11 +76,14 @@ impl Keeper {
         let mut due = Instant::now();
         loop {
             let now = Instant::now();
-            if self.placer.read(|scheduler| scheduler.restored_another_fleet(now)) {
+            if self
+                .placer
+                .read(|scheduler| scheduler.health().pairs().lives().restored_another_fleet(now))
+            {
                 self.drop_restored_drains();
             }
             let drains = self.fleet.read(|fleet| fleet.saved_drains(now));
-            let current = Some((self.placer.read(Scheduler::saved_revision), drains));
+            let current = Some((self.placer.read(|x| x.health().pairs().revision()), drains));
             if current != last || now >= due {
                 self.save();
                 (last, due) = (current, now + SAVE_EVERY);
@@ -102,7 +105,7 @@ impl Keeper {
     fn save(&self) {
         let mut written = self.written.lock();
         let drains = self.fleet.read(|fleet| fleet.saved_drains(Instant::now()));
-        let state = State { drains, pairs: self.placer.read(Scheduler::saved) };
+        let state = SavedState { drains, pairs: self.placer.read(|x| x.health().pairs().saved()) };
         if !self.may_write || written.as_ref() == Some(&state) {
             return;
         }

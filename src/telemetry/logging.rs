@@ -1,20 +1,35 @@
 //! The log, and the lines that launch scripts wait for.
 
 use std::io::IsTerminal;
-use std::sync::Arc;
+use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, reload};
 
-use super::LogWriter;
 use crate::config::{LogFormat, Settings};
 use crate::fleet::Member;
 use crate::moriio::{Registration, Role};
 
 /// The target of lines that are written at every log level, because scripts depend on them.
 pub const ANNOUNCE: &str = "announce";
+
+const MOST_QUEUED_LINES: usize = 4096;
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+/// The thread that writes the log, so that a reader who stalls cannot stall serving.
+pub struct LogWriter(WorkerGuard);
+
+impl LogWriter {
+    /// Gives the queued lines a moment. The guard prints if they are stuck, which would block too.
+    pub fn finish(self) {
+        let (done, finished) = std::sync::mpsc::channel::<()>();
+        let _ = std::thread::Builder::new().spawn(move || drop((self.0, done)));
+        let _ = finished.recv_timeout(FLUSH_TIME);
+    }
+}
 
 /// Changes the level of a log that has started.
 pub struct LogLevel(reload::Handle<Targets, Registry>);
@@ -34,7 +49,12 @@ fn targets(level: LevelFilter) -> Targets {
         .with_target(ANNOUNCE, LevelFilter::INFO)
 }
 
-pub fn start_logging(settings: &Settings, writer: Arc<LogWriter>) -> LogLevel {
+/// The counter is of the lines that were dropped.
+pub fn start_logging(settings: &Settings) -> (LogWriter, LogLevel, ErrorCounter) {
+    let (writer, guard) = NonBlockingBuilder::default()
+        .buffered_lines_limit(MOST_QUEUED_LINES)
+        .finish(std::io::stdout());
+    let dropped = writer.error_counter();
     let (filter, handle) = reload::Layer::new(targets(settings.log_level));
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(writer)
@@ -46,7 +66,7 @@ pub fn start_logging(settings: &Settings, writer: Arc<LogWriter>) -> LogLevel {
     };
     // It fails only if a subscriber is already set.
     let _ = tracing_subscriber::registry().with(filter).with(lines).try_init();
-    LogLevel(handle)
+    (LogWriter(guard), LogLevel(handle), dropped)
 }
 
 pub fn log_state_change(before: &Member, after: &Member) {

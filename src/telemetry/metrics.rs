@@ -7,37 +7,33 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
-use prometheus_client::registry::{Metric, Registry};
+use prometheus_client::registry::Registry;
 
-use crate::openai::resume::{Cause, Refusal};
-
+use super::series::{SECONDS, add};
 use super::stages::StageMetrics;
 use super::tenants::TenantMetrics;
+use crate::openai::resume::{ResumeCause, ResumeRefusal};
 
 pub const PREFIX: &str = "moriio_proxy";
-pub(super) const SECONDS: [f64; 18] = [
-    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0,
-    160.0, 640.0,
-];
 const TOKEN_SECONDS: [f64; 14] =
     [0.002, 0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1.0];
 
-pub type Labels<const N: usize> = [(&'static str, &'static str); N];
+pub type FixedLabels<const N: usize> = [(&'static str, &'static str); N];
 
 pub struct Metrics {
     pub registry: Registry,
-    pub(super) requests: Family<Labels<2>, Counter>,
-    pub(super) placements: Family<Labels<2>, Counter>,
-    pub(super) retries: Family<Labels<1>, Counter>,
-    pub(super) releases: Family<Labels<1>, Counter>,
-    resumed: Family<Labels<1>, Counter>,
-    unresumed: Family<Labels<1>, Counter>,
+    pub(super) requests: Family<FixedLabels<2>, Counter>,
+    pub(super) placements: Family<FixedLabels<2>, Counter>,
+    pub(super) retries: Family<FixedLabels<1>, Counter>,
+    pub(super) releases: Family<FixedLabels<1>, Counter>,
+    resumed: Family<FixedLabels<1>, Counter>,
+    unresumed: Family<FixedLabels<1>, Counter>,
     pub rejected_pings: Counter,
     pub rejected_hints: Counter,
     pub hint_bytes: Counter,
     pub linked_peers: Gauge,
     pub silent_peers: Gauge,
-    pub dropped_log_lines: Counter,
+
     pub(super) prompt_tokens: Counter,
     pub(super) expected_hit_tokens: Counter,
     pub output_tokens: Counter,
@@ -47,23 +43,18 @@ pub struct Metrics {
     pub(super) prefill: Histogram,
     pub(super) handoff: Histogram,
     pub(super) per_token: Histogram,
-    pub(super) waited: Family<Labels<1>, Counter<f64, AtomicU64>>,
+    pub(super) waited: Family<FixedLabels<1>, Counter<f64, AtomicU64>>,
     pub stages: StageMetrics,
     pub tenants: TenantMetrics,
-    pub totals: Totals,
+    pub totals: RequestTotals,
 }
 
 /// What `/ui` draws its charts from.
 #[derive(Default)]
-pub struct Totals {
+pub struct RequestTotals {
     pub requests: AtomicU64,
     pub first_tokens: AtomicU64,
     pub first_token_micros: AtomicU64,
-}
-
-pub fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-    registry.register(name, help, metric.clone());
-    metric
 }
 
 impl Metrics {
@@ -103,12 +94,6 @@ impl Metrics {
             hint_bytes: add(r, "hint_bytes", "Bytes of hints sent to peers", Counter::default()),
             linked_peers: add(r, "linked_peers", "Peers that get hints", Gauge::default()),
             silent_peers: add(r, "silent_peers", "Peers that do not answer", Gauge::default()),
-            dropped_log_lines: add(
-                r,
-                "dropped_log_lines",
-                "Log lines that standard output did not take",
-                Counter::default(),
-            ),
             prompt_tokens: add(
                 r,
                 "prompt_tokens",
@@ -166,7 +151,7 @@ impl Metrics {
             ),
             stages: StageMetrics::new(r),
             tenants: TenantMetrics::new(r),
-            totals: Totals::default(),
+            totals: RequestTotals::default(),
             registry,
         };
         // A series that appears only with its first failure hides that failure from `rate`.
@@ -185,20 +170,20 @@ impl Metrics {
         for method in crate::request::Release::ALL {
             drop(metrics.releases.get_or_create(&[("method", method.name())]));
         }
-        for cause in Cause::ALL {
+        for cause in ResumeCause::ALL {
             drop(metrics.resumed.get_or_create(&[("cause", cause.name())]));
         }
-        for refusal in Refusal::ALL {
+        for refusal in ResumeRefusal::ALL {
             drop(metrics.unresumed.get_or_create(&[("reason", refusal.name())]));
         }
         metrics
     }
 
-    pub fn record_resumed(&self, cause: Cause) {
+    pub fn record_resumed(&self, cause: ResumeCause) {
         self.resumed.get_or_create(&[("cause", cause.name())]).inc();
     }
 
-    pub fn record_unresumed(&self, refusal: Refusal) {
+    pub fn record_unresumed(&self, refusal: ResumeRefusal) {
         self.unresumed.get_or_create(&[("reason", refusal.name())]).inc();
     }
 

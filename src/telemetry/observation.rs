@@ -9,47 +9,15 @@ use http::{HeaderMap, StatusCode};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::stages::Stage;
-use super::{ANNOUNCE, RequestTrace, Telemetry, spans};
+use super::{ANNOUNCE, Outcome, RequestTrace, Telemetry, spans};
 use crate::config::Tenant;
+use crate::fleet::RankRef;
 use crate::moriio::{Nonce, Role};
 use crate::openai::{PromptUsage, Request, generated_tokens, mentions_tokens};
-use crate::schedule::{RankRef, Reason};
+use crate::schedule::Reason;
 
 const LONGEST_CLIENT_ID: usize = 1024;
 const LONGEST_LOGGED_MODEL: usize = 256;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Outcome {
-    Ok,
-    ClientError,
-    Overloaded,
-    Error,
-    Cancelled,
-}
-
-impl Outcome {
-    pub const ALL: [Self; 5] =
-        [Self::Ok, Self::ClientError, Self::Overloaded, Self::Error, Self::Cancelled];
-
-    pub fn of(status: StatusCode) -> Self {
-        match status.as_u16() {
-            429 => Self::Overloaded,
-            400..=499 => Self::ClientError,
-            500.. => Self::Error,
-            _ => Self::Ok,
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::ClientError => "client_error",
-            Self::Overloaded => "overloaded",
-            Self::Error => "error",
-            Self::Cancelled => "cancelled",
-        }
-    }
-}
 
 /// What only the access log needs.
 #[derive(Default)]
@@ -134,13 +102,13 @@ impl Observation {
         }
         self.count_output(outputs);
         if mentions_tokens(events) {
-            self.read_usage(events, PromptUsage::any_in_events);
+            self.read_usage(events, PromptUsage::in_events);
         }
     }
 
     pub fn count_reply(&mut self, reply: &Bytes) {
         self.record_stages(self.began.elapsed(), false);
-        self.read_usage(reply, PromptUsage::any_in_reply);
+        self.read_usage(reply, PromptUsage::in_reply);
     }
 
     fn read_usage(&mut self, text: &Bytes, read: fn(&Bytes) -> Option<PromptUsage>) {

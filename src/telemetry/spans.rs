@@ -14,8 +14,8 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
 use super::Outcome;
+use crate::fleet::RankRef;
 use crate::moriio::Nonce;
-use crate::schedule::RankRef;
 
 const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
 const EXPORT_TIMEOUT: Duration = Duration::from_secs(2);

@@ -8,11 +8,11 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-use super::metrics::{SECONDS, add};
+use super::series::{SECONDS, add};
 use crate::fleet::{EngineKey, Instance};
 use crate::moriio::Role;
 
-type Labels = [(&'static str, String); 3];
+type StageLabels = [(&'static str, String); 3];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Stage {
@@ -31,10 +31,10 @@ impl Stage {
     }
 }
 
-type Series = HashMap<(EngineKey, Role, Stage), (Labels, Histogram)>;
+type Series = HashMap<(EngineKey, Role, Stage), (StageLabels, Histogram)>;
 
 pub struct StageMetrics {
-    family: Family<Labels, Histogram>,
+    family: Family<StageLabels, Histogram>,
     /// Saves making labels for each request.
     series: Mutex<Series>,
 }

@@ -12,10 +12,10 @@ use prometheus_client::registry::Registry;
 use serde::{Deserialize, Serialize};
 
 use super::Outcome;
-use super::metrics::{SECONDS, add};
+use super::series::{SECONDS, add};
 use crate::config::Tenant;
 
-type Labels<const N: usize> = [(&'static str, String); N];
+type TenantLabels<const N: usize> = [(&'static str, String); N];
 
 /// One tenant's. They last through a reload, so its requests in flight still count after one.
 pub struct TenantSeries {
@@ -42,14 +42,14 @@ pub struct TenantStatus {
 
 pub struct TenantMetrics {
     names: Mutex<BTreeSet<Arc<str>>>,
-    requests: Family<Labels<2>, Counter>,
-    in_flight: Family<Labels<1>, Gauge>,
-    prompt_tokens: Family<Labels<1>, Counter>,
-    output_tokens: Family<Labels<1>, Counter>,
-    first_token: Family<Labels<1>, Histogram>,
+    requests: Family<TenantLabels<2>, Counter>,
+    in_flight: Family<TenantLabels<1>, Gauge>,
+    prompt_tokens: Family<TenantLabels<1>, Counter>,
+    output_tokens: Family<TenantLabels<1>, Counter>,
+    first_token: Family<TenantLabels<1>, Histogram>,
 }
 
-fn outcome_labels(name: &str, outcome: Outcome) -> Labels<2> {
+fn outcome_labels(name: &str, outcome: Outcome) -> TenantLabels<2> {
     [("tenant", name.into()), ("outcome", outcome.name().into())]
 }
 

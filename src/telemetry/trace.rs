@@ -7,10 +7,11 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::tenants::TenantSeries;
 use crate::config::Tenant;
+use crate::fleet::RankRef;
 use crate::moriio::{Nonce, RequestId, Role};
 use crate::openai::PromptUsage;
 use crate::report::StageTimes;
-use crate::schedule::{Assignment, RankRef, Reason, TenantId};
+use crate::schedule::{Assignment, Reason, TenantId};
 
 pub struct RequestTrace {
     pub id: Nonce,

@@ -4,7 +4,6 @@ use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use http::HeaderMap;
 
-use super::relay::Relay;
 use crate::openai::{Route, sse};
 use crate::request::{Failure, Reply};
 
@@ -12,21 +11,6 @@ pub enum Answer {
     Whole(Reply),
     /// A 200 whose first batch is at hand.
     Stream(HeaderMap, BoxStream<'static, EventBatch>),
-}
-
-/// An answer whose stream can still say where it comes from.
-pub enum Served {
-    Whole(Reply),
-    Stream(HeaderMap, Box<Relay>),
-}
-
-impl From<Served> for Answer {
-    fn from(served: Served) -> Self {
-        match served {
-            Served::Whole(reply) => Self::Whole(reply),
-            Served::Stream(headers, relay) => Self::Stream(headers, Box::into_pin(relay)),
-        }
-    }
 }
 
 /// Whole events of a stream.

@@ -11,11 +11,10 @@ use super::exchange::{Reading, Received, engine_request, exchange, key_withheld_
 use super::relay::{PrefillResult, Source, relay};
 use super::{Answer, Upstream};
 use crate::config::Settings;
-use crate::fleet::Instance;
+use crate::fleet::{Instance, RankRef};
 use crate::json::Rope;
 use crate::openai::{IdRewrite, PrefillUsage, Route};
 use crate::request::{Failure, LegError};
-use crate::schedule::RankRef;
 
 #[derive(Clone)]
 pub struct Call {
@@ -80,7 +79,6 @@ impl Upstream {
                     ids: call.ids.clone(),
                     prefill: PrefillResult::Known(PrefillUsage::default()),
                     lease: None,
-                    reports_usage: false,
                 };
                 Ok(relay(source, stream, settings).into())
             }

@@ -14,23 +14,24 @@ use tokio::sync::oneshot;
 use tokio::time::Sleep;
 use tracing::Instrument;
 
-use super::answer::Served;
 use super::connection::Connection;
 use super::exchange::{OpenStream, Received};
-use super::relay::{PrefillResult, Source, relay};
+use super::relay::{PrefillResult, Served, Source, relay};
 use super::{Answer, Job, Notifier, explain_loss, questions};
+use crate::attempt::{Progress, Ticket};
 use crate::error::ApiError;
+use crate::fleet::RankRef;
 use crate::moriio::{HandoffError, Role};
-use crate::openai::{PrefillUsage, Sequence};
-use crate::placement::{Patience, Submission};
+use crate::openai::{PrefillUsage, Sequence, hash_head};
+use crate::placement::{Patience, StreamLease, Submission, submit};
 use crate::request::{
     Accusation, Action, Answered, Failure, Input, LegError, LegId, Machine, Output, Target,
     Unplaced,
 };
-use crate::schedule::{Demand, Event, Progress, RankRef, Ticket};
+use crate::schedule::{Demand, Event};
 
 /// Where a leg's connection has got to.
-enum Link {
+enum LegConnection {
     Connecting(BoxFuture<'static, Result<Box<Connection>, LegError>>),
     Idle(Box<Connection>),
     Running(BoxFuture<'static, Result<Received, LegError>>),
@@ -45,7 +46,7 @@ struct Driver {
     ready: VecDeque<Input>,
     /// The wait for a placement, or for the reply to a question.
     awaited: Option<BoxFuture<'static, Input>>,
-    links: Vec<(LegId, Link)>,
+    links: Vec<(LegId, LegConnection)>,
     /// The stream that the latest input spoke of.
     opened: Option<Box<OpenStream>>,
     /// To a stream that began before prefill had replied.
@@ -158,16 +159,16 @@ impl Driver {
     fn poll_link(&mut self, index: usize, cx: &mut Context) -> Option<Input> {
         let (leg, link) = &mut self.links[index];
         let result = match link {
-            Link::Idle(_) => return None,
-            Link::Connecting(connecting) => match connecting.poll_unpin(cx) {
+            LegConnection::Idle(_) => return None,
+            LegConnection::Connecting(connecting) => match connecting.poll_unpin(cx) {
                 Poll::Pending => return None,
                 Poll::Ready(Ok(connection)) => {
-                    *link = Link::Idle(connection);
+                    *link = LegConnection::Idle(connection);
                     return Some(Input::Connected(*leg));
                 }
                 Poll::Ready(Err(error)) => Err(error),
             },
-            Link::Running(running) => match running.poll_unpin(cx) {
+            LegConnection::Running(running) => match running.poll_unpin(cx) {
                 Poll::Pending => return None,
                 Poll::Ready(result) => result,
             },
@@ -183,7 +184,7 @@ impl Driver {
         Some(Input::LegEnded(leg, output))
     }
 
-    fn take_link(&mut self, leg: LegId) -> Option<Link> {
+    fn take_link(&mut self, leg: LegId) -> Option<LegConnection> {
         let index = self.links.iter().position(|(id, _)| *id == leg)?;
         Some(self.links.remove(index).1)
     }
@@ -202,12 +203,12 @@ impl Driver {
             Action::Withdraw => self.awaited = None,
             Action::Connect(leg, to) => self.connect(leg, &to),
             Action::Send { leg, to, id, sequence, body } => {
-                if let Some(Link::Idle(connection)) = self.take_link(leg) {
+                if let Some(LegConnection::Idle(connection)) = self.take_link(leg) {
                     let running = self.job.send_leg(connection, &to, &sequence, &id, body);
                     // Prefills are polled first. When both legs have ended, a failed prefill
                     // explains whatever its decode did.
                     let index = if leg.role == Role::Prefill { 0 } else { self.links.len() };
-                    self.links.insert(index, (leg, Link::Running(running.boxed())));
+                    self.links.insert(index, (leg, LegConnection::Running(running.boxed())));
                 }
             }
             Action::Close(leg) => {
@@ -255,8 +256,9 @@ impl Driver {
         drop(self.client.take().map(|client| client.send(result)));
     }
 
-    fn submit(&mut self, demand: Demand) {
-        let waiting = match self.job.upstream.placer.submit(&demand) {
+    fn submit(&mut self, mut demand: Demand) {
+        let hash_head = |length| hash_head(&self.job.request, &self.sequence, length);
+        let waiting = match submit(&self.job.upstream.placer, &mut demand, hash_head) {
             Ok(Submission::Waiting(waiting)) => waiting,
             Ok(Submission::Placed(placement)) => {
                 return self.ready.push_back(Input::Placed(placement));
@@ -281,18 +283,18 @@ impl Driver {
         let link = match Connection::reuse(address) {
             Some(connection) => {
                 self.ready.push_back(Input::Connected(leg));
-                Link::Idle(connection)
+                LegConnection::Idle(connection)
             }
             None => {
                 let timeout = self.job.config.settings.connect_timeout_secs.0;
-                Link::Connecting(Connection::open(address, timeout).boxed())
+                LegConnection::Connecting(Connection::open(address, timeout).boxed())
             }
         };
         self.links.push((leg, link));
     }
 
     fn answer(&mut self, answered: Answered) -> Option<Served> {
-        let Answered { leg, rank, id, output, prefill_usage, is_appended } = answered;
+        let Answered { leg, rank, id, output, prefill_usage } = answered;
         let job = &self.job;
         let ids = job.rewrite_of(&id);
         if let Output::Whole(mut reply) = output {
@@ -300,7 +302,8 @@ impl Driver {
             reply.body = ids.apply(prefill_usage.unwrap_or_default().apply(reply.body));
             return Some(Served::Whole(reply));
         }
-        let lease = Some(job.upstream.placer.lease(leg.ticket, leg.role, job.trace.id));
+        let lease =
+            Some(StreamLease::new(job.upstream.placer.clone(), leg.ticket, leg.role, job.trace.id));
         let stream = self.opened.take()?;
         job.remember_response(&rank, &id, &stream.first);
         let prefill = prefill_usage.map(PrefillResult::Known).unwrap_or_else(|| {
@@ -309,15 +312,7 @@ impl Driver {
             PrefillResult::Awaited(receiver)
         });
         let upstream = job.upstream.clone();
-        let source = Source {
-            upstream,
-            route: job.request.route,
-            rank,
-            ids,
-            prefill,
-            lease,
-            reports_usage: is_appended,
-        };
+        let source = Source { upstream, route: job.request.route, rank, ids, prefill, lease };
         Some(relay(source, stream, &job.config.settings))
     }
 }

@@ -199,7 +199,7 @@ async fn first_token(
     Ok(Ok(Box::new(OpenStream { headers, body, framer, first, span: LegSpan::default() })))
 }
 
-fn error_reply(event: sse::Event) -> Reply {
+pub fn error_reply(event: sse::SseEvent) -> Reply {
     let data = event.data().unwrap_or_default();
     let body = serde_json::from_slice::<Value>(data).unwrap_or_default();
     let error = &body["error"];

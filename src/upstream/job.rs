@@ -9,21 +9,19 @@ use http::{HeaderMap, HeaderValue, Method, Uri};
 use tokio::sync::Notify;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Losses;
 use super::connection::Connection;
 use super::exchange::{Reading, Received, engine_request, exchange, key_withheld_from};
 use super::stored::Stored;
-use super::{Reservation, Upstream};
+use super::{Losses, Reservation, Upstream};
+use crate::attempt::Ticket;
 use crate::config::{Config, Settings};
 use crate::error::ApiError;
-use crate::fleet::Instance;
-use crate::fleet::InstanceId;
+use crate::fleet::{Instance, InstanceId, RankRef};
+use crate::health::{Evidence, Loss};
 use crate::moriio::{Host, Nonce, RequestId, Role};
-use crate::openai::{IdRewrite, Leg, Limits, RESPONSE_PREFIX, Request, Route, Sequence};
-use crate::request::SentLeg;
-use crate::request::{LegError, Rules, Surroundings, Target, Work};
-use crate::schedule::{Demand, Evidence, RankRef, Ticket};
-use crate::schedule::{Loss, Standing};
+use crate::openai::{IdRewrite, Leg, Limits, RESPONSE_PREFIX, Request, Route, Sequence, leg_body};
+use crate::request::{LegError, Rules, SentLeg, Surroundings, Target, Work};
+use crate::schedule::{Demand, Precedence};
 use crate::telemetry::RequestTrace;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
@@ -65,7 +63,7 @@ impl Job {
         Work {
             request: self.request.clone(),
             sequence,
-            standing: self.standing(),
+            precedence: self.precedence(),
             session: self.session,
             conversation: self.conversation,
             target: self.target.clone(),
@@ -81,9 +79,9 @@ impl Job {
         }
     }
 
-    fn standing(&self) -> Standing {
+    fn precedence(&self) -> Precedence {
         let tenant = self.trace.tenant.as_ref();
-        Standing {
+        Precedence {
             priority: self.request.priority(&self.headers).unwrap_or(0),
             tenant: self.trace.tenant_id(),
             weight: tenant.map_or(1.0, |tenant| tenant.settings.weight),
@@ -129,7 +127,7 @@ impl Job {
         leg: Leg,
     ) -> impl Future<Output = Result<Received, LegError>> + Send + use<> {
         let uri = Uri::from_static(self.request.route.path());
-        let body = self.request.leg_body(sequence, id.json(), leg);
+        let body = leg_body(&self.request, sequence, id.json(), leg);
         let key_withheld_from = key_withheld_from(&to.instance, &self.headers);
         let mut request = engine_request(&to.instance, Method::POST, uri, &self.headers, body);
         let headers = request.headers_mut();

@@ -1,21 +1,18 @@
 //! Counts the engines that die under a request, and refuses one that seems to kill them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode, Uri};
-use lru::LruCache;
-use parking_lot::Mutex;
-use xxhash_rust::xxh3::xxh3_128;
 
+use super::failed_legs::FailedLeg;
 use super::{Call, Job, Upstream};
 use crate::error::ApiError;
-use crate::fleet::{InstanceId, Outage};
+use crate::fleet::{InstanceId, Outage, RankRef};
+use crate::health::Loss;
 use crate::openai::IdRewrite;
 use crate::request::{LegError, MOST_DEATHS, SentLeg, poison_error};
-use crate::schedule::{Loss, RankRef};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 /// An engine that is found dead later than this after a leg failed did not die of that leg.
@@ -23,94 +20,27 @@ const FOUND_DEAD_WITHIN: Duration = Duration::from_secs(5);
 /// The scheduler counts a leg from its placement, which is a little before it is sent.
 const PLACED_TO_SENT: Duration = Duration::from_millis(250);
 const MOST_FAILED_LEGS: usize = 64;
-const MOST_QUARANTINED: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-/// Longer than any client library goes on retrying.
-const QUARANTINE: Duration = Duration::from_secs(600);
-
-struct FailedLeg {
-    leg: SentLeg,
-    failed: Instant,
-    /// Its rank had hung under it, though that may have passed since.
-    hung_its_rank: bool,
-}
 
 /// An instance that has died, or one rank of it that has hung.
 type Victim = (InstanceId, Option<u32>);
 
-/// The failed legs of all of one request's sequences.
-pub struct Losses {
-    body: Bytes,
-    legs: Mutex<Vec<FailedLeg>>,
-    is_convicted: Mutex<bool>,
-}
-
-impl Losses {
-    pub fn new(body: Bytes) -> Self {
-        Self { body, legs: Mutex::default(), is_convicted: Mutex::default() }
-    }
-}
-
-/// Clients send a failed request again by themselves, and each time it would kill two more.
-pub struct Quarantine(Mutex<LruCache<u128, Strikes>>);
-
-/// The attempts of one body that have coincided with a death.
-struct Strikes {
-    count: usize,
-    until: Instant,
-}
-
-impl Default for Quarantine {
-    fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(MOST_QUARANTINED)))
-    }
-}
-
-impl Quarantine {
-    fn add(&self, body: &[u8], strikes: usize, now: Instant) {
-        let hash = xxh3_128(body);
-        let mut bodies = self.0.lock();
-        let earlier = bodies.peek(&hash).filter(|x| now < x.until).map_or(0, |x| x.count);
-        bodies.put(hash, Strikes { count: earlier + strikes, until: now + QUARANTINE });
-    }
-
-    /// One attempt can meet two deaths, as when a node with both its engines fails. That is no proof.
-    fn holds(&self, body: &[u8], now: Instant) -> bool {
-        let mut bodies = self.0.lock();
-        while bodies.peek_lru().is_some_and(|(_, strikes)| strikes.until <= now) {
-            bodies.pop_lru();
+fn victim_of(
+    upstream: &Upstream,
+    SentLeg { rank, sent }: &SentLeg,
+    failed: Instant,
+) -> Option<Victim> {
+    let died = upstream.fleet.read_member(&rank.instance, |member| member.died);
+    let is_replaced = died.is_none();
+    let id = rank.instance.id;
+    match (died.flatten(), upstream.placer.read(|scheduler| scheduler.health().rank_loss(rank))) {
+        (Some(died), _) if died >= *sent => {
+            (died <= failed + FOUND_DEAD_WITHIN).then_some((id, None))
         }
-        if bodies.is_empty() {
-            return false;
+        // A leg that came to a rank which was already silent did not silence it.
+        (_, Some(Loss::Hung(_, since))) => {
+            (*sent <= since + PLACED_TO_SENT && since <= failed).then_some((id, Some(rank.rank)))
         }
-        drop(bodies);
-        let hash = xxh3_128(body);
-        self.0.lock().peek(&hash).is_some_and(|strikes| strikes.count >= MOST_DEATHS)
-    }
-}
-
-impl Upstream {
-    pub fn check_quarantine(&self, body: &[u8]) -> Result<(), ApiError> {
-        if self.quarantine.holds(body, Instant::now()) { Err(poison_error()) } else { Ok(()) }
-    }
-
-    /// Whether a rank is hung, or its instance down.
-    pub fn is_lost(&self, rank: &RankRef) -> bool {
-        self.placer.read(|scheduler| scheduler.rank_loss(rank)).is_some()
-    }
-
-    fn victim_of(&self, SentLeg { rank, sent }: &SentLeg, failed: Instant) -> Option<Victim> {
-        let died = self.fleet.read_member(&rank.instance, |member| member.died);
-        let is_replaced = died.is_none();
-        let id = rank.instance.id;
-        match (died.flatten(), self.placer.read(|scheduler| scheduler.rank_loss(rank))) {
-            (Some(died), _) if died >= *sent => {
-                (died <= failed + FOUND_DEAD_WITHIN).then_some((id, None))
-            }
-            // A leg that came to a rank which was already silent did not silence it.
-            (_, Some(Loss::Hung(_, since))) => (*sent <= since + PLACED_TO_SENT && since <= failed)
-                .then_some((id, Some(rank.rank))),
-            (_, loss) => (loss.is_some() || is_replaced).then_some((id, None)),
-        }
+        (_, loss) => (loss.is_some() || is_replaced).then_some((id, None)),
     }
 }
 
@@ -120,9 +50,10 @@ impl Job {
         let failed = self.losses.legs.lock();
         let victims = failed.iter().filter_map(|FailedLeg { leg, failed, hung_its_rank }| {
             let hung = hung_its_rank.then_some((leg.rank.instance.id, Some(leg.rank.rank)));
-            self.upstream.victim_of(leg, *failed).or(hung)
+            victim_of(&self.upstream, leg, *failed).or(hung)
         });
-        let latest = running.iter().filter_map(|leg| self.upstream.victim_of(leg, Instant::now()));
+        let latest =
+            running.iter().filter_map(|leg| victim_of(&self.upstream, leg, Instant::now()));
         victims.chain(latest).collect::<BTreeSet<_>>().len()
     }
 
@@ -131,7 +62,7 @@ impl Job {
         if !*is_convicted {
             let legs = self.losses.legs.lock();
             let fatal =
-                legs.iter().filter_map(|x| Some((self.upstream.victim_of(&x.leg, x.failed)?, x)));
+                legs.iter().filter_map(|x| Some((victim_of(&self.upstream, &x.leg, x.failed)?, x)));
             let fatal: BTreeMap<_, _> = fatal.collect();
             if fatal.len() < MOST_DEATHS {
                 return Ok(());
@@ -183,12 +114,12 @@ impl Job {
                 // Keeps one leg for each engine that has died, and drops the rest.
                 let mut victims = BTreeSet::new();
                 legs.retain(|x| {
-                    self.upstream.victim_of(&x.leg, x.failed).is_some_and(|x| victims.insert(x))
+                    victim_of(&self.upstream, &x.leg, x.failed).is_some_and(|x| victims.insert(x))
                 });
             }
             legs.extend(suspects.iter().map(|leg| {
                 let hung_its_rank =
-                    matches!(self.upstream.victim_of(leg, failed), Some((_, Some(_))));
+                    matches!(victim_of(&self.upstream, leg, failed), Some((_, Some(_))));
                 FailedLeg { leg: leg.clone(), failed, hung_its_rank }
             }));
         }

@@ -5,12 +5,11 @@ use http::{Method, StatusCode, Uri};
 use serde_json::json;
 
 use super::{Answer, Call, Job};
-use crate::fleet::Model;
+use crate::fleet::{Model, RankRef};
 use crate::json::Object;
 use crate::moriio::{Nonce, RequestId};
-use crate::openai::{IdRewrite, Leg, Route, Sequence};
+use crate::openai::{IdRewrite, Leg, Route, Sequence, leg_body};
 use crate::request::{Failure, Question};
-use crate::schedule::RankRef;
 
 /// What came of a call.
 enum Said {
@@ -69,7 +68,7 @@ async fn renders(job: &Job, rank: &RankRef, sequence: &Sequence) -> bool {
     };
     let kv = &rank.instance.registration.kv;
     let id = RequestId::new(kv, kv, Nonce::fresh());
-    let body = job.request.leg_body(sequence, id.json(), Leg::Plain { previous_response: None });
+    let body = leg_body(&job.request, sequence, id.json(), Leg::Plain { previous_response: None });
     !matches!(call(job, rank, path, Some(body.into_bytes())).await, Said::Failed)
 }
 

@@ -7,19 +7,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
+use http::HeaderMap;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep};
 
-use super::answer::Served;
-use super::exchange::OpenStream;
-use super::{EventBatch, StreamState, Upstream};
+use super::exchange::{OpenStream, error_reply};
+use super::{Answer, EventBatch, StreamState, Upstream};
 use crate::config::Settings;
+use crate::fleet::RankRef;
 use crate::moriio::{HandoffError, Role};
-use crate::openai::sse::{self, Event, Kind};
-use crate::openai::{IdRewrite, PrefillUsage, PromptUsage, Route};
+use crate::openai::sse::{self, Kind, SseEvent};
+use crate::openai::{IdRewrite, PrefillUsage, Route};
 use crate::placement::StreamLease;
-use crate::request::{Blame, Break, LegError};
-use crate::schedule::RankRef;
+use crate::request::{Blame, Break, LegError, Reply};
 
 /// What prefill's reply says. In WRITE, decode's first token can come before it.
 pub enum PrefillResult {
@@ -35,8 +35,6 @@ pub struct Source {
     pub prefill: PrefillResult,
     /// `None` for a stream that generates nothing.
     pub lease: Option<StreamLease>,
-    /// The scheduler waits to hear how much of the prompt was cached.
-    pub reports_usage: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,6 +53,21 @@ pub struct Relay {
     longest_event: usize,
     silence: Pin<Box<Sleep>>,
     last_output: Instant,
+}
+
+/// An answer whose stream can still say where it comes from.
+pub enum Served {
+    Whole(Reply),
+    Stream(HeaderMap, Box<Relay>),
+}
+
+impl From<Served> for Answer {
+    fn from(served: Served) -> Self {
+        match served {
+            Served::Whole(reply) => Self::Whole(reply),
+            Served::Stream(headers, relay) => Self::Stream(headers, Box::into_pin(relay)),
+        }
+    }
 }
 
 pub fn relay(source: Source, mut stream: Box<OpenStream>, settings: &Settings) -> Served {
@@ -121,7 +134,7 @@ impl Relay {
             let Some(chunk) = chunk else {
                 // A last event may lack its blank line.
                 let framer = std::mem::take(&mut self.stream.framer);
-                return Poll::Ready(match Event(framer.unfinished()).kind() {
+                return Poll::Ready(match SseEvent(framer.unfinished()).kind() {
                     Kind::End => Ok(Bytes::copy_from_slice(framer.unfinished())),
                     _ => Err(LegError::Broken(Break::NoEndMarker)),
                 });
@@ -172,7 +185,10 @@ impl Relay {
                     return EventBatch { bytes, outputs, state };
                 }
                 Kind::Error => {
-                    self.source.upstream.blame(&self.source.rank, Blame::Fault, None);
+                    // A client's fault counts against nothing.
+                    if error_reply(event).status.is_server_error() {
+                        self.source.upstream.blame(&self.source.rank, Blame::Fault, None);
+                    }
                     let state = StreamState::Broken("The engine sent an error event.".into());
                     return EventBatch {
                         bytes: run.slice(..length + event.0.len()),
@@ -195,12 +211,6 @@ impl Relay {
         };
         if batch.outputs > 0 {
             self.last_output = Instant::now();
-        }
-        if self.source.reports_usage
-            && let Some(usage) = PromptUsage::in_events(&batch.bytes)
-        {
-            self.source.reports_usage = false;
-            self.source.lease.iter().for_each(|lease| lease.report_usage(usage));
         }
         let needs_prefill = || match batch.state {
             StreamState::Continues => PrefillUsage::is_mentioned(&batch.bytes),

@@ -15,20 +15,21 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 pub use note::ResponseNote;
+use note::{Entry, Holder};
 
-use super::Upstream;
 use crate::error::ApiError;
-use crate::fleet::{EngineName, Instance};
+use crate::fleet::Instance;
 use crate::moriio::RequestId;
 use crate::openai::IdRewrite;
+use crate::placement::LiveFleet;
 use crate::request::Failure;
 use crate::schedule::TenantId;
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
-/// The most that siblings are told of at once. It makes about 10 MB.
+/// The most that replicas are told of at once. It makes about 10 MB.
 const MOST_TOLD: usize = 1 << 15;
-/// A client can come from a sibling sooner than that sibling's word of its response.
-const WAIT_FOR_SIBLINGS: Duration = Duration::from_secs(1);
+/// A client can come from another replica sooner than that replica's word of its response.
+const WAIT_FOR_REPLICAS: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone)]
 pub struct Stored {
@@ -63,55 +64,11 @@ pub fn explain_loss(failure: Failure) -> Failure {
     ApiError::new(StatusCode::NOT_FOUND, message).about("response_id").into()
 }
 
-#[derive(Debug, Clone)]
-enum Holder {
-    Known(Arc<Instance>),
-    /// A sibling's word, which may come before the engine's first ping.
-    Named(EngineName),
-}
-
-/// A `Stored` whose instance has still to be found in the fleet.
-#[derive(Debug, Clone)]
-struct Entry {
-    holder: Holder,
-    tenant: TenantId,
-    id: RequestId,
-    prefix: &'static str,
-    ids: IdRewrite,
-}
-
-impl Upstream {
-    /// Finds a response by the id that its client knows. Its instance is still in the fleet.
-    pub async fn stored_response(
-        &self,
-        public_id: &str,
-        tenant: TenantId,
-    ) -> Result<Stored, ApiError> {
-        let Entry { holder, tenant, id, prefix, ids } =
-            self.stored.wait_for(public_id, tenant).await?;
-        let instance = match holder {
-            Holder::Known(then) => {
-                let now = self.fleet.read_member(&then, |member| member.instance.clone());
-                // Another engine at the same address has neither the response nor, perhaps, the same version.
-                now.filter(|now| now.capabilities == then.capabilities)
-            }
-            Holder::Named(name) => self.fleet.read(|x| Some(x.named(name)?.instance.clone())),
-        };
-        let gone = "The instance that stored this response has left the fleet.";
-        let instance = instance.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, gone))?;
-        Ok(Stored { instance, tenant, id, prefix, ids })
-    }
-
-    pub fn stored_responses(&self) -> &StoredResponses {
-        &self.stored
-    }
-}
-
 #[derive(Debug)]
 pub struct StoredResponses {
     entries: Mutex<LruCache<String, Entry>>,
-    /// The thread that tells siblings, if there are any.
-    teller: OnceLock<Thread>,
+    /// The thread that tells replicas, if there are any.
+    sender: OnceLock<Thread>,
     untold: Mutex<VecDeque<Entry>>,
     heard: Notify,
 }
@@ -120,7 +77,7 @@ impl Default for StoredResponses {
     fn default() -> Self {
         Self {
             entries: Mutex::new(LruCache::sparse(REMEMBERED)),
-            teller: OnceLock::new(),
+            sender: OnceLock::new(),
             untold: Mutex::default(),
             heard: Notify::new(),
         }
@@ -131,15 +88,15 @@ impl StoredResponses {
     pub fn remember(&self, public_id: &[u8], stored: Stored) {
         let Stored { instance, tenant, id, prefix, ids } = stored;
         let entry = Entry { holder: Holder::Known(instance), tenant, id, prefix, ids };
-        let for_siblings = self.teller.get().map(|teller| (teller, entry.clone()));
+        let for_replicas = self.sender.get().map(|sender| (sender, entry.clone()));
         self.entries.lock().put(String::from_utf8_lossy(public_id).into(), entry);
-        if let Some((teller, entry)) = for_siblings {
+        if let Some((sender, entry)) = for_replicas {
             let mut untold = self.untold.lock();
             if untold.len() >= MOST_TOLD {
                 untold.pop_front();
             }
             untold.push_back(entry);
-            teller.unpark();
+            sender.unpark();
         }
     }
 
@@ -155,21 +112,21 @@ impl StoredResponses {
 
     /// Another tenant's response takes as long to be refused as one that does not exist.
     async fn wait_for(&self, public_id: &str, tenant: TenantId) -> Result<Entry, ApiError> {
-        let deadline = Instant::now() + WAIT_FOR_SIBLINGS;
+        let deadline = Instant::now() + WAIT_FOR_REPLICAS;
         loop {
             let heard = self.heard.notified();
             let found = self.find(public_id, tenant);
             let is_final =
-                found.is_ok() || self.teller.get().is_none() || Instant::now() >= deadline;
+                found.is_ok() || self.sender.get().is_none() || Instant::now() >= deadline;
             if is_final || timeout_at(deadline, heard).await.is_err() {
                 return found;
             }
         }
     }
 
-    /// `teller` is woken whenever `take_untold` has something to give.
-    pub fn join_replicas(&self, teller: Thread) {
-        self.teller.get_or_init(|| teller);
+    /// `sender` is woken whenever `take_untold` has something to give.
+    pub fn join_replicas(&self, sender: Thread) {
+        self.sender.get_or_init(|| sender);
     }
 
     pub fn take_untold(&self) -> Vec<ResponseNote> {
@@ -192,5 +149,26 @@ impl StoredResponses {
             entries.put(public_id.into(), entry);
             self.heard.notify_waiters();
         }
+    }
+
+    /// Finds a response by the id that its client knows. Its instance is still in the fleet.
+    pub async fn locate(
+        &self,
+        fleet: &LiveFleet,
+        public_id: &str,
+        tenant: TenantId,
+    ) -> Result<Stored, ApiError> {
+        let Entry { holder, tenant, id, prefix, ids } = self.wait_for(public_id, tenant).await?;
+        let instance = match holder {
+            Holder::Known(then) => {
+                let now = fleet.read_member(&then, |member| member.instance.clone());
+                // Another engine at the same address has neither the response nor, perhaps, the same version.
+                now.filter(|now| now.capabilities == then.capabilities)
+            }
+            Holder::Named(name) => fleet.read(|x| Some(x.named(name)?.instance.clone())),
+        };
+        let gone = "The instance that stored this response has left the fleet.";
+        let instance = instance.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, gone))?;
+        Ok(Stored { instance, tenant, id, prefix, ids })
     }
 }

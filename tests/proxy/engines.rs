@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::sim::{Fault, Link, Spec};
+use crate::sim::{Fault, LinkCondition, Spec};
 use crate::support::*;
 
 type Edit = fn(&mut Spec);
@@ -232,7 +232,7 @@ async fn the_report_says_what_share_went_through_a_pair() {
 
 #[tokio::test]
 async fn a_write_decode_generates_next_to_nothing_for_a_client_that_left_and_keeps_no_block() {
-    for link in [Link::Sound, Link::Dead] {
+    for link in [LinkCondition::Sound, LinkCondition::Dead] {
         let edit =
             |x: &mut Spec| x.step = Duration::from_millis(if x.prefill { 1000 } else { 200 });
         let fleet = Fleet::of(1, WRITE, &["--defer-timeout-secs=3"], edit).await;
@@ -249,7 +249,7 @@ async fn a_write_decode_generates_next_to_nothing_for_a_client_that_left_and_kee
 async fn a_proxy_that_is_stopping_still_frees_the_blocks_of_a_client_that_left() {
     let edit = |x: &mut Spec| x.step = Duration::from_millis(if x.prefill { 1000 } else { 200 });
     let mut fleet = Fleet::of(1, WRITE, &["--defer-timeout-secs=3"], edit).await;
-    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Dead);
+    fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Dead);
     let client = fleet.begin(&completion(json!({"max_tokens": 100})));
     eventually("both run", async || fleet.engines().all(|engine| engine.running() == 1)).await;
     client.abort();

@@ -5,7 +5,7 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::sim::{Engine, Link, Noise, Spec};
+use crate::sim::{Engine, LinkCondition, Noise, Spec};
 use crate::support::*;
 
 const OFTEN: &str = "--verify-interval-secs=0.2";
@@ -52,11 +52,11 @@ async fn corruption_of_long_prompts_takes_a_pair_out_until_it_is_mended() {
     for read in MODES {
         let fleet = Fleet::of(2, read, &[OFTEN, IN_TURN], |spec| spec.max_model_len = 6000).await;
         wait_until_proved(&fleet, 4).await;
-        fleet.prefills[0].set_link(&fleet.decodes[0], Link::CorruptPast(4096));
+        fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::CorruptPast(4096));
         wait_for_causes(&fleet, &["wrong_text"]).await;
         assert_first_pair_is_out(&fleet).await;
         fleet.logged("on the long prompt").await;
-        fleet.prefills[0].set_link(&fleet.decodes[0], Link::Sound);
+        fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Sound);
         wait_for_causes(&fleet, &[]).await;
     }
 }
@@ -65,7 +65,7 @@ async fn corruption_of_long_prompts_takes_a_pair_out_until_it_is_mended() {
 async fn verify_takes_a_pair_out_and_brings_it_back() {
     for read in MODES {
         let fleet = Fleet::of(2, read, &[IN_TURN], |_| ()).await;
-        fleet.prefills[0].set_link(&fleet.decodes[0], Link::CorruptPast(4096));
+        fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::CorruptPast(4096));
         assert!(fleet.cli(&["verify", "--long-prompt-tokens=0"]).await.0);
         let (sound, output) = fleet.cli(&["verify"]).await;
         assert!(!sound && output.contains("3 sound, 1 broken"), "{output}");
@@ -75,7 +75,7 @@ async fn verify_takes_a_pair_out_and_brings_it_back() {
         );
         assert_eq!(causes(&fleet).await, ["wrong_text"]);
         assert_first_pair_is_out(&fleet).await;
-        fleet.prefills[0].set_link(&fleet.decodes[0], Link::Sound);
+        fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Sound);
         assert!(fleet.cli(&["verify"]).await.0);
         assert_eq!(causes(&fleet).await, [""; 0]);
         fleet.assert_clean().await;
@@ -102,7 +102,7 @@ async fn the_long_prompt_shrinks_to_the_smaller_context() {
     for (read, minor) in [(READ, 35), (WRITE, 35), (READ, 24), (WRITE, 29)] {
         let small = Spec { minor, max_model_len: 8192, ..decode(read) };
         let fleet = Fleet::start(&[], [Spec { minor, ..prefill(read) }, small]).await;
-        fleet.prefills[0].set_link(&fleet.decodes[0], Link::CorruptPast(4096));
+        fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::CorruptPast(4096));
         let (_, output) = fleet.cli(&["verify"]).await;
         assert!(output.contains("without a transfer"), "{read} {minor}: {output}");
         fleet.assert_idle().await;
@@ -143,7 +143,7 @@ async fn checks_keep_their_pace_and_are_not_counted_as_requests() {
     assert!(sizes.len() <= 2 * most_checks, "{} legs", sizes.len());
     assert!(sizes.iter().all(|bytes| *bytes < 100_000), "{sizes:?}");
 
-    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Dead);
+    fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Dead);
     wait_for_causes(&fleet, &["failing"]).await;
     for series in ["requests_total", "placements_total", "prompt_tokens", "prefill_seconds_count"] {
         assert_eq!(fleet.total(series).await, 0.0, "{series}");
@@ -180,7 +180,7 @@ async fn only_an_admin_may_report_a_finding_and_only_of_a_pair() {
 }
 
 /// With no option set. The link of the first prefill and the first decode is so from the start.
-async fn by_default(specs: impl IntoIterator<Item = Spec>, link: Link) -> Fleet {
+async fn by_default(specs: impl IntoIterator<Item = Spec>, link: LinkCondition) -> Fleet {
     let mut fleet = Fleet::behind(Proxy::spawn(Proxy::checking(&[])).await, []).await;
     // Tests run on one thread, so no engine answers before its link is set.
     specs.into_iter().for_each(|spec| fleet.add(spec));
@@ -190,8 +190,12 @@ async fn by_default(specs: impl IntoIterator<Item = Spec>, link: Link) -> Fleet 
 
 #[tokio::test]
 async fn with_no_option_no_client_is_answered_by_a_corrupt_pair_at_any_length() {
-    let links =
-        [Link::Corrupt, Link::CorruptPast(100), Link::CorruptPast(4096), Link::CorruptPast(40_000)];
+    let links = [
+        LinkCondition::Corrupt,
+        LinkCondition::CorruptPast(100),
+        LinkCondition::CorruptPast(4096),
+        LinkCondition::CorruptPast(40_000),
+    ];
     for (read, link) in MODES.into_iter().flat_map(|read| links.map(|link| (read, link))) {
         let fleet = by_default([prefill(read), decode(read), decode(read)], link).await;
         eventually("it is found out", async || {
@@ -207,7 +211,8 @@ async fn with_no_option_no_client_is_answered_by_a_corrupt_pair_at_any_length() 
 #[tokio::test]
 async fn a_prompt_with_more_tokens_than_it_seems_to_have_waits_for_its_check_too() {
     for read in MODES {
-        let fleet = by_default([prefill(read), decode(read)], Link::CorruptPast(30_000)).await;
+        let fleet =
+            by_default([prefill(read), decode(read)], LinkCondition::CorruptPast(30_000)).await;
         wait_until_proved(&fleet, 2).await;
         // The simulator counts every byte of an image, and the proxy takes it to be of a usual size.
         let messages = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": format!("data:,{}", "x".repeat(200_000))}}]}]);
@@ -223,11 +228,11 @@ async fn a_prompt_with_more_tokens_than_it_seems_to_have_waits_for_its_check_too
 #[tokio::test]
 async fn a_script_that_polls_ready_is_served_and_a_corrupt_fleet_is_never_ready() {
     for read in MODES {
-        let fleet = by_default([prefill(read), decode(read)], Link::Sound).await;
+        let fleet = by_default([prefill(read), decode(read)], LinkCondition::Sound).await;
         eventually("it is ready", async || fleet.get("/ready").await.status == 200).await;
         fleet.assert_completes(json!({"prompt": fresh_prompt().repeat(5000)})).await;
 
-        let fleet = by_default([prefill(read), decode(read)], Link::Corrupt).await;
+        let fleet = by_default([prefill(read), decode(read)], LinkCondition::Corrupt).await;
         eventually("it is found out", async || {
             assert_eq!(fleet.get("/ready").await.status, 503);
             causes(&fleet).await == ["wrong_text"]
@@ -238,7 +243,7 @@ async fn a_script_that_polls_ready_is_served_and_a_corrupt_fleet_is_never_ready(
 
 #[tokio::test]
 async fn noisy_engines_stay_in_service_until_their_kv_is_wrong() {
-    let faults = [Some(Link::Corrupt), Some(Link::CorruptPast(4096)), None];
+    let faults = [Some(LinkCondition::Corrupt), Some(LinkCondition::CorruptPast(4096)), None];
     for (read, fault) in MODES.into_iter().cycle().zip(faults) {
         let noisy = |spec: &mut Spec| spec.noise = Noise { jitter: 1.0, flips: 0.03 };
         let fleet = Fleet::of(1, read, &["--verify-interval-secs=0.001"], noisy).await;
@@ -256,12 +261,12 @@ async fn noisy_engines_stay_in_service_until_their_kv_is_wrong() {
 async fn a_shorter_check_does_not_bring_back_a_pair_that_failed_a_longer_one() {
     let fleet = Fleet::of(1, READ, &[OFTEN], |_| ()).await;
     wait_until_proved(&fleet, 2).await;
-    fleet.prefills[0].set_link(&fleet.decodes[0], Link::CorruptPast(22_000));
+    fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::CorruptPast(22_000));
     assert!(!fleet.cli(&["verify", "--long-prompt-tokens=24000"]).await.0);
     assert!(fleet.cli(&["verify"]).await.0);
     eventually("it is checked again", async || checks(&fleet, "wrong_text").await > 0.0).await;
     assert_eq!(causes(&fleet).await, ["wrong_text"]);
-    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Sound);
+    fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Sound);
     wait_for_causes(&fleet, &[]).await;
 }
 
@@ -287,9 +292,9 @@ async fn a_decode_that_had_wrong_kv_gets_a_cache_of_its_own_and_an_old_one_for_e
 
     let fleet = Fleet::pair(READ).await;
     assert_eq!(salts(&fleet).await, ["mine"; 2]);
-    for link in [Link::Corrupt, Link::Sound] {
+    for link in [LinkCondition::Corrupt, LinkCondition::Sound] {
         fleet.prefills[0].set_link(&fleet.decodes[0], link);
-        assert_eq!(fleet.cli(&["verify"]).await.0, link == Link::Sound);
+        assert_eq!(fleet.cli(&["verify"]).await.0, link == LinkCondition::Sound);
     }
     let fresh = salts(&fleet).await;
     assert!(fresh[0] == fresh[1] && fresh[0] != "mine", "{fresh:?}");
@@ -304,7 +309,10 @@ async fn a_prefill_whose_kv_kills_decodes_kills_two_at_most() {
         let fleet =
             Fleet::behind(Proxy::spawn(Proxy::checking(&[pace, IN_TURN])).await, specs).await;
         wait_for_causes(&fleet, &[]).await;
-        fleet.decodes.iter().for_each(|decode| fleet.prefills[0].set_link(decode, Link::Dead));
+        fleet
+            .decodes
+            .iter()
+            .for_each(|decode| fleet.prefills[0].set_link(decode, LinkCondition::Dead));
         eventually("the prefill is out", async || {
             fleet.assert_completes(json!({})).await;
             causes(&fleet).await.contains(&json!("kills_decodes"))
@@ -320,7 +328,8 @@ async fn a_prefill_whose_kv_kills_decodes_kills_two_at_most() {
 
 #[tokio::test]
 async fn checks_leave_no_socket_open_to_an_engine_that_has_gone() {
-    let mut fleet = by_default([prefill(READ), decode(READ), decode(READ)], Link::Sound).await;
+    let mut fleet =
+        by_default([prefill(READ), decode(READ), decode(READ)], LinkCondition::Sound).await;
     wait_until_proved(&fleet, 4).await;
     let port = format!(":{:04X}", fleet.decodes[1].address.port());
     fleet.decodes[1].kill().await;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::sim::{Engine, Fault, Link};
+use crate::sim::{Engine, Fault, LinkCondition};
 use crate::support::*;
 
 const ROUND_ROBIN: &str = "--policy=round_robin";
@@ -94,13 +94,13 @@ async fn a_dead_link_costs_no_request_and_no_rank() {
         let fleet =
             Fleet::of(2, read, &["--policy=random", "--defer-timeout-secs=20"], |_| ()).await;
         fleet.assert_serves(8).await;
-        fleet.prefills[0].set_link(&fleet.decodes[0], Link::Dead);
+        fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Dead);
         fleet.assert_serves(60).await;
         let names = [&fleet.prefills[0], &fleet.decodes[0]].map(|x| x.address.to_string());
         fleet.problem_with(&[&names[0], &names[1], "transfers"]).await;
         assert_eq!(fleet.lines_with("ejected"), [""; 0]);
         assert_eq!(fleet.metric(r#"retries_total{cause="late_handoff"}"#).await, Some(0.0));
-        fleet.prefills[0].set_link(&fleet.decodes[0], Link::Sound);
+        fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Sound);
         fleet.has_no_problem().await;
         fleet.assert_clean().await;
     }))
@@ -110,7 +110,7 @@ async fn a_dead_link_costs_no_request_and_no_rank() {
 #[tokio::test]
 async fn a_prefill_whose_pushes_never_come_is_left_for_a_sound_one() {
     let fleet = Fleet::of(2, WRITE, &[ROUND_ROBIN, "--defer-timeout-secs=15"], |_| ()).await;
-    fleet.decodes.iter().for_each(|decode| fleet.prefills[0].set_link(decode, Link::Dead));
+    fleet.decodes.iter().for_each(|decode| fleet.prefills[0].set_link(decode, LinkCondition::Dead));
     fleet.assert_serves(8).await;
     let before = fleet.total("retries_total").await;
     assert!(before > 0.0);

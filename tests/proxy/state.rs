@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::sim::{Engine, Link};
+use crate::sim::{Engine, LinkCondition};
 use crate::support::*;
 
 /// A proxy's own address and home, which it keeps through its restarts.
@@ -118,7 +118,7 @@ async fn a_stale_handshake_is_not_tried_whether_the_engine_restarted_before_the_
 async fn a_pair_that_failed_a_long_prompt_must_pass_one_after_a_crash() {
     let place = Place::new();
     let mut fleet = place.fleet(1, READ, 1).await;
-    fleet.prefills[0].set_link(&fleet.decodes[0], Link::CorruptPast(22_000));
+    fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::CorruptPast(22_000));
     let pin = format!("{}/0 {}/0", fleet.prefills[0].address, fleet.decodes[0].address);
     let report = fleet.request("/findings/wrong_text?tokens=24000", &json!({}));
     assert_eq!(Answer::to(report.header("x-moriio-proxy-pin", pin)).await.status, 204);
@@ -126,7 +126,7 @@ async fn a_pair_that_failed_a_long_prompt_must_pass_one_after_a_crash() {
     fleet.proxy = place.proxy(&[]).await;
     fleet.logged("on the long prompt of about 24000").await;
     assert!(fleet.restored().await.to_string().contains("wrong_text"));
-    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Sound);
+    fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Sound);
     eventually("it is back", async || fleet.get("/ready").await.status == 200).await;
 }
 
@@ -145,7 +145,7 @@ async fn yesterdays_fleet_does_not_block_todays_on_the_same_addresses() {
             [0, 1].iter().all(|n| state["engines"][n]["http_requests"].as_u64() >= Some(16))
         })
         .await;
-        fleet.prefills[0].set_link(&fleet.decodes[0], Link::Corrupt);
+        fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Corrupt);
         assert!(!fleet.cli(&["verify"]).await.0);
         fleet.drain(&fleet.decodes[0]).await;
         fleet.crash().await;

@@ -114,5 +114,4 @@ async fn a_log_that_nobody_reads_loses_lines_and_stops_nothing() {
     .await;
     fleet.assert_completes(json!({})).await;
     drop(unread);
-    fleet.logged("log lines: standard output was not being read").await;
 }

@@ -7,17 +7,17 @@ mod report;
 use std::io::Write;
 use std::time::Duration;
 
+use self::pairs::NamedPair;
+use self::pinned::Pinned;
+use self::report::PairOutcome;
 use futures_util::{StreamExt, stream};
 use http::{Method, StatusCode};
 use serde_json::Value;
 
-use self::pairs::Pair;
-use self::pinned::Pinned;
-use self::report::Outcome;
-use super::remote::{Client, RemoteError};
+use super::remote::{ProxyClient, RemoteError};
 use super::{CommandResult, Remote};
-use crate::proof::{AskError, Failed, Fault, Passed, TOLERANCE, Trial, verdict};
-use crate::schedule::{Finding, LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, Verdict};
+use crate::health::{Finding, LONG_PROMPT_TOKENS, MOST_CHECKED_TOKENS, Verdict};
+use crate::proof::{AskError, Failed, Passed, TOLERANCE, Trial, TrialError, verdict};
 use crate::server::Status;
 
 #[derive(Debug, clap::Args)]
@@ -45,7 +45,7 @@ pub struct VerifyOptions {
 }
 
 struct Verifier {
-    client: Client,
+    client: ProxyClient,
     options: VerifyOptions,
     /// The reply of `/v1/models`, or null.
     models: Value,
@@ -59,9 +59,13 @@ impl Verifier {
     }
 
     /// An error means that nothing can be checked, for example without the admin key.
-    async fn check(&self, pair: Pair<'_>, status: &Status) -> Result<Outcome, RemoteError> {
+    async fn check(
+        &self,
+        pair: NamedPair<'_>,
+        status: &Status,
+    ) -> Result<PairOutcome, RemoteError> {
         if let Some(danger) = pair.danger(status).filter(|_| !self.options.try_restarted) {
-            return Ok(Outcome::Untried(danger));
+            return Ok(PairOutcome::Untried(danger));
         }
         let timeout = Duration::from_secs(self.options.timeout_secs.into());
         let model = pair.model().map(String::as_str);
@@ -86,14 +90,15 @@ impl Verifier {
         let failed = match result {
             Ok(passed) => {
                 tell_proxy(&pinned, verdict).await;
-                return Ok(Outcome::Sound(passed));
+                return Ok(PairOutcome::Sound(passed));
             }
             Err(failed) => failed,
         };
-        if let Failed { fault: Fault::Request(AskError::Status { status, message }), .. } = &failed
+        if let Failed { fault: TrialError::Request(AskError::Status { status, message }), .. } =
+            &failed
         {
             match *status {
-                StatusCode::CONFLICT => return Ok(Outcome::NotAPair),
+                StatusCode::CONFLICT => return Ok(PairOutcome::NotAPair),
                 StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
                     return Err(RemoteError::Refused { status: *status, message: message.clone() });
                 }
@@ -102,7 +107,7 @@ impl Verifier {
         }
         let is_fault = matches!(verdict.finding, Finding::WrongText | Finding::Failed);
         let is_taken_out = is_fault && tell_proxy(&pinned, verdict).await;
-        Ok(Outcome::Broken { failed, is_taken_out })
+        Ok(PairOutcome::Broken { failed, is_taken_out })
     }
 }
 

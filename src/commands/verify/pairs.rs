@@ -3,34 +3,34 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use crate::schedule::Cause;
+use crate::health::Cause;
 use crate::server::{Status, WorkerStatus};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Rank<'a> {
+pub struct NamedRank<'a> {
     worker: &'a WorkerStatus,
     rank: u32,
 }
 
-impl PartialEq for Rank<'_> {
+impl PartialEq for NamedRank<'_> {
     fn eq(&self, other: &Self) -> bool {
         self.rank == other.rank && self.worker.address == other.worker.address
     }
 }
 
-impl fmt::Display for Rank<'_> {
+impl fmt::Display for NamedRank<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.worker.address, self.rank)
     }
 }
 
 #[derive(Debug, Clone, Copy)]
-pub struct Pair<'a> {
-    pub prefill: Rank<'a>,
-    pub decode: Rank<'a>,
+pub struct NamedPair<'a> {
+    pub prefill: NamedRank<'a>,
+    pub decode: NamedRank<'a>,
 }
 
-impl Pair<'_> {
+impl NamedPair<'_> {
     /// As the pin header names it.
     pub fn pin(&self) -> String {
         format!("{} {}", self.prefill, self.decode)
@@ -38,7 +38,7 @@ impl Pair<'_> {
 
     /// The cause for which it is out, if a transfer could then kill an engine.
     pub fn danger(&self, status: &Status) -> Option<Cause> {
-        let is = |end: &Rank, address: &str, rank: Option<u32>| {
+        let is = |end: &NamedRank, address: &str, rank: Option<u32>| {
             end.worker.address == address && rank.is_none_or(|rank| rank == end.rank)
         };
         let is_out_for = |cause: &Cause| {
@@ -65,7 +65,7 @@ impl Pair<'_> {
     }
 }
 
-impl fmt::Display for Pair<'_> {
+impl fmt::Display for NamedPair<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "prefill {} -> decode {}", self.prefill, self.decode)
     }
@@ -75,19 +75,25 @@ pub fn is_usable(worker: &WorkerStatus) -> bool {
     matches!(worker.state.as_str(), "serving" | "draining")
 }
 
-pub fn ranks<'a>(status: &'a Status, role: &str) -> Vec<Rank<'a>> {
+pub fn ranks<'a>(status: &'a Status, role: &str) -> Vec<NamedRank<'a>> {
     let workers = status.workers.iter().filter(|worker| worker.role == role && is_usable(worker));
     workers
-        .flat_map(|worker| worker.ranks.iter().map(move |load| Rank { worker, rank: load.rank }))
+        .flat_map(|worker| {
+            worker.ranks.iter().map(move |load| NamedRank { worker, rank: load.rank })
+        })
         .collect()
 }
 
 /// Every rank at least once. Then, up to `most`, every pair of instances, and then any pair.
-pub fn choose<'a>(prefills: &[Rank<'a>], decodes: &[Rank<'a>], most: usize) -> Vec<Pair<'a>> {
+pub fn choose<'a>(
+    prefills: &[NamedRank<'a>],
+    decodes: &[NamedRank<'a>],
+    most: usize,
+) -> Vec<NamedPair<'a>> {
     let all = prefills.iter().flat_map(|prefill| {
-        decodes.iter().map(|decode| Pair { prefill: *prefill, decode: *decode })
+        decodes.iter().map(|decode| NamedPair { prefill: *prefill, decode: *decode })
     });
-    let mut left: Vec<Pair> = all.filter(Pair::is_plausible).collect();
+    let mut left: Vec<NamedPair> = all.filter(NamedPair::is_plausible).collect();
     if left.len() <= most {
         return left;
     }

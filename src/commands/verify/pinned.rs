@@ -5,16 +5,16 @@ use std::time::Duration;
 use http::Method;
 use serde_json::Value;
 
-use super::pairs::Pair;
-use crate::commands::remote::{Client, RemoteError, root_cause, successful};
+use super::pairs::NamedPair;
+use crate::commands::remote::{ProxyClient, RemoteError, root_cause, successful};
 use crate::commands::table::printable;
-use crate::proof::{AskError, Reply, Subject, Way, finding_name};
-use crate::schedule::Verdict;
+use crate::health::Verdict;
+use crate::proof::{AskError, TrialPair, TrialReply, Way, finding_name};
 use crate::server::{HANDOFF_HEADER, PIN_HEADER};
 
 pub struct Pinned<'a> {
-    pub client: &'a Client,
-    pub pair: Pair<'a>,
+    pub client: &'a ProxyClient,
+    pub pair: NamedPair<'a>,
     pub timeout: Duration,
 }
 
@@ -38,8 +38,8 @@ impl From<RemoteError> for AskError {
     }
 }
 
-impl Subject for Pinned<'_> {
-    async fn ask(&self, way: Way, request: &Value) -> Result<Reply, AskError> {
+impl TrialPair for Pinned<'_> {
+    async fn ask(&self, way: Way, request: &Value) -> Result<TrialReply, AskError> {
         let pin = match way {
             Way::Pair => self.pair.pin(),
             Way::PrefillAlone => format!("{} alone", self.pair.pin()),
@@ -53,6 +53,6 @@ impl Subject for Pinned<'_> {
             true => AskError::Unanswered("the answer did not end in time".into()),
             false => AskError::Broken(root_cause(&error)),
         })?;
-        Ok(Reply { events, handoff_ms })
+        Ok(TrialReply { events, handoff_ms })
     }
 }

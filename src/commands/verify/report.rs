@@ -1,17 +1,17 @@
 //! What `verify` prints at its end, and its exit code.
 
-use super::pairs::{self, Pair, Rank};
+use super::pairs::{self, NamedPair, NamedRank};
 use crate::commands::table::table;
 use crate::commands::{CommandError, CommandResult, exit_code, print};
+use crate::health::Cause;
 use crate::proof::{Failed, Length, Passed};
-use crate::schedule::Cause;
 use crate::server::Status;
 
 const RESTARTED: &str = "one side has restarted on its old handshake_port. Start it on a new one, or \
                          restart the other side";
 const KILLS_DECODES: &str = "two decodes have died as they read from this prefill. Restart it";
 
-pub enum Outcome {
+pub enum PairOutcome {
     Sound(Passed),
     Broken {
         failed: Failed,
@@ -23,7 +23,7 @@ pub enum Outcome {
     NotAPair,
 }
 
-impl Outcome {
+impl PairOutcome {
     pub fn cell(&self) -> String {
         match self {
             Self::Sound(Passed { handoff_ms: Some(ms), .. }) => format!("ok {ms} ms"),
@@ -34,15 +34,19 @@ impl Outcome {
     }
 }
 
-fn matrix(prefills: &[Rank], decodes: &[Rank], outcomes: &[(Pair, Outcome)]) -> String {
-    let cell = |prefill: &Rank, decode: &Rank| {
+fn matrix(
+    prefills: &[NamedRank],
+    decodes: &[NamedRank],
+    outcomes: &[(NamedPair, PairOutcome)],
+) -> String {
+    let cell = |prefill: &NamedRank, decode: &NamedRank| {
         let found =
             outcomes.iter().find(|(pair, _)| pair.prefill == *prefill && pair.decode == *decode);
         found.map_or(".".into(), |(_, outcome)| outcome.cell())
     };
     let headings =
-        ["prefill \\ decode".into()].into_iter().chain(decodes.iter().map(Rank::to_string));
-    let row = |prefill: &Rank| {
+        ["prefill \\ decode".into()].into_iter().chain(decodes.iter().map(NamedRank::to_string));
+    let row = |prefill: &NamedRank| {
         [prefill.to_string()]
             .into_iter()
             .chain(decodes.iter().map(|decode| cell(prefill, decode)))
@@ -71,22 +75,22 @@ fn print_how_they_passed(passes: &[&Passed]) {
     }
 }
 
-pub fn conclude(status: &Status, outcomes: &[(Pair, Outcome)]) -> CommandResult {
+pub fn conclude(status: &Status, outcomes: &[(NamedPair, PairOutcome)]) -> CommandResult {
     let mut passes = Vec::new();
     let mut faults = Vec::new();
     let mut taken_out = 0;
     for (pair, outcome) in outcomes {
         match outcome {
-            Outcome::Sound(passed) => passes.push(passed),
-            Outcome::Broken { failed, is_taken_out } => {
+            PairOutcome::Sound(passed) => passes.push(passed),
+            PairOutcome::Broken { failed, is_taken_out } => {
                 faults.push(format!("BROKEN {pair}: {failed}"));
                 taken_out += usize::from(*is_taken_out);
             }
-            Outcome::Untried(cause) => {
+            PairOutcome::Untried(cause) => {
                 let why = if *cause == Cause::Restart { RESTARTED } else { KILLS_DECODES };
                 faults.push(format!("BROKEN {pair}: {why}. It was not tried; see --try-restarted"));
             }
-            Outcome::NotAPair => {}
+            PairOutcome::NotAPair => {}
         }
     }
     if passes.is_empty() && faults.is_empty() {

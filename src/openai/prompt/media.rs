@@ -67,7 +67,7 @@ pub fn uuid(route: Route, part: Node<'_>) -> Option<&[u8]> {
 }
 
 /// An item of `features`, whose placeholder tokens are already among the ids.
-pub struct Placed {
+pub struct PlacedMedia {
     pub offset: usize,
     pub digest: u64,
 }
@@ -81,7 +81,7 @@ fn modalities<'a>(features: Node<'a>, key: &str) -> impl Iterator<Item = Node<'a
 }
 
 /// In the order of their offsets.
-pub fn placed(features: &[u8]) -> Vec<Placed> {
+pub fn placed(features: &[u8]) -> Vec<PlacedMedia> {
     let mut found = Vec::new();
     read_features(features, |features| {
         for hashes in modalities(features, "mm_hashes").take(MOST_MODALITIES) {
@@ -89,7 +89,7 @@ pub fn placed(features: &[u8]) -> Vec<Placed> {
             let items = ranges.into_iter().flat_map(Node::children).zip(hashes.children());
             found.extend(items.filter_map(|(range, hash)| {
                 let offset = json::lax::integer(range.get("offset")?.raw())?.try_into().ok()?;
-                Some(Placed { offset, digest: xxh3_64(hash.raw()) })
+                Some(PlacedMedia { offset, digest: xxh3_64(hash.raw()) })
             }));
         }
     });

@@ -4,7 +4,7 @@
 //! that it sends is the whole prompt. So the ids are decoded before the cut is used, and the
 //! continuation's first ids are decoded before their text is relayed.
 
-use super::Refusal;
+use super::ResumeRefusal;
 use super::chunk::Field;
 use super::splice::{Seam, next_text_offset};
 use super::stops::{StopMatcher, start_of_last};
@@ -31,18 +31,18 @@ pub struct Cut {
 impl Transcript {
     /// The counts of output tokens to try a cut at, best first. None is needed if the client has
     /// no text yet: the default cut then starts the answer again.
-    pub fn places_to_cut(&self, source: &Capabilities) -> Result<Vec<usize>, Refusal> {
+    pub fn places_to_cut(&self, source: &Capabilities) -> Result<Vec<usize>, ResumeRefusal> {
         let shown = &self.shown;
         self.refusal.map_or(Ok(()), Err)?;
         if shown.tokens > 0 && !self.terms.suit(source) {
-            return Err(Refusal::Version);
+            return Err(ResumeRefusal::Version);
         }
         if self.has_shown_more {
-            return Err(Refusal::UncleanCut);
+            return Err(ResumeRefusal::UncleanCut);
         }
         // The engine matches stops against the reasoning's end marker too, which the proxy never sees.
         if shown.field == Field::Reasoning && !self.terms.stops.is_empty() {
-            return Err(Refusal::Parser);
+            return Err(ResumeRefusal::Parser);
         }
         // A chunk's last tokens may have given no text yet. They can go unless the client has them.
         let shows_tokens = self.terms.wants_ids || !shown.logprobs.is_empty();
@@ -61,16 +61,16 @@ impl Transcript {
     }
 
     /// `decoded` is the text of `ids_around(tokens)`.
-    pub fn cut_at(&self, tokens: usize, decoded: &str) -> Result<Cut, Refusal> {
+    pub fn cut_at(&self, tokens: usize, decoded: &str) -> Result<Cut, ResumeRefusal> {
         if self.terms.route == Route::Chat && decoded.starts_with(HARMONY_OPENING) {
-            return Err(Refusal::Parser);
+            return Err(ResumeRefusal::Parser);
         }
         let (sent, held) = decoded.split_at(start_of_last(decoded, self.terms.stops.held_chars));
         let tail = &self.shown.tail;
         // This also fails if a parser was holding text back, which would be lost with it.
         let is_aligned = sent.ends_with(&tail[start_of_last(tail, COMPARED_CHARS)..]);
         if !is_aligned || decoded.ends_with(char::REPLACEMENT_CHARACTER) {
-            return Err(Refusal::UncleanCut);
+            return Err(ResumeRefusal::UncleanCut);
         }
         Ok(Cut { tokens, held: held.into() })
     }
@@ -109,24 +109,24 @@ impl Transcript {
 
     /// The ids whose text `check_first_text` needs, if the continuation's prompt was right.
     /// `prefilled` is prefill's count of that prompt.
-    pub fn first_ids(&self, prefilled: Option<u64>) -> Result<&[u32], Refusal> {
+    pub fn first_ids(&self, prefilled: Option<u64>) -> Result<&[u32], ResumeRefusal> {
         let Some(seam) = &self.seam else { return Ok(&[]) };
         let expected = self.prompt_tokens.map(|prompt| (prompt + seam.tokens) as u64);
         let counts_differ = prefilled.zip(expected).is_some_and(|(x, expected)| x != expected);
         if seam.is_astray || seam.is_unproven() || counts_differ {
-            return Err(Refusal::Mismatch);
+            return Err(ResumeRefusal::Mismatch);
         }
         Ok(seam.first_text.as_ref().map_or(&[], |first| &first.ids))
     }
 
     /// `decoded` is the text of `first_ids`.
-    pub fn check_first_text(&self, decoded: &str) -> Result<(), Refusal> {
+    pub fn check_first_text(&self, decoded: &str) -> Result<(), ResumeRefusal> {
         let Some(seam) = &self.seam else { return Ok(()) };
         let Some(first) = &seam.first_text else { return Ok(()) };
         // Some tokenizers drop a space at the start of what they decode.
         let text = first.text.strip_prefix(' ').unwrap_or(&first.text);
         if text.chars().count() > decoded.chars().count() {
-            return Err(Refusal::Mismatch);
+            return Err(ResumeRefusal::Mismatch);
         }
         // Only a marker, which the parser takes out, can end the reasoning.
         let has_marker = decoded.trim() != text.trim();
@@ -136,6 +136,6 @@ impl Transcript {
         let looks_like_call = self.terms.has_tools
             && seam.field == Field::Content
             && decoded.trim_start().starts_with(['{', '[']);
-        if lost_its_place || looks_like_call { Err(Refusal::Parser) } else { Ok(()) }
+        if lost_its_place || looks_like_call { Err(ResumeRefusal::Parser) } else { Ok(()) }
     }
 }

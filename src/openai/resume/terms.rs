@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use memchr::memmem;
 
-use super::Refusal;
+use super::ResumeRefusal;
 use super::stops::Stops;
+use crate::error::ApiError;
 use crate::json::{Object, lax};
 use crate::moriio::Capabilities;
-use crate::openai::rejection::COMPLETIONS_DEFAULT_LIMIT;
-use crate::openai::request::Obstacle;
-use crate::openai::{Request, Route};
+use crate::openai::Route;
+use crate::openai::decode_fields::COMPLETIONS_DEFAULT_LIMIT;
 
 /// These count or match the output alone, and to a continuation the earlier output is prompt.
 /// `vllm_xargs` may be for a logits processor that does the same.
@@ -110,8 +111,8 @@ const IGNORED: [&str; 8] = [
 #[derive(Debug)]
 pub struct Terms {
     pub(super) route: Route,
-    pub(super) limit: Option<u64>,
-    pub(super) min_tokens: u64,
+    pub(in crate::openai) limit: Option<u64>,
+    pub(in crate::openai) min_tokens: u64,
     pub(super) stops: Stops,
     pub(super) wants_ids: bool,
     pub(super) wants_usage: bool,
@@ -125,6 +126,45 @@ impl Terms {
     pub fn suit(&self, engine: &Capabilities) -> bool {
         (self.route != Route::Chat || engine.reuses_prompt_ids)
             && (!self.has_null_limit || engine.null_limit_is_default)
+    }
+
+    /// `is_ordinary` says that nothing else keeps it from a pair. `limit` is its known one.
+    pub(in crate::openai) fn read(
+        route: Route,
+        body: &Object,
+        is_ordinary: bool,
+        limit: Option<u64>,
+        min_tokens: u64,
+    ) -> Result<Self, ResumeRefusal> {
+        let refuse_if = |applies: bool, refusal| if applies { Err(refusal) } else { Ok(()) };
+        let any_set = |keys: &[&str]| keys.iter().any(|key| is_set(body, key));
+        refuse_if(!matches!(route, Route::Completions | Route::Chat), ResumeRefusal::Route)?;
+        refuse_if(any_set(&SAMPLER_STATE), ResumeRefusal::Sampling)?;
+        refuse_if(!is_ordinary || any_set(&PROMPT_FEATURES), ResumeRefusal::Prompt)?;
+        refuse_if(has_grammar(body), ResumeRefusal::Grammar)?;
+        let is_unknown = |(key, _): (&[u8], _)| {
+            let key = String::from_utf8_lossy(key);
+            let known: [&[&str]; 5] =
+                [&RESUMABLE, &IGNORED, &SAMPLER_STATE, &PROMPT_FEATURES, &["structured_outputs"]];
+            !known.iter().any(|keys| keys.contains(&&*key)) && body.get(&key).is_some()
+        };
+        refuse_if(body.members().any(is_unknown), ResumeRefusal::Sampling)?;
+        let stops = Stops::read(body.get("stop"), is_set(body, "include_stop_str_in_output"))
+            .ok_or(ResumeRefusal::Memory)?;
+        let has_tools = is_set(body, "tools") && body.get("tool_choice") != Some(b"\"none\"");
+        // After a cut the proxy matches the stops, and it never sees the raw text of a call.
+        refuse_if(has_tools && !stops.is_empty(), ResumeRefusal::Parser)?;
+        let has_null_limit = route == Route::Completions && limit.is_none();
+        Ok(Self {
+            route,
+            limit: limit.or(has_null_limit.then_some(COMPLETIONS_DEFAULT_LIMIT)),
+            min_tokens,
+            stops,
+            wants_ids: is_set(body, "return_token_ids"),
+            wants_usage: body.child("stream_options").is_some_and(|x| is_set(&x, "include_usage")),
+            has_tools,
+            has_null_limit,
+        })
     }
 }
 
@@ -155,48 +195,23 @@ fn has_grammar(body: &Object) -> bool {
         || body.get("tools").is_some_and(has_strict_tool)
 }
 
-impl Request {
-    /// Has the engine send token ids with a stream that can be continued.
-    pub fn prepare_to_resume(&mut self) {
-        self.terms = self.stream.then(|| self.read_terms().map(Arc::new));
+/// What sets a continuation apart from a client's request.
+#[derive(Debug)]
+pub struct Continued {
+    pub(in crate::openai) terms: Arc<Terms>,
+    /// `None` if no output came before the cut, so that the prompt is the client's own.
+    pub prompt_tokens: Option<u64>,
+    /// A chat keeps its messages, and has the ids in every leg's `kv_transfer_params`.
+    pub chat_ids: Option<Bytes>,
+}
+
+impl Continued {
+    pub fn suits(&self, engine: &Capabilities) -> bool {
+        self.prompt_tokens.is_none() || self.terms.suit(engine)
     }
 
-    /// `None` unless it is a stream that was prepared.
-    pub fn terms(&self) -> Option<Result<&Arc<Terms>, Refusal>> {
-        Some(self.terms.as_ref()?.as_ref().map_err(|refusal| *refusal))
-    }
-
-    fn read_terms(&self) -> Result<Terms, Refusal> {
-        let body = &self.body;
-        let refuse_if = |applies: bool, refusal| if applies { Err(refusal) } else { Ok(()) };
-        let any_set = |keys: &[&str]| keys.iter().any(|key| is_set(body, key));
-        refuse_if(!matches!(self.route, Route::Completions | Route::Chat), Refusal::Route)?;
-        refuse_if(any_set(&SAMPLER_STATE), Refusal::Sampling)?;
-        let is_ordinary = matches!(self.obstacle, None | Some(Obstacle::ShortLimit));
-        refuse_if(!is_ordinary || any_set(&PROMPT_FEATURES), Refusal::Prompt)?;
-        refuse_if(has_grammar(body), Refusal::Grammar)?;
-        let is_unknown = |(key, _): (&[u8], _)| {
-            let key = String::from_utf8_lossy(key);
-            let known: [&[&str]; 5] =
-                [&RESUMABLE, &IGNORED, &SAMPLER_STATE, &PROMPT_FEATURES, &["structured_outputs"]];
-            !known.iter().any(|keys| keys.contains(&&*key)) && body.get(&key).is_some()
-        };
-        refuse_if(body.members().any(is_unknown), Refusal::Sampling)?;
-        let stops = Stops::read(body.get("stop"), is_set(body, "include_stop_str_in_output"))
-            .ok_or(Refusal::Memory)?;
-        let has_tools = is_set(body, "tools") && body.get("tool_choice") != Some(b"\"none\"");
-        // After a cut the proxy matches the stops, and it never sees the raw text of a call.
-        refuse_if(has_tools && !stops.is_empty(), Refusal::Parser)?;
-        let has_null_limit = self.route == Route::Completions && self.known_limit().is_none();
-        Ok(Terms {
-            route: self.route,
-            limit: self.known_limit().or(has_null_limit.then_some(COMPLETIONS_DEFAULT_LIMIT)),
-            min_tokens: self.min_tokens(),
-            stops,
-            wants_ids: is_set(body, "return_token_ids"),
-            wants_usage: body.child("stream_options").is_some_and(|x| is_set(&x, "include_usage")),
-            has_tools,
-            has_null_limit,
-        })
+    pub fn check(&self, engine: &Capabilities) -> Result<(), ApiError> {
+        let too_old = || ApiError::bad_gateway("This vLLM version cannot continue the stream.");
+        self.suits(engine).then_some(()).ok_or_else(too_old)
     }
 }

@@ -6,8 +6,8 @@ use super::*;
 use crate::json::literal;
 use crate::moriio::{Capabilities, Versions};
 use crate::openai::request::tests::parse;
-use crate::openai::sse::{self, Event};
-use crate::openai::{Leg, Limits, Request, Route, Sequence};
+use crate::openai::sse::{self, SseEvent};
+use crate::openai::{Leg, Limits, Request, Route, Sequence, continuation, leg_body};
 
 const LIMITS: Limits = Limits { max_depth: 8, max_sequences: 6, split_remote_media: false };
 const TOOLS: &str = r#""tools":[{"function":{"name":"f"}}]"#;
@@ -25,7 +25,7 @@ fn streamed(route: Route, fields: &str) -> Request {
 
 fn feed(transcript: &mut Transcript, chunk: Value) -> Vec<Value> {
     let mut out = Relayed::default();
-    transcript.read(Event(&sse::data_event(chunk.to_string().as_bytes())), &mut out);
+    transcript.read(SseEvent(&sse::data_event(chunk.to_string().as_bytes())), &mut out);
     sse::events(&out.bytes).map(|x| serde_json::from_slice(x.data().unwrap()).unwrap()).collect()
 }
 
@@ -53,7 +53,7 @@ fn cut_after_hello(transcript: &Transcript) -> Transcript {
 
 #[test]
 fn only_requests_that_stay_exact_are_taken() {
-    use Refusal::{Grammar, Memory, Parser, Prompt, Sampling};
+    use ResumeRefusal::{Grammar, Memory, Parser, Prompt, Sampling};
     for (fields, refusal) in [
         (r#""presence_penalty":0.0,"bad_words":[ ],"echo":false,"repetition_penalty":2"#, None),
         (r#""response_format":{"type":"text"},"tool_choice":"auto""#, None),
@@ -70,11 +70,11 @@ fn only_requests_that_stay_exact_are_taken() {
     ] {
         let request = streamed(Route::Chat, fields);
         assert_eq!(request.terms().unwrap().err(), refusal, "{fields}");
-        let leg = request.leg_body(&Sequence::default(), literal("0"), Leg::Decode(literal("0")));
+        let leg = leg_body(&request, &Sequence::default(), literal("0"), Leg::Decode(literal("0")));
         let leg: Value = serde_json::from_slice(&leg.into_bytes()).unwrap();
         assert_eq!(leg["return_token_ids"] == true, refusal.is_none(), "{fields}");
     }
-    assert_eq!(streamed(Route::Messages, "").terms().unwrap().err(), Some(Refusal::Route));
+    assert_eq!(streamed(Route::Messages, "").terms().unwrap().err(), Some(ResumeRefusal::Route));
 }
 
 #[test]
@@ -84,26 +84,26 @@ fn a_call_ends_resuming_only_once_the_client_has_some_of_it() {
     assert_eq!(transcript.places_to_cut(&engine("0.35")), Ok(vec![1]));
     let sent = feed(&mut transcript, delta(json!({"tool_calls": [{"index": 0}]}), &[5]));
     assert_eq!(sent[0]["choices"][0]["token_ids"], Value::Null);
-    assert_eq!(transcript.places_to_cut(&engine("0.35")), Err(Refusal::ToolCall));
+    assert_eq!(transcript.places_to_cut(&engine("0.35")), Err(ResumeRefusal::ToolCall));
 }
 
 #[test]
 fn text_that_came_with_no_ids_is_not_resumed() {
     let mut transcript = chat("", json!({"content": "Hello"}));
     feed(&mut transcript, json!({"choices": [{"delta": {"content": "!"}, "token_ids": null}]}));
-    assert_eq!(transcript.places_to_cut(&engine("0.35")), Err(Refusal::NoIds));
+    assert_eq!(transcript.places_to_cut(&engine("0.35")), Err(ResumeRefusal::NoIds));
 }
 
 #[test]
 fn the_ids_must_end_where_the_text_does() {
     for (fields, decoded, refusal) in [
         ("", "Say Hello", None),
-        ("", "Hello\u{fffd}", Some(Refusal::UncleanCut)),
-        ("", "Hello <", Some(Refusal::UncleanCut)),
-        ("", "<|channel|>Hello", Some(Refusal::Parser)),
+        ("", "Hello\u{fffd}", Some(ResumeRefusal::UncleanCut)),
+        ("", "Hello <", Some(ResumeRefusal::UncleanCut)),
+        ("", "<|channel|>Hello", Some(ResumeRefusal::Parser)),
         (r#""stop":"end""#, "Helloé語", None),
-        (r#""stop":"end""#, "Helloé\u{fffd}", Some(Refusal::UncleanCut)),
-        (r#""stop":"end""#, "Helloa<|special|>b", Some(Refusal::UncleanCut)),
+        (r#""stop":"end""#, "Helloé\u{fffd}", Some(ResumeRefusal::UncleanCut)),
+        (r#""stop":"end""#, "Helloa<|special|>b", Some(ResumeRefusal::UncleanCut)),
     ] {
         let transcript = chat(fields, json!({"content": "Hello"}));
         assert_eq!(transcript.cut_at(1, decoded).err(), refusal, "{decoded}");
@@ -122,14 +122,14 @@ fn a_continuation_must_have_the_prompt_and_the_output_as_its_prompt() {
         let mut next = cut_after_hello(&chat("", json!({"content": "Hello"})));
         assert_eq!(feed(&mut next, opening(prompt)), [Value::Null; 0]);
         feed(&mut next, delta(json!({"content": "!"}), &[4]));
-        let expected = if is_right { Ok(&[4][..]) } else { Err(Refusal::Mismatch) };
+        let expected = if is_right { Ok(&[4][..]) } else { Err(ResumeRefusal::Mismatch) };
         assert_eq!(next.first_ids(prefilled), expected, "{prompt:?} {prefilled:?}");
     }
 }
 
 #[test]
 fn the_first_text_must_be_that_of_its_own_ids_and_in_the_right_field() {
-    use Refusal::{Mismatch, Parser};
+    use ResumeRefusal::{Mismatch, Parser};
     for (before, field, text, decoded, refusal) in [
         ("content", "content", " there", "there", None),
         ("content", "content", "Secret. Hello語", "\u{fffd}", Some(Mismatch)),
@@ -152,7 +152,7 @@ fn a_cut_at_the_limit_is_finished_with_the_held_text() {
     let transcript = chat(r#""max_tokens":1,"stop":"end""#, json!({"content": "Hel"}));
     let mut out = Relayed::default();
     assert!(transcript.after(&transcript.cut_at(1, "Hello").unwrap(), &mut out).is_finished());
-    let last: Value = serde_json::from_slice(Event(&out.bytes).data().unwrap()).unwrap();
+    let last: Value = serde_json::from_slice(SseEvent(&out.bytes).data().unwrap()).unwrap();
     assert_eq!(last["choices"][0]["delta"]["content"], "lo");
     assert_eq!(last["choices"][0]["finish_reason"], "length");
 }
@@ -162,9 +162,9 @@ fn every_leg_of_a_chats_continuation_has_the_ids() {
     let fields = r#""max_completion_tokens":9,"min_tokens":4,"truncate_prompt_tokens":2"#;
     let next = cut_after_hello(&chat(fields, json!({"content": "Hello"})));
     let sequence = Sequence::default();
-    let request = streamed(Route::Chat, fields).continuation(&sequence, &next, LIMITS).unwrap();
+    let request = continuation(&streamed(Route::Chat, fields), &sequence, &next, LIMITS).unwrap();
     let body = |leg| -> Value {
-        serde_json::from_slice(&request.leg_body(&sequence, literal("0"), leg).into_bytes())
+        serde_json::from_slice(&leg_body(&request, &sequence, literal("0"), leg).into_bytes())
             .unwrap()
     };
     let prefill = body(Leg::Prefill(literal(r#"{"a":1}"#)));
@@ -183,7 +183,7 @@ fn chunks_wait_for_text_only_up_to_a_bound() {
     let mut transcript = chat(r#""return_token_ids":true"#, json!({"content": "Hello"}));
     let released = (0..2000).find(|_| !feed(&mut transcript, delta(json!({}), &[4])).is_empty());
     assert!(released.is_some_and(|waited| waited > 100));
-    assert_eq!(transcript.places_to_cut(&engine("0.35")), Err(Refusal::UncleanCut));
+    assert_eq!(transcript.places_to_cut(&engine("0.35")), Err(ResumeRefusal::UncleanCut));
     feed(&mut transcript, delta(json!({"content": "!"}), &[5]));
     assert!(transcript.places_to_cut(&engine("0.35")).is_ok());
 }

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
+use serde_json::{Value, json};
+
 use super::chunk::{self, Chunk, Field};
-use super::splice::{Envelope, Seam};
+use super::splice::{Envelope, FirstText, Seam, with_text};
 use super::stops::{LONGEST_STOP_BYTES, start_of_last};
-use super::{Refusal, Terms};
-use crate::openai::sse::Event;
+use super::{ResumeRefusal, Terms};
+use crate::openai::Route;
+use crate::openai::sse::{self, SseEvent};
 
 /// 16 MiB of them, and more than any model's context.
 const MOST_IDS: usize = 1 << 22;
@@ -21,7 +24,7 @@ pub struct Relayed {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum AnswerStage {
     /// The client has no chunk yet.
     Unopened,
     Running,
@@ -47,15 +50,15 @@ pub(super) struct Shown {
 
 #[derive(Debug, Clone)]
 pub struct Transcript {
-    pub(super) terms: Arc<Terms>,
-    pub(super) stage: Stage,
+    pub(in crate::openai) terms: Arc<Terms>,
+    pub(super) stage: AnswerStage,
     /// The proxy ends the answer, and nothing more is taken from the engine.
     pub(super) is_stopped: bool,
     pub(super) envelope: Option<Envelope>,
     /// The prompt's, and then the output's. Empty once `refusal` is set.
-    pub(super) ids: Vec<u32>,
+    pub(in crate::openai) ids: Vec<u32>,
     pub(super) prompt_tokens: Option<usize>,
-    pub(super) output_tokens: usize,
+    pub(in crate::openai) output_tokens: usize,
     pub(super) shown: Shown,
     /// Chunks with no text that show their tokens in another way, such as logprobs. They may end
     /// inside a character, so they wait for the next chunk that has text.
@@ -64,7 +67,7 @@ pub struct Transcript {
     pub(super) has_shown_more: bool,
     /// The engine counts in every chunk, as it may be set to do unasked.
     pub(super) has_running_usage: bool,
-    pub(super) refusal: Option<Refusal>,
+    pub(super) refusal: Option<ResumeRefusal>,
     /// Set while the chunks are a continuation's.
     pub(super) seam: Option<Seam>,
 }
@@ -73,7 +76,7 @@ impl Transcript {
     pub fn new(terms: Arc<Terms>) -> Self {
         Self {
             terms,
-            stage: Stage::Unopened,
+            stage: AnswerStage::Unopened,
             is_stopped: false,
             envelope: None,
             ids: Vec::new(),
@@ -94,14 +97,14 @@ impl Transcript {
     }
 
     /// Gives up on any further cut. Chunks are still edited.
-    pub fn refuse(&mut self, refusal: Refusal) {
+    pub fn refuse(&mut self, refusal: ResumeRefusal) {
         self.refusal.get_or_insert(refusal);
         self.ids = Vec::new();
     }
 
     /// Whether the client has all of the answer, and lacks at most its usage and the end marker.
     pub fn is_finished(&self) -> bool {
-        !matches!(self.stage, Stage::Unopened | Stage::Running)
+        !matches!(self.stage, AnswerStage::Unopened | AnswerStage::Running)
     }
 
     /// Whether the proxy ends the answer, so that only `close` is left to call.
@@ -110,10 +113,10 @@ impl Transcript {
     }
 
     /// Takes an event that carries output, and gives `out` what the client is to get.
-    pub fn read(&mut self, event: Event, out: &mut Relayed) {
+    pub fn read(&mut self, event: SseEvent, out: &mut Relayed) {
         let data = event.data().unwrap_or_default();
         let Some(chunk) = Chunk::read(data) else {
-            self.refuse(Refusal::NoIds);
+            self.refuse(ResumeRefusal::NoIds);
             match &mut self.seam {
                 Some(seam) if seam.is_unproven() => seam.is_astray = true,
                 _ => self.pass_on(event, out),
@@ -131,7 +134,7 @@ impl Transcript {
         }
     }
 
-    fn pass_on(&mut self, event: Event, out: &mut Relayed) {
+    fn pass_on(&mut self, event: SseEvent, out: &mut Relayed) {
         self.release(out);
         out.bytes.extend_from_slice(event.0);
         out.outputs += 1;
@@ -152,7 +155,7 @@ impl Transcript {
                 seam.has_right_prompt = is_read && ids == self.ids;
                 if !seam.has_right_prompt {
                     seam.is_astray = true;
-                    self.refuse(Refusal::Mismatch);
+                    self.refuse(ResumeRefusal::Mismatch);
                 }
             }
             (_, None) if is_read && self.output_tokens == 0 => {
@@ -160,7 +163,7 @@ impl Transcript {
                 ids.shrink_to_fit();
                 self.ids = ids;
             }
-            _ => self.refuse(Refusal::NoIds),
+            _ => self.refuse(ResumeRefusal::NoIds),
         }
     }
 
@@ -176,16 +179,16 @@ impl Transcript {
         self.output_tokens += step;
         let is_known = is_read && self.prompt_tokens.is_some();
         if !is_known && (!chunk.is_quiet() || chunk.logprobs.is_some()) {
-            self.refuse(Refusal::NoIds);
+            self.refuse(ResumeRefusal::NoIds);
         }
         if self.ids.len() > MOST_IDS {
-            self.refuse(Refusal::Memory);
+            self.refuse(ResumeRefusal::Memory);
         }
         step
     }
 
     /// `chunk` is in `event`, and reads as if the first engine had sent it.
-    pub(super) fn relay(&mut self, event: Event, chunk: &Chunk, step: usize, out: &mut Relayed) {
+    fn relay(&mut self, event: SseEvent, chunk: &Chunk, step: usize, out: &mut Relayed) {
         let wants_ids = self.terms.wants_ids;
         let is_quiet = chunk.is_quiet();
         // vLLM sends such a chunk only to carry the ids.
@@ -195,7 +198,7 @@ impl Transcript {
         self.has_running_usage |= chunk.choice.and(chunk.usage).is_some();
         let shows_tokens = wants_ids || chunk.logprobs.is_some() || chunk.usage.is_some();
         let waits = is_quiet && step > 0 && shows_tokens;
-        let is_first = self.stage == Stage::Unopened && self.withheld.outputs == 0;
+        let is_first = self.stage == AnswerStage::Unopened && self.withheld.outputs == 0;
         if !waits {
             self.has_shown_more |= self.withheld.outputs > 0;
             self.release(out);
@@ -216,26 +219,26 @@ impl Transcript {
     }
 
     fn open(&mut self) {
-        if self.stage == Stage::Unopened {
-            self.stage = Stage::Running;
+        if self.stage == AnswerStage::Unopened {
+            self.stage = AnswerStage::Running;
         }
     }
 
     fn note_shown(&mut self, chunk: &Chunk, step: usize) {
         self.open();
         if chunk.is_last {
-            self.stage = Stage::Finished;
-        } else if self.stage == Stage::Finished && chunk.choice.is_none() {
-            self.stage = Stage::Counted;
+            self.stage = AnswerStage::Finished;
+        } else if self.stage == AnswerStage::Finished && chunk.choice.is_none() {
+            self.stage = AnswerStage::Counted;
         }
         // A continuation's parser would number its calls from 0, and lack this one's beginning.
         if chunk.has_tool_call {
-            self.refuse(Refusal::ToolCall);
+            self.refuse(ResumeRefusal::ToolCall);
         }
         for (field, raw) in chunk.texts() {
             match chunk::decode(raw) {
                 Some(text) => self.shown.add_text(field, &text),
-                None => self.refuse(Refusal::UncleanCut),
+                None => self.refuse(ResumeRefusal::UncleanCut),
             }
         }
         if chunk.texts().next().is_none() {
@@ -250,6 +253,115 @@ impl Transcript {
         shown.logprobs.clear();
         shown.logprobs.extend_from_slice(chunk.logprobs.unwrap_or_default());
         self.has_shown_more = false;
+    }
+
+    /// Relays a continuation's chunk. Its ids have been read, and `step` of them are new.
+    fn splice(&mut self, event: SseEvent, chunk: &Chunk, step: usize, out: &mut Relayed) {
+        let is_open = self.stage != AnswerStage::Unopened;
+        if chunk.only_names_role() && is_open {
+            return;
+        }
+        self.note_first_text(chunk);
+        let Some(seam) = &mut self.seam else { return };
+        let usage = chunk.usage.and_then(|usage| seam.shift_usage(usage));
+        let logprobs = chunk.logprobs.and_then(|logprobs| seam.shift_logprobs(logprobs));
+        let mut choice = Vec::new();
+        let mut edit =
+            [(logprobs.as_ref().and(chunk.logprobs), logprobs.as_deref().unwrap_or(b""))];
+        chunk::write_edited(chunk.choice.unwrap_or_default(), &mut edit, &mut choice);
+
+        let mut stop = None;
+        let terms = self.terms.clone();
+        if let Some(matcher) = seam.stops.as_mut().filter(|_| !chunk.is_quiet()) {
+            let new = chunk.content.and_then(chunk::decode).unwrap_or_default();
+            let may_stop = self.output_tokens as u64 > terms.min_tokens;
+            let text;
+            (text, stop) = matcher.push(&terms.stops, &new, may_stop, chunk.is_last);
+            choice = with_text(terms.route, &choice, &text, stop).map_or(choice, Vec::from);
+        }
+
+        let created = self.envelope.as_ref().map(|envelope| &envelope.created[..]);
+        let mut edits = [
+            (chunk.choice, &choice[..]),
+            (created.and(chunk.created), created.unwrap_or_default()),
+            (usage.as_ref().and(chunk.usage), usage.as_deref().unwrap_or_default()),
+        ];
+        let mut edited = Vec::with_capacity(event.0.len() + 32);
+        chunk::write_edited(event.0, &mut edits, &mut edited);
+        let edited = SseEvent(&edited);
+        if let Some(chunk) = edited.data().and_then(Chunk::read) {
+            self.relay(edited, &chunk, step, out);
+        }
+        self.is_stopped = stop.is_some();
+    }
+
+    fn note_first_text(&mut self, chunk: &Chunk) {
+        let Some(seam) = self.seam.as_mut().filter(|seam| seam.is_unproven()) else { return };
+        if chunk.is_quiet() {
+            return;
+        }
+        let before = self.prompt_tokens.unwrap_or(0) + seam.tokens;
+        let texts: Option<String> = chunk.texts().map(|(_, raw)| chunk::decode(raw)).collect();
+        let ids = self.ids.get(before..);
+        seam.is_astray |= !seam.has_right_prompt || texts.is_none() || ids.is_none();
+        seam.first_text = Some(FirstText {
+            ids: ids.unwrap_or_default().to_vec(),
+            field: chunk.texts().next().map_or(seam.field, |(field, _)| field),
+            text: texts.unwrap_or_default(),
+        });
+    }
+
+    /// Ends an answer that has reached its limit, with the text that was held back for stops.
+    pub(super) fn finish_by_length(&mut self, held: &str, out: &mut Relayed) {
+        let mut choice = json!({"index": 0, "logprobs": null, "finish_reason": "length"});
+        match self.terms.route {
+            Route::Chat => choice["delta"] = json!({"content": held}),
+            _ => choice["text"] = held.into(),
+        }
+        self.write(&json!({"choices": [choice]}), out);
+        self.stage = AnswerStage::Finished;
+        self.is_stopped = true;
+    }
+
+    fn lacks_usage(&self) -> bool {
+        self.stage != AnswerStage::Counted && (self.terms.wants_usage || self.has_running_usage)
+    }
+
+    /// The prompt's tokens, if the output's are known too.
+    fn counted_prompt(&self) -> Option<usize> {
+        self.prompt_tokens.filter(|_| self.refusal != Some(ResumeRefusal::NoIds))
+    }
+
+    /// Takes over the ending of a finished answer.
+    pub fn stop(&mut self) -> Result<(), ResumeRefusal> {
+        if self.lacks_usage() && self.counted_prompt().is_none() {
+            return Err(ResumeRefusal::NoIds);
+        }
+        self.is_stopped = true;
+        Ok(())
+    }
+
+    /// Writes what a finished answer still lacks. False if its usage is due, and is not known.
+    pub fn close(&mut self, out: &mut Relayed) -> bool {
+        if self.lacks_usage() {
+            let Some(prompt) = self.counted_prompt() else { return false };
+            let usage = json!({
+                "prompt_tokens": prompt,
+                "total_tokens": prompt + self.output_tokens,
+                "completion_tokens": self.output_tokens,
+            });
+            self.write(&json!({"choices": [], "usage": usage}), out);
+        }
+        self.stage = AnswerStage::Counted;
+        out.bytes.extend_from_slice(&sse::data_event(b"[DONE]"));
+        true
+    }
+
+    fn write(&self, rest: &Value, out: &mut Relayed) {
+        if let Some(envelope) = &self.envelope {
+            out.bytes.extend_from_slice(&envelope.event(rest));
+            out.outputs += 1;
+        }
     }
 }
 

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::run::{Run, TIMEOUT};
+use crate::attempt::Ticket;
 use crate::moriio::Mode::{self, Read, Write};
 use crate::moriio::Role::{Decode, Prefill};
 use crate::request::Input;
-use crate::schedule::{Shape, Ticket};
+use crate::schedule::Shape;
 
 const FIRST: Ticket = Ticket(0);
 const SECOND: Duration = Duration::from_secs(1);

@@ -8,11 +8,12 @@ use serde_json::json;
 
 use super::engines::Blocks;
 use super::run::{Link, Run, reply};
+use crate::attempt::Ticket;
 use crate::error::ApiError;
+use crate::health::{Cause, Evidence, Loss};
 use crate::moriio::{Mode, Role};
 use crate::openai::Leg;
 use crate::request::{Break, Input, LegError, Output, Unplaced};
-use crate::schedule::{Cause, Evidence, Loss, Ticket};
 
 const VERSION_CLASSES: [u32; 10] = [19, 21, 23, 24, 27, 28, 31, 32, 33, 35];
 const SEEDS: u64 = 250;

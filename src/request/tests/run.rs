@@ -9,13 +9,13 @@ use serde_json::json;
 
 use super::engines::{Blocks, DEFER_TIMEOUT, ModelTransfer};
 use super::world::World;
-use crate::fleet::test_instance;
+use crate::attempt::{Progress, Ticket};
+use crate::fleet::{RankRef, test_instance};
+use crate::health::Evidence;
 use crate::moriio::{Mode, Role};
 use crate::openai::{Leg, Limits, Request, Route, Sequence};
 use crate::request::*;
-use crate::schedule::{
-    Assignment, Demand, Evidence, Placement, Progress, RankRef, Reason, Shape, Ticket,
-};
+use crate::schedule::{Assignment, Demand, Placement, Reason, Shape};
 
 pub const TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -60,7 +60,7 @@ impl Run {
                 .unwrap()
                 .into(),
             sequence: Sequence::default(),
-            standing: Default::default(),
+            precedence: Default::default(),
             session: None,
             conversation: None,
             target: Target::Fleet,
@@ -248,6 +248,7 @@ impl Run {
             expected_hit_tokens: 0,
             reusable_tokens: 0,
             longest_prompt: u64::MAX,
+            explanation: String::new(),
             decode_cache: None,
         }));
     }

@@ -4,10 +4,12 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Instant;
 
+use crate::attempt::Ticket;
 use crate::fleet::Instance;
+use crate::health::{Evidence, Loss};
 use crate::moriio::{Host, Nonce, Role};
 use crate::request::{SentLeg, Surroundings};
-use crate::schedule::{Demand, Evidence, Loss, Ticket};
+use crate::schedule::Demand;
 
 pub struct World {
     pub now: Instant,

@@ -246,7 +246,7 @@ fn counters_that_show_no_hits_pause_appending_for_a_while() {
     for (hits, was_seen, reason) in [
         (50_000, false, Reason::ReturningTurn),
         (0, false, Reason::WrongGuess),
-        // One miss that its own reply has shown is not counted again.
+        // One miss that its deadline has shown is not counted again.
         (0, true, Reason::ReturningTurn),
     ] {
         let mut rig = Rig::with_room(1);
@@ -259,8 +259,9 @@ fn counters_that_show_no_hits_pause_appending_for_a_while() {
         let mut conversation = Conversation::begun(&mut rig, 1);
         observe(&mut rig, 0, 0);
         let ticket = rig.start(&conversation.next(1)).ticket;
-        let cached = was_seen.then_some(0);
-        rig.report(ticket, Progress::Counted(PromptUsage { tokens: Some(51_000), cached }));
+        if was_seen {
+            rig.report(ticket, Progress::NotHeld);
+        }
         rig.report(ticket, Progress::Ended(Role::Decode));
         (0..2).for_each(|_| observe(&mut rig, 51_000, hits));
         assert_eq!(conversation.take_turn(&mut rig, 1).reason, reason);
@@ -280,5 +281,18 @@ fn a_request_that_shares_only_the_opening_of_a_conversation_is_not_a_turn_of_it(
     for blocks in 1..5 {
         let question = demand_for([opening.clone(), text(blocks as u64, blocks)].concat());
         assert_eq!(rig.start(&question).reason, Reason::NewPrompt);
+    }
+}
+
+#[test]
+fn a_second_turn_is_known_by_a_hash_that_the_caller_makes() {
+    for (has_all_of_it, reason) in [(true, Reason::ReturningTurn), (false, Reason::NewPrompt)] {
+        let mut rig = Rig::with_room(1);
+        let first = Demand { head: None, ..demand_for(text(1, 244)) };
+        rig.start(&first);
+        let second = Demand { head: None, ..demand_for(text(1, 245)) };
+        let Submitted::NeedsHead(length) = rig.submit(&second) else { panic!() };
+        let head = Head { length, hash: first.prompt.whole + u64::from(!has_all_of_it) };
+        assert_eq!(rig.place(&Demand { head: Some(head), ..second }).reason, reason);
     }
 }

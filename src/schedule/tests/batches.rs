@@ -108,7 +108,7 @@ fn small_requests_go_first_and_large_ones_do_not_starve() {
 }
 
 #[test]
-fn a_pool_too_large_to_scan_leaves_no_batch_short_either() {
+fn a_large_pool_leaves_no_batch_short_either() {
     for clients in [vec![12_000; 160], [[40_000; 80], [2000; 80]].concat()] {
         let tokens = |policy| saturate(policy, 40, 8192, &clients, 30_000).iter().sum::<u64>();
         let ours = tokens(Policy::CacheAware);
@@ -134,9 +134,9 @@ fn short_prompts_wait_for_a_narrow_window_rather_than_behind_a_long_prompt() {
         running.extend(rig.poll());
         running.extend(rig.try_place(&demand(500)));
     }
-    assert!(rig.scheduler.waiting() > 0);
+    assert!(rig.scheduler.queues().len() > 0);
     // None waits for ever, should the better rank hang.
     rig.pass(10_000);
     rig.poll();
-    assert_eq!(rig.scheduler.waiting(), 0);
+    assert_eq!(rig.scheduler.queues().len(), 0);
 }

@@ -32,7 +32,7 @@ fn measure(policy: Policy, ranks: u32, queued: u32) -> (f64, usize) {
         rounds.push(began.elapsed() / (REQUESTS / 10));
     }
     // The first half fills the caches.
-    (rounds[5..].iter().min().unwrap().as_secs_f64() * 1e6, rig.scheduler.waiting())
+    (rounds[5..].iter().min().unwrap().as_secs_f64() * 1e6, rig.scheduler.queues().len())
 }
 
 #[test]

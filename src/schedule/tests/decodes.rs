@@ -1,8 +1,7 @@
 //! Room on a decode, and what its reports prove.
 
-use super::super::decode_load::{DecodeLimits, DecodeLoad, Pending, Stage};
 use super::*;
-use crate::fleet::{EngineReport, KvCapacity, RankReport};
+use crate::fleet::{EngineReport, KvCapacity, Model, RankReport};
 
 #[test]
 fn a_decode_that_is_behind_is_given_no_more() {
@@ -28,6 +27,12 @@ fn a_decode_that_is_behind_is_given_no_more() {
 #[test]
 fn small_requests_for_one_adapter_do_not_starve_a_large_one_for_another() {
     let mut rig = Rig::with_decode_capacity(1, 1000);
+    // Each has a prefill of its own, and so a queue.
+    for (number, name) in [(1, "small"), (3, "large")] {
+        let mut prefill = instance(number, Role::Prefill, 1);
+        prefill.profile.models = Some(vec![Model { id: name.into(), max_model_len: None, parent: None }]);
+        rig.add(prefill);
+    }
     let adapter = |name: &str, tokens| Demand { model: Some(name.into()), ..demand(tokens) };
     let mut running: VecDeque<_> = (0..8).map(|_| rig.place(&adapter("small", 99))).collect();
     let large = rig.enqueue(&adapter("large", 899));
@@ -67,16 +72,12 @@ fn an_unread_reply_holds_back_nobody_but_is_still_a_request() {
 
 #[test]
 fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
-    let since = Instant::now();
-    let limits = DecodeLimits {
-        max_sequences: None,
-        patience: Duration::from_secs(5),
-        longest_stop: Duration::MAX,
-    };
-    let mut load = DecodeLoad::default();
-    let legs = [(); 2].map(|()| load.hand_off(Stage::Counted, Pending { since, streamed: false }));
+    let mut rig = Rig::new(Policy::CacheAware, 1, 1);
+    let since = rig.now;
+    let legs = [(); 2].map(|()| rig.place(&demand(10)).ticket);
+    legs.into_iter().for_each(|leg| rig.report(leg, Progress::HandedOff { streamed: false }));
     // It runs throughout, and must not pass for one of the legs.
-    load.serve_alone();
+    rig.place(&Demand { pin: Some(Pin::Rank(rig.rank(2, 0))), ..demand(10) });
     for (second, waiting, running, work_done, proven, why) in [
         (2, 0, 2, 1, false, "it is the first report"),
         (5, 0, 2, 2, false, "the step may have come while the legs were being tokenized"),
@@ -86,15 +87,15 @@ fn only_a_fresh_empty_queue_proves_that_a_leg_has_started() {
         (9, 0, 2, 5, true, "both run"),
         (10, 9, 2, 6, true, "later arrivals change nothing"),
     ] {
-        let now = since + Duration::from_secs(second);
+        rig.now = since + Duration::from_secs(second);
         let report = RankReport {
             waiting: Some(waiting),
             running: Some(running + 1),
             work_done: Some(work_done),
             ..RankReport::default()
         };
-        load.observe(report, now..now);
-        let started = legs.map(|leg| load.evidence(leg, limits).started_by.is_some());
+        rig.observe(2, report);
+        let started = legs.map(|leg| rig.scheduler.evidence(leg).started_by.is_some());
         assert_eq!(started, [proven; 2], "{why}");
     }
 }

@@ -19,17 +19,14 @@ fn for_model(name: &str) -> Demand {
 }
 
 #[test]
-fn a_new_member_remakes_no_pool_of_another() {
-    let mut rig = Rig::empty(Policy::CacheAware);
-    (1..=2).for_each(|number| rig.add(with_adapters(number)));
-    let made_or_removed = |rig: &Rig| {
-        rig.scheduler.prefills.pools().version() + rig.scheduler.decodes.pools().version()
-    };
-    for number in 3..=400 {
-        let before = made_or_removed(&rig);
-        rig.add(with_adapters(number));
-        assert_eq!(made_or_removed(&rig) - before, 16, "one for each adapter of {number}");
+fn adapters_that_are_on_the_same_ranks_share_one_queue() {
+    let mut rig = Rig::with(Options { max_sequences: Some(1), ..Options::default() });
+    (1..=4).for_each(|number| rig.add(with_adapters(number)));
+    for (pair, adapter) in [0, 1].into_iter().flat_map(|pair| (0..16).map(move |x| (pair, x))) {
+        rig.submit(&for_model(&format!("{pair}-{adapter}")));
     }
+    let lengths: Vec<_> = rig.scheduler.queues().all().map(|(_, waiters)| waiters.len()).collect();
+    assert_eq!(lengths, [15, 15]);
 }
 
 #[test]
@@ -56,8 +53,8 @@ fn an_adapter_goes_only_where_it_is_loaded_and_nothing_outlives_its_members() {
     let instances = |placement: Placement| ranks_of(&placement).map(|x| x.instance.id.0);
     assert_eq!(instances(rig.serve(&for_model("20-3"))), [41, 42]);
     assert!(
-        rig.scheduler.router().has_pair(Some("base"))
-            && !rig.scheduler.router().has_pair(Some("50-3"))
+        rig.scheduler.router().pairs(Some("base"), None).exists()
+            && !rig.scheduler.router().pairs(Some("50-3"), None).exists()
     );
 
     rig.change(42, |member, _| member.draining = true);
@@ -67,11 +64,12 @@ fn an_adapter_goes_only_where_it_is_loaded_and_nothing_outlives_its_members() {
     reloaded.profile.models = with_adapters(42).profile.models;
     rig.add(reloaded);
     assert_eq!(instances(rig.poll().remove(0)), [41, 2]);
-    assert!(!rig.scheduler.router().has_pair(Some("0-3")));
+    assert!(!rig.scheduler.router().pairs(Some("0-3"), None).exists());
 
     (1..=100).for_each(|number| rig.apply(Event::MemberRemoved(InstanceId(number))));
-    assert_eq!(rig.scheduler.prefills.len() + rig.scheduler.prefills.pools().entries(), 0);
-    assert_eq!(rig.scheduler.decodes.len() + rig.scheduler.decodes.pools().entries(), 0);
+    let (ledger, router) = (rig.scheduler.ledger(), rig.scheduler.router());
+    assert!(ledger.prefills().all().is_empty() && router.prefills.all().is_empty());
+    assert!(ledger.decodes().all().is_empty() && router.decodes.all().is_empty());
 }
 
 #[test]

@@ -20,7 +20,7 @@ impl Rig {
     }
 
     fn is_hung(&self, number: u64) -> bool {
-        matches!(self.scheduler.rank_loss(&self.rank(number, 0)), Some(Loss::Hung(..)))
+        matches!(self.scheduler.health().rank_loss(&self.rank(number, 0)), Some(Loss::Hung(..)))
     }
 
     /// Has each of two prefill ranks show a speed of 10,000 tokens a second.

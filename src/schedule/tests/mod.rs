@@ -9,19 +9,23 @@ mod hangs;
 mod pairs;
 mod policies;
 mod prefixes;
+mod replicas;
 mod samples;
 mod shapes;
 mod shares;
-mod siblings;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::fleet::{Fleet, Instance, InstanceId, Member, test_instance};
+use crate::attempt::{Progress, Ticket};
+use crate::cache::Head;
+use crate::fleet::{Fleet, Instance, InstanceId, Member, RankRef, test_instance};
+use crate::health::*;
 use crate::moriio::Role;
 use crate::openai::{Basis, Prompt, PromptUsage, bytes_in};
+use crate::report::{RankLoad, Sampler};
 
 const POLICIES: [Policy; 5] = [
     Policy::CacheAware,
@@ -34,6 +38,7 @@ const POLICIES: [Policy; 5] = [
 /// A scheduler, its clock, and the members that it was told of.
 struct Rig {
     scheduler: Scheduler,
+    sampler: Sampler,
     members: std::collections::BTreeMap<u64, Member>,
     now: Instant,
 }
@@ -43,19 +48,17 @@ fn instance(number: u16, role: Role, ranks: u32) -> Instance {
 }
 
 impl Rig {
+    fn with(options: Options) -> Self {
+        let (sampler, members) = Default::default();
+        Self { scheduler: Scheduler::new(options, 1), sampler, members, now: Instant::now() }
+    }
+
     fn empty(policy: Policy) -> Self {
-        let options = Options::new(
-            (policy, policy),
-            AppendOnDecode::Auto,
-            usize::MAX,
-            None,
-            Duration::from_secs(60),
-        );
-        Self {
-            scheduler: Scheduler::new(options, 1),
-            members: Default::default(),
-            now: Instant::now(),
-        }
+        Self::with(Options { prefill_policy: policy, decode_policy: policy, ..Options::default() })
+    }
+
+    fn loads(&self, number: u64) -> Vec<RankLoad> {
+        self.sampler.loads(&self.scheduler, InstanceId(number), self.now)
     }
 
     /// Instance 1 is a prefill, and instance 2 a decode.
@@ -148,7 +151,7 @@ impl Rig {
 
     /// The requests and the tokens on an instance.
     fn load(&self, number: u64) -> (usize, u64) {
-        let loads = self.scheduler.loads(&self.members[&number].instance, self.now);
+        let loads = self.loads(number);
         (loads.iter().map(|x| x.requests).sum(), loads.iter().map(|x| x.tokens).sum())
     }
 }
@@ -164,9 +167,9 @@ fn demand_with(tokens: u64, blocks: Vec<u64>) -> Demand {
     };
     Demand {
         model: None,
-        standing: Standing::default(),
+        precedence: Precedence::default(),
         prompt,
-        text: None,
+        head: Some(Head::default()),
         session: 0,
         conversation: None,
         output_tokens: 1,

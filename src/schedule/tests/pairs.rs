@@ -31,7 +31,7 @@ fn numbers(ranks: [&RankRef; 2]) -> Ranks {
 impl Rig {
     fn of(policy: Policy, mode: Mode, engines: u16, ranks: u32, interval: Option<u64>) -> Self {
         let mut rig = Self::empty(policy);
-        let mut options = rig.scheduler.options;
+        let mut options = *rig.scheduler.options();
         options.checks = interval.map_or(Pace::Never, |x| Pace::Every(Duration::from_secs(x)));
         rig.scheduler = Scheduler::new(options, 1);
         (1..=engines).for_each(|number| rig.add(engine(number, mode, ranks, Some(1))));
@@ -75,11 +75,11 @@ impl Rig {
     }
 
     fn causes(&self) -> Vec<Cause> {
-        self.scheduler.broken_pairs().map(|pair| pair.cause).collect()
+        self.scheduler.health().pairs().broken().map(|pair| pair.cause).collect()
     }
 
     fn ejected(&self) -> Vec<u64> {
-        let is_ejected = |x: &Member| self.scheduler.loads(&x.instance, self.now)[0].ejected;
+        let is_ejected = |x: &Member| self.loads(x.instance.id.0)[0].ejected;
         self.members.iter().filter(|(_, x)| is_ejected(x)).map(|(number, _)| *number).collect()
     }
 
@@ -296,11 +296,31 @@ fn a_check_that_fails_in_a_full_decodes_queue_puts_no_pair_out() {
 }
 
 #[test]
-fn a_restart_that_a_sibling_saw_outlasts_the_next_one() {
+fn a_restart_that_a_replica_saw_outlasts_the_next_one() {
     let mut rig = Rig::of(Policy::CacheAware, Mode::Write, 2, 1, None);
-    let link = crate::schedule::pairs::PairId::of(&rig.rank(1, 0), &rig.rank(2, 0)).link();
-    rig.scheduler.pairs.hear_broken(link, (Cause::Restart, 0), Duration::ZERO, false, rig.now);
+    let link = PairId::of(&rig.rank(1, 0), &rig.rank(2, 0)).link();
+    let news = PairNews::Broken {
+        cause: Cause::Restart,
+        tokens: 0,
+        age: Duration::ZERO,
+        may_check: false,
+    };
+    rig.apply(Event::Pair(link, news));
     rig.restart(engine(2, Mode::Write, 1, Some(2)));
     assert!(rig.check(|_| Finding::Sound).is_empty());
     assert_eq!(rig.causes(), [Cause::Restart]);
+}
+
+#[test]
+fn an_engine_that_dies_before_it_answers_takes_its_pairs_with_it() {
+    let mut rig = Rig::of(Policy::CacheAware, Mode::Read, 2, 1, None);
+    rig.verify(FIRST, Finding::WrongText);
+    rig.apply(Event::MemberRemoved(InstanceId(1)));
+    let mut fleet = Fleet::default();
+    fleet
+        .register(Instance { id: InstanceId(9), ..engine(1, Mode::Read, 1, None) }.into(), rig.now);
+    rig.apply(Event::MemberChanged(fleet.members().next().unwrap()));
+    assert_eq!(rig.causes(), [Cause::WrongText]);
+    rig.apply(Event::MemberRemoved(InstanceId(9)));
+    assert_eq!(rig.causes(), []);
 }

@@ -1,4 +1,4 @@
-//! What tells each policy from the others, in a pool that is scanned and in one that is not.
+//! What tells each policy from the others, in a small pool and in a large one.
 
 use std::collections::BTreeSet;
 
@@ -60,7 +60,7 @@ fn every_policy_avoids_an_instance_that_failed_and_an_ejected_rank() {
             rig.add(instance(3, Role::Prefill, ranks));
             let ejected = rig.rank(3, 0);
             (0..3).for_each(|_| rig.apply(Event::RankFailed(&ejected)));
-            assert!(rig.scheduler.loads(&ejected.instance, rig.now)[ejected.rank as usize].ejected);
+            assert!(rig.loads(3)[ejected.rank as usize].ejected);
             for session in 0..100 {
                 let placement =
                     rig.serve(&Demand { session, avoid: vec![InstanceId(1)], ..demand(10) });

@@ -3,10 +3,11 @@
 use super::*;
 use crate::fleet::{CacheCounts, EngineReport, Model, RankReport};
 use crate::moriio::Mode;
+use crate::report::ModelSample;
 
 impl Rig {
     fn sample(&mut self) -> ModelSample {
-        *self.scheduler.sample(1.0, self.now).models.values().next().unwrap()
+        *self.sampler.sample(&self.scheduler, 1.0, self.now).models.values().next().unwrap()
     }
 
     fn hear(&mut self, number: u64, figures: RankReport) {
@@ -65,7 +66,7 @@ fn a_request_with_no_decode_waits_for_a_pair() {
     let mut rig = Rig::empty(Policy::CacheAware);
     rig.add(instance(1, Role::Prefill, 1));
     rig.enqueue(&demand(10));
-    assert_eq!(rig.scheduler.sample(0.5, rig.now).waiting_for_pair, 0.5);
+    assert_eq!(rig.sampler.sample(&rig.scheduler, 0.5, rig.now).waiting_for_pair, 0.5);
 }
 
 #[test]

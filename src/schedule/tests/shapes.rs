@@ -76,7 +76,7 @@ fn a_single_prompt_counts_until_it_must_have_been_computed() {
             rig.report(long.ticket, Progress::FirstOutput);
         } else {
             rig.pass(25_000);
-            rig.poll();
+            rig.apply(Event::Tick);
         }
         assert_eq!(rig.load(1), (1, 0));
         rig.report(long.ticket, Progress::Ended(Role::Prefill));
@@ -142,7 +142,7 @@ fn any_order_of_events_frees_each_share_once() {
         }
         (2..=submitted).for_each(|ticket| rig.report(Ticket(ticket), Progress::Cancelled));
         assert_eq!([rig.load(1), rig.load(2)], [(1, 7), (1, 8)], "{seed}");
-        assert_eq!(rig.scheduler.waiting(), 0);
-        assert_eq!(rig.scheduler.ledger.entries(), 3);
+        assert_eq!(rig.scheduler.queues().len(), 0);
+        assert_eq!(rig.scheduler.ledger().attempts().count(), 1);
     }
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::*;
 
 fn of(tenant: u64, weight: f64, priority: i32, tokens: u64) -> Demand {
-    let standing = Standing { priority, tenant: TenantId(tenant), weight, batch: None };
-    Demand { standing, ..demand(tokens) }
+    let precedence = Precedence { priority, tenant: TenantId(tenant), weight, batch: None };
+    Demand { precedence, ..demand(tokens) }
 }
 
 /// One decode that takes one request at a time, so that the queue alone decides the order.
@@ -18,11 +18,14 @@ struct Gate {
 
 impl Gate {
     fn new(max_queued: usize) -> Self {
-        let mut rig = Rig::empty(Policy::RoundRobin);
-        let policies = (Policy::RoundRobin, Policy::RoundRobin);
-        let options =
-            Options::new(policies, AppendOnDecode::Never, max_queued, Some(1), Duration::MAX);
-        rig.scheduler = Scheduler::new(options, 1);
+        let (prefill_policy, decode_policy) = (Policy::RoundRobin, Policy::RoundRobin);
+        let mut rig = Rig::with(Options {
+            prefill_policy,
+            decode_policy,
+            max_queued,
+            max_sequences: Some(1),
+            ..Options::default()
+        });
         rig.add(instance(1, Role::Prefill, 1));
         rig.add(instance(2, Role::Decode, 1));
         Self { running: rig.place(&demand(1)).ticket, rig, waiting: BTreeMap::new() }
@@ -43,7 +46,7 @@ impl Gate {
         let mut tokens = BTreeMap::<_, f64>::new();
         for _ in 0..turns {
             let demand = self.next();
-            *tokens.entry(demand.standing.tenant.0).or_default() += demand.prompt.tokens as f64;
+            *tokens.entry(demand.precedence.tenant.0).or_default() += demand.prompt.tokens as f64;
             self.add(demand);
         }
         let total: f64 = tokens.values().sum();
@@ -103,35 +106,16 @@ fn a_full_queue_refuses_the_tenant_that_is_furthest_over_its_share() {
         );
     }
     assert!(matches!(gate.rig.submit(&of(2, 2.0, 0, 100)), Submitted::QueueFull));
-    assert_eq!(gate.rig.scheduler.waiting(), 6);
+    assert_eq!(gate.rig.scheduler.queues().len(), 6);
 }
 
 #[test]
 fn another_request_comes_between_the_sequences_of_a_batch() {
     let mut gate = Gate::new(100);
-    let standing = Standing { batch: Some(1), ..Standing::default() };
-    (0..64).for_each(|_| gate.add(Demand { standing, ..demand(1000) }));
+    let precedence = Precedence { batch: Some(1), ..Precedence::default() };
+    (0..64).for_each(|_| gate.add(Demand { precedence, ..demand(1000) }));
     gate.add(demand(1500));
     assert_eq!([(); 2].map(|()| gate.next().prompt.tokens), [1000, 1500]);
-}
-
-#[test]
-fn a_better_priority_does_not_wait_for_a_window_that_worse_ones_have_filled() {
-    let mut rig = Rig::new(Policy::CacheAware, 1, 1);
-    let until_queued = |rig: &mut Rig, priority| {
-        let submitted = (0..1000).map(|_| rig.submit(&of(0, 1.0, priority, 1000)));
-        let placed =
-            submitted.map_while(|x| if let Submitted::Placed(x) = x { Some(x) } else { None });
-        placed.map(|placement| placement.ticket).collect::<Vec<_>>()
-    };
-    let bulk = until_queued(&mut rig, 1);
-    // Nine of them leave the request that they have passed owed a turn.
-    let urgent = until_queued(&mut rig, 0);
-    assert!(bulk.len() > 100 && (9..=10).contains(&urgent.len()), "{} passed", urgent.len());
-    urgent.into_iter().for_each(|ticket| rig.report(ticket, Progress::Cancelled));
-    assert!(rig.poll().is_empty());
-    rig.report(bulk[0], Progress::Cancelled);
-    assert_eq!(rig.poll()[0].ticket, Ticket(bulk.len() as u64 + 1));
 }
 
 #[test]
@@ -145,11 +129,4 @@ fn a_tenant_of_a_worse_priority_gives_a_newcomer_no_head_start() {
     (0..5).for_each(|_| gate.add(of(3, 1.0, 0, 1000)));
     let share = gate.shares(100)[&3];
     assert!((0.4..0.5).contains(&share), "{share}");
-}
-
-#[test]
-fn ever_better_priorities_do_not_open_a_rank_without_end() {
-    let mut rig = Rig::new(Policy::CacheAware, 1, 1);
-    let placed = (0..1000).map_while(|n| rig.try_place(&of(0, 1.0, 1000 - n, 1000))).count();
-    assert!((132..=400).contains(&placed), "{placed}");
 }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::counter::Counter;
 
-use super::wire::{self, Answer, Header};
-use crate::schedule::{Position, ReplicaId, TIME_TO_LIVE};
+use super::wire::{self, Acknowledgement, Header};
+use crate::replica::{Position, ReplicaId, TIME_TO_LIVE};
 
 /// A recap can be megabytes, so this bounds what a peer can ask for.
 const RECAP_AT_MOST_EVERY: Duration = Duration::from_secs(1);
@@ -51,7 +51,7 @@ impl Peer {
     pub fn read_answers(&mut self, now: Instant) {
         for _ in 0..MOST_ANSWERS_READ {
             let Ok(frame) = self.socket.recv_msg(zmq::DONTWAIT) else { break };
-            let Ok(answer) = wire::read::<Answer>(&mut &frame[..]) else { continue };
+            let Ok(answer) = wire::read::<Acknowledgement>(&mut &frame[..]) else { continue };
             self.id = Some(answer.from);
             self.answered = now;
             if self.recap.is_none_or(|(_, first)| answer.number >= first) {
@@ -80,7 +80,7 @@ impl Peer {
         let mut body = Vec::new();
         wire::write(&mut body, &Header { position, wants_answer });
         body.extend_from_slice(items);
-        let frames = [wire::MARKER, &body, wire::NOT_A_PING];
+        let frames = [wire::MARKER, &body];
         if self.socket.send_multipart(frames, zmq::DONTWAIT).is_ok() {
             self.sent_bytes.inc_by(frames.iter().map(|frame| frame.len() as u64).sum());
         } else {
@@ -92,7 +92,7 @@ impl Peer {
         self.send(false, true, &[]);
     }
 
-    pub fn tell(&mut self, batches: &[Vec<u8>]) {
+    pub fn send_news(&mut self, batches: &[Vec<u8>]) {
         for batch in batches {
             if self.follows {
                 self.send(false, false, batch);
@@ -105,6 +105,6 @@ impl Peer {
         self.asks_for_recap = false;
         self.send(true, false, &[]);
         self.recap = Some((now, self.number));
-        self.tell(batches);
+        self.send_news(batches);
     }
 }

@@ -1,21 +1,18 @@
 //! The bytes on the link.
 //!
-//! A batch is the frames `[MARKER, body, NOT_A_PING]`. Its body is a `Header` and then any number
-//! of `Item`s, each in msgpack.
+//! A batch is the frames `[MARKER, body]`. Its body is a `Header` and then any number
+//! of `BatchItem`s, each in msgpack.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::fleet::DrainOrder;
-use crate::schedule::{Hint, Position, ReplicaId};
+use crate::replica::{Hint, Position, ReplicaId};
 use crate::upstream::ResponseNote;
 
 /// Any change to an item needs a new number here, as a batch is taken whole or not at all.
 pub const MARKER: &[u8] = b"moriio-proxy hints 2";
-/// `{"type": "-"}`. A release that does not know the marker reads the last frame as a ping, and
-/// passes over one of an unknown type without a word.
-pub const NOT_A_PING: &[u8] = b"\x81\xa4type\xa1-";
-/// A batch is closed once it has this much, so that its hearer holds the scheduler only briefly.
+/// A batch is closed once it has this much, so that its receiver holds the scheduler only briefly.
 const FULL_BYTES: usize = 32 << 10;
 /// A full batch, and the largest item after that.
 const LARGEST_BODY: usize = 256 << 10;
@@ -28,7 +25,7 @@ pub struct Header {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Item {
+pub enum BatchItem {
     Hint(Hint),
     Drain(DrainOrder),
     Response(ResponseNote),
@@ -36,7 +33,7 @@ pub enum Item {
 
 /// It comes back on the connection that asked, so no replica needs to know its own address.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Answer {
+pub struct Acknowledgement {
     pub from: ReplicaId,
     /// Of the batch that asked.
     pub number: u64,
@@ -65,7 +62,7 @@ pub fn read<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<T, Malformed> {
 }
 
 /// What follows the header in each of the batches that carry `items`.
-pub fn pack(items: impl IntoIterator<Item = Item>) -> Vec<Vec<u8>> {
+pub fn pack(items: impl IntoIterator<Item = BatchItem>) -> Vec<Vec<u8>> {
     let mut batches = Vec::new();
     let mut batch = Vec::new();
     for item in items {
@@ -78,7 +75,7 @@ pub fn pack(items: impl IntoIterator<Item = Item>) -> Vec<Vec<u8>> {
     batches
 }
 
-pub fn unpack(mut body: &[u8]) -> Result<(Header, Vec<Item>), Malformed> {
+pub fn unpack(mut body: &[u8]) -> Result<(Header, Vec<BatchItem>), Malformed> {
     if body.len() > LARGEST_BODY {
         return Err(Malformed::TooLarge);
     }
@@ -87,9 +84,9 @@ pub fn unpack(mut body: &[u8]) -> Result<(Header, Vec<Item>), Malformed> {
     while !body.is_empty() {
         let item = read(&mut body)?;
         let is_valid = match &item {
-            Item::Hint(hint) => hint.is_valid(),
-            Item::Drain(order) => order.is_valid(),
-            Item::Response(note) => note.is_valid(),
+            BatchItem::Hint(hint) => hint.is_valid(),
+            BatchItem::Drain(order) => order.is_valid(),
+            BatchItem::Response(note) => note.is_valid(),
         };
         is_valid.then_some(()).ok_or(Malformed::OutOfRange)?;
         items.push(item);

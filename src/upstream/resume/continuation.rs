@@ -4,15 +4,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::detokenize::detokenize;
-use super::followed::{Followed, Step};
+use super::followed::{Followed, StreamStep};
 use super::{Resumer, Unmoved};
-use crate::fleet::Member;
-use crate::openai::resume::{Cause, Cut, Refusal, Relayed, Transcript};
+use crate::fleet::{Member, RankRef};
+use crate::openai::resume::{Cut, Relayed, ResumeCause, ResumeRefusal, Transcript};
+use crate::openai::continuation;
 use crate::openai::{Request, Sequence};
-use crate::schedule::RankRef;
-use crate::upstream::Job;
-use crate::upstream::answer::Served;
-use crate::upstream::driver;
+use crate::upstream::relay::Served;
+use crate::upstream::{Job, driver};
 
 /// A stream that has failed more often than this is likely to be the cause.
 const MOST_FAILURES: u32 = 8;
@@ -20,12 +19,16 @@ const MOST_FAILURES: u32 = 8;
 const MOST_UNCHECKED_BYTES: usize = 1 << 20;
 
 impl Resumer {
-    fn current(&self) -> Result<&Followed, Refusal> {
-        self.current.as_deref().ok_or(Refusal::NoEngine)
+    fn current(&self) -> Result<&Followed, ResumeRefusal> {
+        self.current.as_deref().ok_or(ResumeRefusal::NoEngine)
     }
 
     /// Changes the stream only if it succeeds, so the future may be dropped.
-    pub(super) async fn resume(&mut self, cause: Cause, out: &mut Relayed) -> Result<(), Unmoved> {
+    pub(super) async fn resume(
+        &mut self,
+        cause: ResumeCause,
+        out: &mut Relayed,
+    ) -> Result<(), Unmoved> {
         match self.current.as_mut() {
             Some(current) if current.transcript.is_finished() => current.transcript.stop()?,
             _ => self.continue_elsewhere(cause, out).await?,
@@ -35,11 +38,15 @@ impl Resumer {
         Ok(())
     }
 
-    async fn continue_elsewhere(&mut self, cause: Cause, out: &mut Relayed) -> Result<(), Unmoved> {
+    async fn continue_elsewhere(
+        &mut self,
+        cause: ResumeCause,
+        out: &mut Relayed,
+    ) -> Result<(), Unmoved> {
         let current = self.current()?;
         let source = current.rank.clone();
         let places = current.transcript.places_to_cut(&source.instance.capabilities)?;
-        if cause != Cause::Drain {
+        if cause != ResumeCause::Drain {
             self.note_failure(&source, current.began).await?;
         }
         let cut = self.find_cut(places, &source).await?;
@@ -47,7 +54,7 @@ impl Resumer {
             let mut first = Relayed::default();
             let transcript = self.current()?.transcript.after(&cut, &mut first);
             if transcript.is_stopped() {
-                self.current.as_mut().ok_or(Refusal::NoEngine)?.transcript = transcript;
+                self.current.as_mut().ok_or(ResumeRefusal::NoEngine)?.transcript = transcript;
             } else {
                 let mut next = self.start(transcript, &source).await?;
                 if !read_first_text(&self.job, &mut next, &mut first).await {
@@ -68,20 +75,24 @@ impl Resumer {
     async fn note_failure(&mut self, rank: &RankRef, began: Instant) -> Result<(), Unmoved> {
         self.job.after_broken_stream(rank, began).await.map_err(Unmoved::Poison)?;
         if self.failures == MOST_FAILURES {
-            return Err(Refusal::TooOften.into());
+            return Err(ResumeRefusal::TooOften.into());
         }
         self.failures += 1;
         self.avoid.push(rank.instance.id);
         Ok(())
     }
 
-    async fn find_cut(&mut self, places: Vec<usize>, source: &RankRef) -> Result<Cut, Refusal> {
+    async fn find_cut(
+        &mut self,
+        places: Vec<usize>,
+        source: &RankRef,
+    ) -> Result<Cut, ResumeRefusal> {
         let mut cut = Ok(Cut::default());
         for tokens in places {
             let ids = self.current()?.transcript.ids_around(tokens);
             let decoded = detokenize(&self.job, &ids, None, Some(source)).await?;
             cut = self.current()?.transcript.cut_at(tokens, &decoded);
-            if !matches!(cut, Err(Refusal::UncleanCut)) {
+            if !matches!(cut, Err(ResumeRefusal::UncleanCut)) {
                 break;
             }
         }
@@ -94,21 +105,21 @@ impl Resumer {
         source: &RankRef,
     ) -> Result<Box<Followed>, Unmoved> {
         let limits = Job::limits(&self.job.config.settings);
-        let request = self.job.request.continuation(&self.sequence, &transcript, limits)?;
+        let request = continuation(&self.job.request, &self.sequence, &transcript, limits)?;
         let job = self.job_for(request, source)?;
         match driver::open(job, Sequence::default()).await {
             Ok(Served::Stream(_, relay)) => Ok(Followed::new(&self.job, relay, transcript)),
             _ => {
                 self.job.refuse_if_poison().map_err(Unmoved::Poison)?;
-                Err(Refusal::NoEngine.into())
+                Err(ResumeRefusal::NoEngine.into())
             }
         }
     }
 
-    fn job_for(&self, request: Request, source: &RankRef) -> Result<Arc<Job>, Refusal> {
+    fn job_for(&self, request: Request, source: &RankRef) -> Result<Arc<Job>, ResumeRefusal> {
         let job = &self.job;
         let mut buffer = job.buffer.another();
-        buffer.grow(request.body_bytes()).map_err(|_| Refusal::Memory)?;
+        buffer.grow(request.body_bytes()).map_err(|_| ResumeRefusal::Memory)?;
         // A demand that avoids something is a retry, and so is never appended on a decode.
         let mut avoid = vec![source.instance.id];
         avoid.extend(&self.avoid);
@@ -138,15 +149,15 @@ impl Resumer {
 async fn read_first_text(job: &Job, next: &mut Followed, first: &mut Relayed) -> bool {
     while next.transcript.awaits_first_text() && first.bytes.len() <= MOST_UNCHECKED_BYTES {
         match next.step(first).await {
-            Step::Broken(_) | Step::Ended => return false,
-            Step::Tick if next.has_stalled(job) => return false,
-            Step::Tick | Step::Read => {}
+            StreamStep::Broken(_) | StreamStep::Ended => return false,
+            StreamStep::Tick if next.has_stalled(job) => return false,
+            StreamStep::Tick | StreamStep::Read => {}
         }
     }
     true
 }
 
-async fn check_first_text(job: &Job, next: &mut Followed) -> Result<(), Refusal> {
+async fn check_first_text(job: &Job, next: &mut Followed) -> Result<(), ResumeRefusal> {
     let ids = next.transcript.first_ids(next.prefilled_tokens)?.to_vec();
     let rank = next.rank.clone();
     let decoded = match ids.is_empty() {

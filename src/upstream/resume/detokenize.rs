@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use http::{Method, Uri};
 use serde_json::json;
 
-use crate::fleet::{Health, Instance, Member};
+use crate::fleet::{Health, Instance, Member, RankRef};
 use crate::json::Object;
 use crate::openai::IdRewrite;
-use crate::openai::resume::Refusal;
+use crate::openai::resume::ResumeRefusal;
 use crate::request::Failure;
-use crate::schedule::RankRef;
 use crate::upstream::{Answer, Call, Job};
 
 /// An API server answers this without its engine, in milliseconds.
@@ -42,7 +41,7 @@ pub async fn detokenize(
     ids: &[u32],
     ask_first: Option<&RankRef>,
     ask_last: Option<&RankRef>,
-) -> Result<String, Refusal> {
+) -> Result<String, ResumeRefusal> {
     let settings = &job.config.settings;
     let call = Call {
         method: Method::POST,
@@ -59,14 +58,14 @@ pub async fn detokenize(
             match job.upstream.call(&instance, &call, settings).await {
                 Ok(Answer::Whole(reply)) => {
                     let text = Object::parse(reply.body).ok().and_then(|x| x.decode("prompt"));
-                    return text.ok_or(Refusal::NoEngine);
+                    return text.ok_or(ResumeRefusal::NoEngine);
                 }
                 Err(Failure::Engine(reply)) => is_refused |= reply.status.is_client_error(),
                 _ => {}
             }
         }
         if is_refused || began.elapsed() >= settings.pair_wait_secs.0 {
-            return Err(Refusal::NoEngine);
+            return Err(ResumeRefusal::NoEngine);
         }
         tokio::time::sleep(BETWEEN_ROUNDS).await;
     }

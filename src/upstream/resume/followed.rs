@@ -4,22 +4,22 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
 use tokio::time::Sleep;
 
-use super::MOST_MOVES_TRIED;
-use crate::openai::resume::{Cause, Refusal, Relayed, Transcript};
-use crate::openai::sse::{self, Event, Kind};
-use crate::schedule::RankRef;
+use crate::fleet::RankRef;
+use crate::openai::resume::{Relayed, ResumeCause, ResumeRefusal, Transcript};
+use crate::openai::sse::{self, Kind};
 use crate::upstream::relay::Relay;
 use crate::upstream::{EventBatch, Job, Reservation, StreamState};
 
 /// How often a stream looks up whether it should move. A token costs no lock that way.
 const TICK: Duration = Duration::from_millis(500);
+/// A move that finds no clean cut may find one a few tokens later.
+pub const MOST_MOVES_TRIED: u32 = 4;
 /// Whole ticks with no output, after which a stream on a lost rank has stalled.
 const SILENT_TICKS: u32 = 2;
 
-pub enum Step {
+pub enum StreamStep {
     /// Some events have been read, which may have given the client nothing.
     Read,
     Tick,
@@ -47,13 +47,6 @@ pub struct Followed {
     buffer: Reservation,
 }
 
-/// Any engine would answer a 4xx in the same way.
-pub fn is_server_error(error: &EventBatch) -> bool {
-    let data = Event(&error.bytes).data().unwrap_or_default();
-    let body: Value = serde_json::from_slice(data).unwrap_or_default();
-    body["error"]["code"].as_u64().is_none_or(|code| code >= 500)
-}
-
 impl Followed {
     pub fn new(job: &Job, relay: Box<Relay>, transcript: Transcript) -> Box<Self> {
         Box::new(Self {
@@ -72,31 +65,31 @@ impl Followed {
         })
     }
 
-    pub fn step(&mut self, out: &mut Relayed) -> impl Future<Output = Step> {
+    pub fn step(&mut self, out: &mut Relayed) -> impl Future<Output = StreamStep> {
         std::future::poll_fn(move |cx| self.poll_step(out, cx))
     }
 
-    fn poll_step(&mut self, out: &mut Relayed, cx: &mut Context) -> Poll<Step> {
+    fn poll_step(&mut self, out: &mut Relayed, cx: &mut Context) -> Poll<StreamStep> {
         let Some(relay) = &mut self.relay else {
-            return Poll::Ready(self.error.take().map_or(Step::Ended, Step::Broken));
+            return Poll::Ready(self.error.take().map_or(StreamStep::Ended, StreamStep::Broken));
         };
         // The rest of the body is read, so that its connection can be used again.
         if self.is_complete {
             while ready!(relay.poll_confirmed(cx)).is_some() {}
-            return Poll::Ready(Step::Ended);
+            return Poll::Ready(StreamStep::Ended);
         }
         // First, or a stream that always has more would never be moved.
         if self.tick.as_mut().poll(cx).is_ready() {
             self.tick.as_mut().reset(tokio::time::Instant::now() + TICK);
             self.ticks_since_output = self.ticks_since_output.saturating_add(1);
-            return Poll::Ready(Step::Tick);
+            return Poll::Ready(StreamStep::Tick);
         }
         let Some(batch) = ready!(relay.poll_confirmed(cx)) else {
-            return Poll::Ready(Step::Ended);
+            return Poll::Ready(StreamStep::Ended);
         };
         self.prefilled_tokens = relay.prefilled_tokens();
         self.read(batch, out);
-        Poll::Ready(Step::Read)
+        Poll::Ready(StreamStep::Read)
     }
 
     fn read(&mut self, batch: EventBatch, out: &mut Relayed) {
@@ -131,7 +124,7 @@ impl Followed {
     fn reserve_memory(&mut self) {
         let more = self.transcript.kept_bytes().saturating_sub(self.buffer.bytes());
         if more > 0 && self.buffer.grow(more).is_err() {
-            self.transcript.refuse(Refusal::Memory);
+            self.transcript.refuse(ResumeRefusal::Memory);
             self.buffer = self.buffer.another();
         }
     }
@@ -141,9 +134,9 @@ impl Followed {
         self.ticks_since_output > SILENT_TICKS && job.upstream.is_lost(&self.rank)
     }
 
-    pub fn reason_to_move(&self, job: &Job) -> Option<Cause> {
+    pub fn reason_to_move(&self, job: &Job) -> Option<ResumeCause> {
         if self.stall_moves_tried < MOST_MOVES_TRIED && self.has_stalled(job) {
-            return Some(Cause::Stall);
+            return Some(ResumeCause::Stall);
         }
         let instance = &self.rank.instance;
         let fleet = &job.upstream.fleet;
@@ -151,15 +144,15 @@ impl Followed {
             && !self.transcript.is_finished()
             && fleet.read_member(instance, |x| x.draining && x.moves_streams) == Some(true)
             && fleet.read(|fleet| fleet.has_stand_in(instance));
-        is_wanted.then_some(Cause::Drain)
+        is_wanted.then_some(ResumeCause::Drain)
     }
 
-    pub fn count_moves_tried(&mut self, cause: Cause, tries: u32) {
+    pub fn count_moves_tried(&mut self, cause: ResumeCause, tries: u32) {
         // Or the next try would come before any new token, and fail at the same cut.
         self.tick.as_mut().reset(tokio::time::Instant::now() + TICK);
         match cause {
-            Cause::Drain => self.drain_moves_tried += tries,
-            Cause::Stall | Cause::Failure => self.stall_moves_tried += tries,
+            ResumeCause::Drain => self.drain_moves_tried += tries,
+            ResumeCause::Stall | ResumeCause::Failure => self.stall_moves_tried += tries,
         }
     }
 }

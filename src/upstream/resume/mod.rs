@@ -12,20 +12,19 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 
-use super::answer::Served;
-use super::driver;
-use super::{Answer, EventBatch, Job, StreamState};
+use super::exchange::error_reply;
+use super::relay::Served;
+use super::{Answer, EventBatch, Job, StreamState, driver};
 use crate::error::ApiError;
 use crate::fleet::InstanceId;
 use crate::openai::Sequence;
-use crate::openai::resume::{Cause, Refusal, Relayed, Transcript};
+use crate::openai::resume::{Relayed, ResumeCause, ResumeRefusal, Transcript};
+use crate::openai::sse::SseEvent;
 use crate::request::Failure;
-use followed::{Followed, Step};
+use followed::{Followed, MOST_MOVES_TRIED, StreamStep};
 
 /// A working stream is paused while it is moved, so it waits only this long for another engine.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// A move that finds no clean cut may find one a few tokens later.
-const MOST_MOVES_TRIED: u32 = 4;
 
 /// For a request that was prepared to be resumed.
 pub async fn serve(job: Arc<Job>, sequence: Sequence) -> Result<Answer, Failure> {
@@ -33,7 +32,7 @@ pub async fn serve(job: Arc<Job>, sequence: Sequence) -> Result<Answer, Failure>
         Served::Stream(headers, relay) => (headers, relay),
         Served::Whole(reply) => return Ok(Answer::Whole(reply)),
     };
-    let transcript = match job.request.terms().unwrap_or(Err(Refusal::Route)) {
+    let transcript = match job.request.terms().unwrap_or(Err(ResumeRefusal::Route)) {
         Ok(terms) => Transcript::new(terms.clone()),
         Err(refusal) => {
             let telemetry = job.upstream.telemetry.clone();
@@ -67,12 +66,12 @@ struct Resumer {
 
 /// Why a stream stays where it is.
 enum Unmoved {
-    Refused(Refusal),
+    Refused(ResumeRefusal),
     Poison(ApiError),
 }
 
-impl From<Refusal> for Unmoved {
-    fn from(refusal: Refusal) -> Self {
+impl From<ResumeRefusal> for Unmoved {
+    fn from(refusal: ResumeRefusal) -> Self {
         Self::Refused(refusal)
     }
 }
@@ -88,13 +87,13 @@ impl Resumer {
             let current = self.current.as_mut()?;
             // The rare steps are boxed, to keep small the future that each token moves.
             let failure = match current.step(&mut out).await {
-                Step::Read => None,
-                Step::Ended => return None,
-                Step::Tick => match current.reason_to_move(&self.job) {
+                StreamStep::Read => None,
+                StreamStep::Ended => return None,
+                StreamStep::Tick => match current.reason_to_move(&self.job) {
                     Some(cause) => Box::pin(self.try_move(cause, &mut out)).await,
                     None => None,
                 },
-                Step::Broken(error) => Box::pin(self.recover(error, &mut out)).await,
+                StreamStep::Broken(error) => Box::pin(self.recover(error, &mut out)).await,
             };
             if let Some(error) = failure {
                 return Some(self.fail(error, out));
@@ -130,16 +129,16 @@ impl Resumer {
     }
 
     fn poison_event(&self, error: ApiError) -> EventBatch {
-        self.job.upstream.telemetry.metrics.record_unresumed(Refusal::Poison);
+        self.job.upstream.telemetry.metrics.record_unresumed(ResumeRefusal::Poison);
         EventBatch::broken(self.job.request.route, &error.into())
     }
 
     /// Gives the error for the client, unless the stream goes on.
     async fn recover(&mut self, error: EventBatch, out: &mut Relayed) -> Option<EventBatch> {
-        if !followed::is_server_error(&error) {
+        if !error_reply(SseEvent(&error.bytes)).status.is_server_error() {
             return Some(error);
         }
-        match self.resume(Cause::Failure, out).await.err()? {
+        match self.resume(ResumeCause::Failure, out).await.err()? {
             Unmoved::Poison(error) => Some(self.poison_event(error)),
             Unmoved::Refused(refusal) => {
                 self.job.upstream.telemetry.metrics.record_unresumed(refusal);
@@ -149,14 +148,14 @@ impl Resumer {
     }
 
     /// The same for a stream that has not broken, and that stays if it cannot be moved.
-    async fn try_move(&mut self, cause: Cause, out: &mut Relayed) -> Option<EventBatch> {
-        let patience = if cause == Cause::Drain { LONGEST_PAUSE } else { Duration::MAX };
+    async fn try_move(&mut self, cause: ResumeCause, out: &mut Relayed) -> Option<EventBatch> {
+        let patience = if cause == ResumeCause::Drain { LONGEST_PAUSE } else { Duration::MAX };
         let moved = tokio::time::timeout(patience, self.resume(cause, out)).await;
-        let tries = match moved.unwrap_or(Err(Refusal::NoEngine.into())).err()? {
-            Unmoved::Poison(error) if cause == Cause::Stall => {
+        let tries = match moved.unwrap_or(Err(ResumeRefusal::NoEngine.into())).err()? {
+            Unmoved::Poison(error) if cause == ResumeCause::Stall => {
                 return Some(self.poison_event(error));
             }
-            Unmoved::Refused(Refusal::UncleanCut | Refusal::Parser) => 1,
+            Unmoved::Refused(ResumeRefusal::UncleanCut | ResumeRefusal::Parser) => 1,
             Unmoved::Refused(_) | Unmoved::Poison(_) => MOST_MOVES_TRIED,
         };
         self.current.as_mut()?.count_moves_tried(cause, tries);

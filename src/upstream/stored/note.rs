@@ -1,9 +1,10 @@
 //! A stored response, as one replica tells another of it.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Holder};
-use crate::fleet::EngineName;
+use crate::fleet::{EngineKey, Instance};
 use crate::moriio::RequestId;
 use crate::openai::{IdRewrite, RESPONSE_PREFIX};
 use crate::schedule::TenantId;
@@ -14,12 +15,29 @@ const LONGEST_PUBLIC_ID: usize = 64;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ResponseNote {
-    engine: EngineName,
+    engine: EngineKey,
     /// A hash of the tenant's name.
     tenant: u64,
     is_prefixed: bool,
     /// As the engine and as the client know them. Its own is last.
     ids: Vec<(String, String)>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Holder {
+    Known(Arc<Instance>),
+    /// Another replica's word, which may come before the engine's first ping.
+    Named(EngineKey),
+}
+
+/// A `Stored` whose instance has still to be found in the fleet.
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub holder: Holder,
+    pub tenant: TenantId,
+    pub id: RequestId,
+    pub prefix: &'static str,
+    pub ids: IdRewrite,
 }
 
 /// It is written into replies as it is.
@@ -32,7 +50,7 @@ impl ResponseNote {
     pub(super) fn of(entry: &Entry) -> Self {
         Self {
             engine: match &entry.holder {
-                Holder::Known(instance) => EngineName::of(instance),
+                Holder::Known(instance) => instance.key,
                 Holder::Named(name) => *name,
             },
             tenant: entry.tenant.0,

@@ -9,7 +9,7 @@ use futures_util::future::{join, join_all};
 use serde_json::{Value, json};
 
 use super::{CLIENTS, Tally, client, footprint, random_fault};
-use crate::sim::{Engine, Fault, Link};
+use crate::sim::{Engine, Fault, LinkCondition};
 use crate::support::*;
 
 const INSTANCES: usize = 4;
@@ -123,11 +123,13 @@ impl Director<'_> {
         let what = &format!("{outage:?} is contained");
         match outage {
             Outage::DeadPair => {
-                prefill.set_link(decode, Link::Dead);
+                prefill.set_link(decode, LinkCondition::Dead);
                 self.until(what, |status| pairs_out(status, prefill) > 0).await;
             }
             Outage::DeadPrefillLinks => {
-                self.decodes.iter().for_each(|decode| prefill.set_link(decode, Link::Dead));
+                self.decodes
+                    .iter()
+                    .for_each(|decode| prefill.set_link(decode, LinkCondition::Dead));
                 self.until(what, |status| is_out(status, prefill)).await;
             }
             Outage::HungPrefill | Outage::HungDecode => {
@@ -183,7 +185,7 @@ impl Director<'_> {
         for decode in &*self.decodes {
             decode.set_hung(false);
             decode.clear_faults();
-            self.prefills.iter().for_each(|prefill| prefill.set_link(decode, Link::Sound));
+            self.prefills.iter().for_each(|prefill| prefill.set_link(decode, LinkCondition::Sound));
         }
         self.prefills.iter().for_each(|prefill| prefill.set_hung(false));
         self.restart_the_dead().await;

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::group::{Network, link};
-use crate::sim::Link;
+use crate::sim::LinkCondition;
 use crate::support::*;
 
 async fn two() -> (Network, Fleet, Proxy) {
@@ -79,7 +79,7 @@ async fn a_pair_that_one_replica_finds_broken_is_out_on_both() {
     let fleet = network.fleet(|_| ()).await;
     let sibling = network.sibling(&fleet).await;
     let has_problem = async || sibling.workers().await["problems"] != json!([]);
-    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Dead);
+    fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Dead);
     eventually("the sibling knows", async || {
         fleet.assert_completes(json!({})).await;
         has_problem().await
@@ -89,7 +89,7 @@ async fn a_pair_that_one_replica_finds_broken_is_out_on_both() {
         sibling.assert_completes(json!({})).await;
     }
     assert_eq!(sibling.total("retries_total").await, 0.0);
-    fleet.prefills[0].set_link(&fleet.decodes[0], Link::Sound);
+    fleet.prefills[0].set_link(&fleet.decodes[0], LinkCondition::Sound);
     eventually("the pair is back", async || !has_problem().await).await;
 }
 
@@ -231,22 +231,22 @@ async fn a_rolling_restart_under_load_fails_no_request_and_keeps_a_drain() {
     fleet.assert_clean().await;
 }
 
-/// With no `--peer`, a proxy reads a batch as a ping, just as releases that know no hints do.
+
 #[tokio::test]
 async fn a_peer_that_takes_no_hints_is_only_greeted_and_rejects_nothing() {
-    let older = Proxy::start(&[]).await;
+    let loner = Proxy::start(&[]).await;
     let specs = [prefill(READ), decode(READ)];
-    let fleet = Fleet::start(&["--peer", &older.discovery.to_string()], specs).await;
+    let fleet = Fleet::start(&["--peer", &loner.discovery.to_string()], specs).await;
     fleet.logged("takes no hints").await;
     let before = fleet.total("hint_bytes_total").await;
     fleet.assert_completes(json!({"prompt": "long ".repeat(400_000)})).await;
     assert!(before > 0.0 && fleet.total("hint_bytes_total").await < before + 16_000.0);
     for engine in fleet.engines() {
-        older.sees(engine, "serving").await;
+        loner.sees(engine, "serving").await;
     }
-    older.assert_completes(json!({})).await;
-    assert_eq!(older.total("rejected_pings_total").await, 0.0);
-    assert_eq!(older.lines_with("dropped"), [""; 0]);
+    loner.assert_completes(json!({})).await;
+    assert_eq!(loner.total("rejected_pings_total").await, 0.0);
+    assert_eq!(loner.lines_with("dropped"), [""; 0]);
 }
 
 #[tokio::test]
@@ -256,7 +256,7 @@ async fn malformed_hints_are_counted_and_warned_of_once() {
     socket.set_linger(0).unwrap();
     socket.connect(&format!("tcp://{}:0;{}", sibling.discovery.ip(), fleet.discovery)).unwrap();
     for body in [vec![0xc1], vec![0; 300_000]] {
-        socket.send_multipart([&b"moriio-proxy hints 2"[..], &body, b"-"], 0).unwrap();
+        socket.send_multipart([&b"moriio-proxy hints 2"[..], &body], 0).unwrap();
     }
     eventually("both are counted", async || fleet.total("rejected_hints_total").await == 2.0).await;
     fleet.logged("dropped hints from").await;

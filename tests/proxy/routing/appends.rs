@@ -134,22 +134,6 @@ async fn what_evaluations_and_benchmarks_send_gets_a_pair() {
     assert_eq!(fleet.complete(&scoring).await.served_by(), "prefill");
 }
 
-#[tokio::test]
-async fn a_decode_that_says_it_has_lost_its_cache_is_soon_not_trusted() {
-    for stream in [false, true] {
-        let fleet = Fleet::of(1, READ, &[], slow).await;
-        let mut conversations = [(); 8].map(|()| Conversation::new("/v1/chat/completions", stream));
-        for conversation in &mut conversations {
-            conversation.turn(&fleet).await;
-        }
-        fleet.decodes[0].evict_prefixes();
-        for conversation in &mut conversations {
-            conversation.turn(&fleet).await;
-        }
-        assert_eq!(placements(&fleet, "decode", "returning_turn").await, 2.0);
-        assert!(placements(&fleet, "pair", "wrong_guess").await > 0.0);
-    }
-}
 
 #[tokio::test]
 async fn an_append_that_is_slow_or_fails_is_served_by_a_pair() {

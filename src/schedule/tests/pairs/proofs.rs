@@ -14,7 +14,7 @@ struct Done {
 
 fn checking(engines: u16, ranks: u32) -> Rig {
     let mut rig = Rig::empty(Policy::CacheAware);
-    let mut options = rig.scheduler.options;
+    let mut options = *rig.scheduler.options();
     options.checks = Pace::ByCost;
     rig.scheduler = Scheduler::new(options, 1);
     (1..=engines).for_each(|number| rig.add(engine(number, Mode::Read, ranks, Some(1))));
@@ -91,7 +91,7 @@ fn an_idle_fleet_has_every_link_and_rank_checked_and_one_long_prompt_on_each_lin
     assert_eq!(done.iter().flat_map(|x| x.ranks).collect::<BTreeSet<_>>().len(), 18);
     assert_eq!(done.iter().filter(|x| x.depth == Depth::Long(LONG_PROMPT_TOKENS)).count(), 9);
     assert!(done.len() <= 9 + 9 + 6 && rig.causes().is_empty(), "{done:?}");
-    assert!(!rig.scheduler.pairs.tells_apart(crate::schedule::pairs::Need::of(&demand(17_000))));
+    assert!(!rig.scheduler.health().pairs().tells_apart(&demand(17_000).need(rig.now)));
 }
 
 #[test]
@@ -189,12 +189,12 @@ fn a_pair_that_cannot_be_judged_serves_and_is_named_but_a_busy_one_waits() {
         rig.settle(|_, _| finding);
         assert_eq!(rig.scheduler.has_working_pair(rig.now), serves);
         assert_eq!(rig.scheduler.can_serve(&demand(10), rig.now), serves);
-        assert_eq!(rig.scheduler.doubted_pairs().count(), usize::from(serves));
+        assert_eq!(rig.scheduler.health().pairs().doubted().count(), usize::from(serves));
         rig.pass(3_600_000);
         rig.try_place(&demand(10));
         rig.settle(sound);
         assert!(rig.scheduler.has_working_pair(rig.now));
-        assert_eq!(rig.scheduler.doubted_pairs().count(), 0, "{finding:?}");
+        assert_eq!(rig.scheduler.health().pairs().doubted().count(), 0, "{finding:?}");
     }
 }
 

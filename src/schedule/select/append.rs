@@ -1,0 +1,85 @@
+//! Decides whether a returning turn is appended: served by the decode that holds it, with no prefill.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use super::decode::may_append_on;
+use super::filter::PrefillCandidate;
+use super::view::{Ask, Choice, View};
+use crate::moriio::Mode;
+use crate::schedule::load::{Append, DecodeRank, PromptWork};
+use crate::schedule::reason::Reason;
+
+/// Or why the request gets the shape that it asked for. `home` is its decode, if that can take it.
+pub fn weigh(
+    view: &View,
+    Ask { demand, history, .. }: &Ask,
+    home: Option<&DecodeRank>,
+    prefills: &[PrefillCandidate],
+    explanation: Option<&mut String>,
+) -> Result<Choice, Reason> {
+    let (prompt, params, now) = (&demand.prompt, &view.options.params, view.now);
+    let require = |is_met: bool, otherwise: Reason| is_met.then_some(()).ok_or(otherwise);
+    require(!demand.retry, Reason::Retry)?;
+    require(view.route.is_for_pairs(), Reason::NeedsOneInstance)?;
+    require(view.options.appends(), Reason::AppendOff)?;
+    require(prompt.blocks.len() >= params.fewest_held_blocks, Reason::ShortPrompt)?;
+    require(history.is_returning_turn(), Reason::NewPrompt)?;
+    let decode =
+        history.decode().and_then(|id| view.ledger.decodes().get(id)).ok_or(Reason::NotOnDecode)?;
+    require(may_append_on(view, decode), Reason::AppendOff)?;
+    let held = decode.held(history, params);
+    let work = PromptWork { tokens: prompt.tokens, uncached: prompt.uncached(held) };
+    require(2 * work.uncached <= work.tokens, Reason::NotOnDecode)?;
+    require(held >= params.fewest_held_blocks, Reason::ShortPrompt)?;
+    require(!decode.load.misses().is_paused(), Reason::WrongGuess)?;
+    require(home.is_some(), Reason::DecodeBusy)?;
+
+    // The prefill that it would get, open or not.
+    let offers = prefills
+        .iter()
+        .map(|x| (x.rank.remaining(params, now), prompt.uncached(x.cached), &x.rank.load));
+    let best =
+        offers.min_by_key(|(backlog, uncached, _)| backlog + params.recompute_weight * uncached);
+    let (backlog, uncached, prefill) = best.ok_or(Reason::NewPrompt)?;
+    let prefilled = prefill.throughput().seconds_for(backlog, params)
+        + prefill.latency().seconds(PromptWork { uncached, ..work });
+
+    let costs = decode.load.costs();
+    let [handoff, latency] = costs.latencies(prefill.latency());
+    let nothing_new = PromptWork::cached(work.tokens);
+    let handoff = handoff.seconds(nothing_new);
+    let reads = decode.at.instance.registration.mode == Mode::Read;
+    let overhead = latency.seconds(nothing_new);
+    let (wait, compute) = (costs.wait(now), latency.compute_seconds(work));
+    let (alone, paired) = (wait + overhead + compute, prefilled.max(wait) + handoff);
+    // Prefill will lack these tokens, and has to compute them if a later turn needs a pair.
+    let stale = costs.forced_share() * prefill.latency().compute_seconds(work);
+    let saving = paired - alone - stale;
+    // A READ decode's whole batch stands still while it reads.
+    let stall = if reads { (handoff - overhead).max(0.0) } else { 0.0 };
+    let delay = (compute - stall) * decode.all.batch.min(params.busy_streams) as f64
+        / params.busy_streams as f64;
+    if let Some(text) = explanation {
+        let _ = write!(
+            text,
+            "; append on {}: alone {alone:.3} s, paired {paired:.3}, stale {stale:.3}, delay {delay:.3}",
+            decode.at
+        );
+    }
+    require(saving >= 0.0, Reason::PairIsSooner)?;
+
+    // Hand-offs wait behind it, and expire. Only a stream can be given up if the guess is wrong.
+    let timeout = view.health.defer_timeout();
+    let whole_prompt = latency.compute_seconds(PromptWork { uncached: work.tokens, ..work });
+    let is_bounded = wait + compute <= timeout.patience().as_secs_f64()
+        && (demand.shows_first_token || whole_prompt <= timeout.longest_stop().as_secs_f64())
+        && decode.load.budget().allows(delay, saving, params, now);
+    require(is_bounded, Reason::DelayBound)?;
+    let patience = 1.0 + params.patience * alone.max(wait + handoff);
+    Ok(Choice {
+        append: Some(Append { compute, delay, work, latency }),
+        patience: Duration::try_from_secs_f64(patience).ok().filter(|_| demand.shows_first_token),
+        ..Choice::of([None, Some(decode.id)], Reason::ReturningTurn)
+    })
+}

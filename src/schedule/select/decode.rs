@@ -1,0 +1,77 @@
+//! Chooses a request's decode rank: its conversation's, or else the policy's.
+
+use super::filter::DecodeCandidate;
+use super::policy::{self, by_session, load_score};
+use super::view::{Ask, Prefix, View, explain};
+use crate::health::OVERDUE_TO_CLOSE;
+use crate::schedule::load::DecodeRank;
+
+/// Whether a prefill that starts now, of a request of `tokens`, would be collected in time.
+pub fn has_room(view: &View, decode: &DecodeCandidate, tokens: u64) -> bool {
+    let (rank, params) = (decode.rank, &view.options.params);
+    let sums = if view.is_passed_over { &rank.own } else { &rank.all };
+    let held = rank.held_tokens().saturating_sub(rank.all.tokens - sums.tokens);
+    // What could never fit is let through, for the engine to reject, and holds up nobody.
+    let lacks_kv = |kv: u64| tokens <= kv && (held + tokens) as f64 > params.kv_share * kv as f64;
+    let is_full = || {
+        let guessed_limit = || rank.load.batch_limit().get(params.batch_limit_kept, view.now);
+        rank.at.instance.profile.capacity.rank_tokens.is_some_and(lacks_kv)
+            || match view.options.max_sequences_of(&rank.at.instance) {
+                Some(most) => sums.sequences >= most,
+                None => guessed_limit().is_some_and(|most| rank.all.batch >= most),
+            }
+            || (rank.own.handed_off >= OVERDUE_TO_CLOSE as u64
+                && view.health.is_behind(rank.id, view.now))
+    };
+    let is_reserved = |pool: &usize| {
+        view.router.decodes.all()[*pool].ranks.binary_search(&decode.position).is_ok()
+    };
+    (sums.sequences == 0 || !is_full()) && !view.reserved.iter().any(is_reserved)
+}
+
+/// Whether the settings and the engine let a rank append at all.
+pub fn may_append_on(view: &View, decode: &DecodeRank) -> bool {
+    view.options.appends()
+        && decode.at.instance.caches_prefixes()
+        && decode.at.instance.serves_alone()
+}
+
+/// The rank that a conversation is on, if it can take this turn and is not far the busiest.
+pub fn home<'a>(
+    view: &View,
+    ask: &Ask,
+    prefix: &Prefix,
+    tokens: u64,
+    decodes: &[DecodeCandidate],
+    roomy: &[DecodeCandidate<'a>],
+) -> Option<&'a DecodeRank> {
+    let params = &view.options.params;
+    let agreed =
+        || by_session(decodes, prefix.agreed_key.filter(|_| view.options.follows_conversations())?);
+    let id = ask.history.decode().or_else(|| Some(agreed()?.rank.id))?;
+    let sound = roomy.iter().take_while(|x| x.penalty == 0).map(|x| x.rank);
+    let home = sound.clone().find(|rank| rank.id == id)?;
+    let lightest = sound.map(|rank| rank.all.tokens).min()?;
+    // Replicas that are cut off would each move it to a rank of their own.
+    let most = if view.agreement >= 1.0
+        || (may_append_on(view, home) && home.held(ask.history, params) > 0)
+    {
+        2 * lightest + params.append_slack * tokens
+    } else {
+        lightest + params.pair_slack * tokens
+    };
+    (home.all.tokens <= most).then_some(home)
+}
+
+pub fn pick<'a>(
+    view: &View,
+    ask: &Ask,
+    home: Option<&DecodeRank>,
+    decodes: &[DecodeCandidate<'a>],
+    mut explanation: Option<&mut String>,
+) -> Option<&'a DecodeRank> {
+    let home = home.and_then(|home| decodes.iter().find(|x| x.rank.id == home.id).copied());
+    explain(explanation.as_deref_mut(), home.iter().map(|x| ("its conversation's", &x.rank.at)));
+    explain(explanation, decodes.iter().map(|x| (load_score(x), &x.rank.at)));
+    Some(home.or_else(|| policy::pick(view.options.decode_policy, ask, decodes))?.rank)
+}

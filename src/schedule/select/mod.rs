@@ -1,0 +1,62 @@
+//! Chooses the ranks for one request, or says what it should wait for. It changes nothing.
+//!
+//! `filter` keeps the ranks that may be used. `append` weighs serving a turn on its decode alone.
+//! Otherwise `prefill` and `decode` score what is left, and the lowest score wins.
+
+mod append;
+mod decode;
+mod filter;
+mod pinned;
+mod policy;
+mod prefill;
+mod view;
+
+pub use filter::Filter;
+pub use pinned::select_pinned;
+pub use prefill::is_open;
+pub use view::{Ask, Choice, Prefix, View, Wait};
+
+/// `explanation` is given the scores of the best candidates.
+pub fn select(
+    view: &View,
+    ask: &Ask,
+    mut explanation: Option<&mut String>,
+) -> (Prefix, Result<Choice, Wait>) {
+    let filter = view.filter(ask.demand.need(view.now));
+    let (mut prefills, decodes) = (filter.prefills(), filter.decodes());
+    let prefix = prefill::look_up(view, ask, &mut prefills);
+    let tokens = ask.demand.prompt.uncached(prefix.hot) + ask.demand.output_tokens;
+    let roomy: Vec<_> =
+        decodes.iter().filter(|x| decode::has_room(view, x, tokens)).copied().collect();
+    let home = decode::home(view, ask, &prefix, tokens, &decodes, &roomy);
+
+    let mut choose = || {
+        let reason = match append::weigh(view, ask, home, &prefills, explanation.as_deref_mut()) {
+            Ok(choice) => return Ok(choice),
+            Err(reason) => reason,
+        };
+        let least = filter.least_of(&prefills, &decodes).ok_or(Wait::Pair)?;
+        // Prefill goes first, so that each keeps its share of the work and its prefixes.
+        let mut prefill = None;
+        if !view.route.prefills.is_empty() {
+            let soundest = filter.with_partners(&prefills, &roomy).filter(|x| x.1 == least);
+            let soundest: Vec<_> = soundest.map(|(prefill, _)| prefill).collect();
+            (!soundest.is_empty()).then_some(()).ok_or(Wait::Decode)?;
+            prefill =
+                Some(prefill::pick(view, ask, &prefix, &soundest, explanation.as_deref_mut())?);
+        }
+        let mut decode = None;
+        if !view.route.decodes.is_empty() {
+            let partners =
+                roomy.iter().filter(|x| filter.penalty(prefill.as_ref(), x) == Some(least));
+            let partners: Vec<_> = partners.copied().collect();
+            decode = Some(
+                decode::pick(view, ask, home, &partners, explanation.as_deref_mut())
+                    .ok_or(Wait::Decode)?,
+            );
+        }
+        Ok(Choice::of([prefill.map(|x| x.rank.id), decode.map(|x| x.id)], reason))
+    };
+    let choice = choose();
+    (prefix, choice)
+}
