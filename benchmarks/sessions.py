@@ -1,14 +1,15 @@
 """Measures how well P/D proxies serve coding agents, by replaying sessions on a modelled fleet.
 
-    benchmarks/run sessions vllm-router-hash ours append-on-decode --trace kv-cache-tester/traces
+    benchmarks/run sessions vllm-router-hash ours limit --trace kv-cache-tester/traces
 
-A name is a proxy, or a rule that is simulated with no proxy. "ours-never" never serves a turn on
+A name is a proxy, or "limit": the best that any could do. "ours-never" never serves a turn on
 a decode alone. "ours-x2" and "ours-x4" are replicas that get the requests in turn. With "-cut"
 after either, no hint crosses the link between them. Each round has other sessions, so compare
 within a round. Exits 1 if a request failed.
 """
 
 import asyncio
+import functools
 import itertools
 import sys
 import time
@@ -17,7 +18,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import aiohttp
-from agents import live, offline, trace, workload
+from agents import limit, live, trace, workload
 from agents.engine import BLOCK, Clock, Engine, Spec
 from figures import Column, Result, print_results, publish, with_medians
 from procfs import machine_busy
@@ -32,7 +33,7 @@ from rig import (
     scratch_directory,
 )
 
-NAMES = (*POLICIES, "ours", "ours-never", *REPLICAS, *offline.RULES)
+NAMES = (*POLICIES, "ours", "ours-never", *REPLICAS, "limit")
 PREFILL_STEP_TOKENS = 8192
 COLUMNS: list[Column] = [
     ("TTFT mean s", "ttft_s.mean", 1), ("p50", "ttft_s.p50", 1), ("p90", "ttft_s.p90", 1),
@@ -46,7 +47,7 @@ COLUMNS: list[Column] = [
 class Fleet:
     def __init__(self, opts: Namespace, clock: Clock) -> None:
         def engine(host_tokens: int, step_tokens: int) -> Engine:
-            spec = Spec(opts.kv_tokens, host_tokens, step_tokens, opts.transfer_us / 1e6)
+            spec = Spec(opts.kv_tokens, host_tokens, step_tokens, opts.transfer_us / 1e6, opts.dp)
             return Engine(spec, clock)
 
         self.opts, self.clock = opts, clock
@@ -66,16 +67,16 @@ class Fleet:
     async def play(self, serve: workload.Serve, seed: int) -> Result:
         opts = self.opts
         run = await workload.play(serve, self.clock, opts.sessions, opts.users, opts.duration, seed)
-        counts = sum((one.counts for one in self.prefills + self.decodes), Counter[str]())
+        ranks = (rank for engine in self.prefills + self.decodes for rank in engine.ranks)
+        counts = sum((rank.counts for rank in ranks), Counter[str]())
         run["computed"] = counts["computed"] / max(1, run.pop("unavoidable_tokens"))
         run["alone_percent"] = 100 * counts["alone"] / max(1, run.pop("turns"))
         return run
 
 
-async def simulate(rule: str, seed: int, opts: Namespace) -> Result:
+async def at_the_limit(seed: int, opts: Namespace) -> Result:
     fleet = Fleet(opts, Clock())
-    router = offline.Router(rule, opts.mode, fleet.prefills, fleet.decodes)
-    return await fleet.play(offline.serve_at_the_limit if rule == "limit" else router.serve, seed)
+    return await fleet.play(functools.partial(limit.serve, fleet.decodes[0].spec), seed)
 
 
 async def measure(name: str, seed: int, ports: Ports, opts: Namespace) -> Result:
@@ -107,7 +108,8 @@ def options() -> Namespace:
         ("--users", 144, "sessions at once"),
         ("--prefills", 4, "instances"),
         ("--decodes", 4, "instances"),
-        ("--kv-tokens", 3_000_000, "GPU cache of each engine"),
+        ("--dp", 1, "ranks of each instance, which step together"),
+        ("--kv-tokens", 3_000_000, "GPU cache of each rank"),
         ("--host-tokens", 0, "host cache of each prefill, which its metrics do not show"),
         ("--decode-step-tokens", 512, "a decode's --max-num-batched-tokens"),
         ("--transfer-us", 1.5, "to move one token's KV"),
@@ -123,6 +125,7 @@ def options() -> Namespace:
         "users",
         "prefills",
         "decodes",
+        "dp",
         "decode_step_tokens",
         "duration",
         "speed",
@@ -147,17 +150,15 @@ def options() -> Namespace:
 
 def main() -> int:
     opts = options()
-    proxies = prepare(opts, [name for name in opts.names if name not in offline.RULES])
+    proxies = prepare(opts, [name for name in opts.names if name != "limit"])
     ports = free_ports(opts.base_port, opts.prefills, opts.decodes)
-    runs: dict[str, list[Result]] = {
-        name: [] for name in opts.names if name in (*proxies, *offline.RULES)
-    }
+    runs: dict[str, list[Result]] = {name: [] for name in opts.names if name in (*proxies, "limit")}
     for seed, name in itertools.product(range(opts.seed, opts.seed + opts.rounds), runs):
         if name in proxies:
             run = asyncio.run(measure(name, seed, next(ports), opts))
         else:
-            with asyncio.Runner(loop_factory=offline.VirtualTime) as runner:
-                run = runner.run(simulate(name, seed, opts))
+            with asyncio.Runner(loop_factory=limit.VirtualTime) as runner:
+                run = runner.run(at_the_limit(seed, opts))
         runs[name].append(run)
         print(f"seed {seed} {name} {run['errors'] or ''}", file=sys.stderr)
     publish({"runs": runs}, lambda: print_results("", COLUMNS, with_medians(runs)), opts.json)

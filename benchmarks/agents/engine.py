@@ -14,6 +14,10 @@ STEP_S, STEP_S_PER_SEQUENCE, STEP_S_PER_KV_TOKEN = 0.012, 160e-6, 10e-9
 PREFILL_S_PER_TOKEN, PREFILL_S_PER_TOKEN_PAIR = 65e-6, 0.9e-9
 TOKENIZE_S_PER_TOKEN = 1.5e-6
 HOST_LOAD_S_PER_TOKEN = 0.8e-6
+# A DP rank does attention on one GPU and not eight, so each cost of a step is this much higher.
+DP_SLOWDOWN = 2.2
+# A chunk of a prompt on one DP rank takes all the ranks off the full decode graph.
+EAGER_STEP_S = 0.07
 
 
 @dataclass
@@ -35,6 +39,11 @@ class Spec:
     host_tokens: int
     step_tokens: int
     transfer_s_per_token: float
+    ranks: int
+
+    @property
+    def slowdown(self) -> float:
+        return DP_SLOWDOWN if self.ranks > 1 else 1.0
 
 
 @dataclass(eq=False)
@@ -48,6 +57,8 @@ class Sequence:
     todo: int = 0
     generated: int = 0
     sent: int = 0
+    is_aborted: bool = False
+
     output: asyncio.Queue[int] = field(default_factory=asyncio.Queue)
 
     @property
@@ -87,29 +98,31 @@ class Cache:
             self.idle.popitem(last=False)
 
     def unpin(self, sequence: Sequence) -> None:
+        """Only the blocks that were computed stay cached."""
+        computed = (sequence.tokens - sequence.todo) // BLOCK
         self.private -= sequence.private_blocks
-        for block in reversed(sequence.blocks):
+        for index, block in reversed(list(enumerate(sequence.blocks))):
             self.pinned[block] -= 1
             if not self.pinned[block]:
                 del self.pinned[block]
-                self.idle[block] = None
-            if self.host_size:
+                if index < computed:
+                    self.idle[block] = None
+            if self.host_size and index < computed:
                 self.host[block] = None
                 self.host.move_to_end(block)
         while len(self.host) > self.host_size:
             self.host.popitem(last=False)
 
 
-class Engine:
+class Rank:
     """Each step decodes every running sequence, then spends its budget on prompts in order."""
 
-    def __init__(self, spec: Spec, clock: Clock) -> None:
-        self.spec, self.clock, self.cache = spec, clock, Cache(spec)
+    def __init__(self, spec: Spec, clock: Clock, arrival: asyncio.Event) -> None:
+        self.spec, self.clock, self.cache, self.arrival = spec, clock, Cache(spec), arrival
         self.waiting: deque[Sequence] = deque()
         self.receiving: dict[Sequence, asyncio.Task[None]] = {}
         self.prefilling: list[Sequence] = []
         self.decoding: list[Sequence] = []
-        self.arrival = asyncio.Event()
         self.counts: Counter[str] = Counter()
 
     async def submit(self, sequence: Sequence) -> None:
@@ -117,36 +130,19 @@ class Engine:
         self.waiting.append(sequence)
         self.arrival.set()
 
-    async def run(self) -> None:
-        due = self.clock.now()
-        while True:
-            self.arrival.clear()
-            stall, chunks = self.schedule()
-            kv_tokens = sum(one.tokens + one.generated for one in self.decoding)
-            step = (
-                STEP_S + STEP_S_PER_SEQUENCE * len(self.decoding) + STEP_S_PER_KV_TOKEN * kv_tokens
-            )
-            for sequence, chunk in chunks:
-                context = sequence.tokens - sequence.todo + chunk / 2
-                step += chunk * (PREFILL_S_PER_TOKEN + PREFILL_S_PER_TOKEN_PAIR * context)
-            step, steps = step + stall, 1
-            if not chunks and not self.decoding:
-                await self.arrival.wait()
-                due = self.clock.now()
-                continue
-            if not chunks:
-                steps = await self.quiet_steps(due, step)
-            due += steps * step
-            await self.clock.sleep(due - self.clock.now())
-            self.finish_step(steps, chunks)
+    def abort(self, sequence: Sequence) -> None:
+        """As when its client leaves: it ends with the step under way."""
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        sequence.is_aborted = True
 
-    async def quiet_steps(self, began: float, step: float) -> int:
-        """Lets equal decode steps pass in one wait, until something arrives or ends."""
-        most = min(EVENT_TOKENS, *(one.limit - one.generated for one in self.decoding))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout((began + most * step - self.clock.now()) / self.clock.speed):
-                await self.arrival.wait()
-        return max(1, min(most, math.ceil((self.clock.now() - began) / step - 1e-6)))
+    def step_seconds(self, chunks: list[tuple[Sequence, int]]) -> float:
+        kv_tokens = sum(one.tokens + one.generated for one in self.decoding)
+        step = STEP_S + STEP_S_PER_SEQUENCE * len(self.decoding) + STEP_S_PER_KV_TOKEN * kv_tokens
+        for sequence, chunk in chunks:
+            context = sequence.tokens - sequence.todo + chunk / 2
+            step += chunk * (PREFILL_S_PER_TOKEN + PREFILL_S_PER_TOKEN_PAIR * context)
+        return step * self.spec.slowdown
 
     def schedule(self) -> tuple[float, list[tuple[Sequence, int]]]:
         budget, stall = self.spec.step_tokens - len(self.decoding), 0.0
@@ -192,6 +188,10 @@ class Engine:
             if not sequence.todo:
                 self.prefilling.remove(sequence)
                 self.decoding.append(sequence)
+            elif sequence.is_aborted:
+                self.prefilling.remove(sequence)
+                self.cache.unpin(sequence)
+
         for sequence in self.decoding[:]:
             sequence.generated += steps
             self.counts["generated"] += steps
@@ -199,6 +199,42 @@ class Engine:
             if done or unsent >= EVENT_TOKENS or not sequence.sent:
                 sequence.output.put_nowait(unsent)
                 sequence.sent = sequence.generated
-            if done:
+            if done or sequence.is_aborted:
                 self.decoding.remove(sequence)
                 self.cache.unpin(sequence)
+
+
+class Engine:
+    """Its ranks step together, so a step is as long as the slowest rank's."""
+
+    def __init__(self, spec: Spec, clock: Clock) -> None:
+        self.spec, self.clock, self.arrival = spec, clock, asyncio.Event()
+        self.ranks = [Rank(spec, clock, self.arrival) for _ in range(spec.ranks)]
+
+    async def run(self) -> None:
+        due = self.clock.now()
+        while True:
+            self.arrival.clear()
+            plans = [(rank, *rank.schedule()) for rank in self.ranks]
+            sizes = [size for _, _, chunks in plans for _, size in chunks]
+            if not sizes and not any(rank.decoding for rank in self.ranks):
+                await self.arrival.wait()
+                due = self.clock.now()
+                continue
+            step = max(stall + rank.step_seconds(chunks) for rank, stall, chunks in plans)
+            if len(self.ranks) > 1 and max(sizes, default=0) > 1:
+                step += EAGER_STEP_S
+            steps = 1 if sizes else await self.quiet_steps(due, step)
+            due += steps * step
+            await self.clock.sleep(due - self.clock.now())
+            for rank, _, chunks in plans:
+                rank.finish_step(steps, chunks)
+
+    async def quiet_steps(self, began: float, step: float) -> int:
+        """Lets equal decode steps pass in one wait, until something arrives or ends."""
+        left = (one.limit - one.generated for rank in self.ranks for one in rank.decoding)
+        most = min(EVENT_TOKENS, *left)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout((began + most * step - self.clock.now()) / self.clock.speed):
+                await self.arrival.wait()
+        return max(1, min(most, math.ceil((self.clock.now() - began) / step - 1e-6)))

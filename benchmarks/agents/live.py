@@ -13,7 +13,7 @@ import zmq
 from aiohttp import web
 from rig import HOST
 
-from .engine import BLOCK, CONTEXT_TOKENS, Engine, Sequence
+from .engine import BLOCK, CONTEXT_TOKENS, Engine, Rank, Sequence
 from .workload import Turn
 
 TOKEN_BYTES, NAME_BYTES = 4, 12
@@ -48,19 +48,23 @@ class Instance:
         self, engine: Engine, role: str, mode: str, port: int, coarse: bool,
         transfers: defaultdict[str, asyncio.Event],
     ) -> None:  # fmt: skip
-        self.engine, self.role, self.mode, self.port = engine, role, mode, port
+        self.ranks, self.role, self.mode, self.port = engine.ranks, role, mode, port
+        self.dp_size = len(self.ranks)
+        self.tp_size = 8 if self.dp_size == 1 else 1
         self.coarse, self.transfers = coarse, transfers
 
     async def run(self, discovery_port: int) -> None:
         app = web.Application(client_max_size=1 << 26)
         app.router.add_route("*", "/{path:.*}", self.answer)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True
+        )
         await runner.setup()
         await web.TCPSite(runner, HOST, self.port, reuse_address=True).start()
         ping = {
             "type": self.role, "http_address": f"{HOST}:{self.port}", "transfer_mode": self.mode,
             "zmq_address": f"host:{HOST},handshake:{self.port},notify:{self.port}",
-            "dp_size": 1, "tp_size": 8,
+            "dp_size": self.dp_size, "tp_size": self.tp_size,
         }  # fmt: skip
         dealer: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         with dealer:
@@ -83,7 +87,7 @@ class Instance:
             case "/v1/models":
                 return web.json_response(MODELS)
             case "/metrics":
-                return web.Response(text=self.metrics())
+                return web.Response(text="".join(map(self.metrics, range(self.dp_size))))
             case "/v1/completions/render" if self.coarse:
                 ids = [zlib.crc32(name.encode()) for name in blocks_of(json.loads(raw)["prompt"])]
                 return web.json_response([{"token_ids": ids, "features": None}])
@@ -91,9 +95,9 @@ class Instance:
                 return await self.generate(request, json.loads(raw))
         return refuse(404, "Not Found")
 
-    def metrics(self) -> str:
-        engine, block = self.engine, 1 if self.coarse else BLOCK
-        labels, size = '{engine="0",model_name="mock"}', engine.cache.size
+    def metrics(self, rank: int) -> str:
+        engine, block = self.ranks[rank], 1 if self.coarse else BLOCK
+        labels, size = f'{{engine="{rank}",model_name="mock"}}', engine.cache.size
         figures = {
             "num_requests_running": len(engine.prefilling) + len(engine.decoding),
             "num_requests_waiting": len(engine.waiting) + len(engine.receiving),
@@ -108,16 +112,22 @@ class Instance:
         ) + (
             f'vllm:num_requests_waiting_by_reason{labels[:-1]},reason="deferred"}} '
             f"{len(engine.receiving)}.0\n"
-            f'vllm:cache_config_info{{block_size="{block}",enable_prefix_caching="True",engine="0",'
-            f'kv_cache_size_tokens="{size * block}",num_gpu_blocks="{size}"}} 1.0\n'
+            f'vllm:cache_config_info{{block_size="{block}",enable_prefix_caching="True",'
+            f'engine="{rank}",kv_cache_size_tokens="{size * block}",num_gpu_blocks="{size}"}} 1.0\n'
         )
+
+    def rank_for(self, request: web.Request) -> Rank:
+        """With no header, vLLM picks the rank with the fewest requests."""
+        if (rank := request.headers.get("X-data-parallel-rank")) is not None:
+            return self.ranks[int(rank)]
+        return min(self.ranks, key=lambda x: len(x.waiting) + len(x.prefilling) + len(x.decoding))
 
     async def generate(self, request: web.Request, body: Json) -> web.StreamResponse:
         prompt, params = body["prompt"], body.get("kv_transfer_params") or {}
         if not isinstance(prompt, str):
             return refuse(400, "this model takes text prompts only")
         sequence = Sequence(blocks_of(prompt), len(prompt) // TOKEN_BYTES + 1, body["max_tokens"])
-        transfer, handoff = params.get("transfer_id", ""), None
+        transfer, handoff, rank = params.get("transfer_id", ""), None, self.rank_for(request)
         if self.role == "D" and params.get("do_remote_prefill"):
             sequence.source, sequence.prefilled = self.mode, self.transfers[transfer]
             if self.mode == "READ" and not (
@@ -125,10 +135,13 @@ class Instance:
             ):
                 return refuse(400, "a READ decode leg came without its prefill")
         elif self.role == "D":
-            self.engine.counts["alone"] += 1
-        await self.engine.submit(sequence)
+            rank.counts["alone"] += 1
+        await rank.submit(sequence)
         if body.get("stream"):
-            return await self.stream(request, sequence, body.get("stream_options") or {})
+            try:
+                return await self.stream(request, sequence, body.get("stream_options") or {})
+            finally:
+                rank.abort(sequence)
         left = sequence.limit
         while left:
             left -= await sequence.output.get()
@@ -136,10 +149,12 @@ class Instance:
             self.transfers[transfer].set()
             handoff = {
                 "do_remote_prefill": True, "do_remote_decode": False, "transfer_id": transfer,
-                "remote_block_ids": [list(range(len(sequence.blocks) + 1))], "tp_size": 8,
+                "remote_block_ids": [list(range(len(sequence.blocks) + 1))],
+                "tp_size": self.tp_size,
                 "remote_engine_id": f"engine-{self.port}", "remote_host": HOST,
                 "remote_handshake_port": self.port, "remote_notify_port": self.port,
-                "remote_dp_rank": 0, "remote_dp_size": 1, "remote_dp_size_local": 1,
+                "remote_dp_rank": self.ranks.index(rank), "remote_dp_size": self.dp_size,
+                "remote_dp_size_local": self.dp_size,
                 "remote_prefill_cached_tokens": sequence.cached,
             }  # fmt: skip
         reply = completion(sequence.limit, "length")
