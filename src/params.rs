@@ -113,6 +113,7 @@ params! {
     /// A replica sees its own room first, and could keep it all. So a queue that stands still while
     /// each other replica starts this many prefills takes a turn.
     passed_over_after: usize = 4,
-    /// The most of a new prompt that counts as cached where replicas that are cut off agree.
-    most_agreement: f64 = 1.0,
+    /// A hash balances load badly. So replicas that are cut off follow one only while this share of
+    /// prompts continue a conversation.
+    returns_to_agree: f64 = 1.0 / 8.0,
 }

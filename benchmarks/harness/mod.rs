@@ -61,7 +61,9 @@ fn in_the_quick_cells_ours_is_behind_no_plain_rule_and_short_of_the_limit() {
         "agents, 1P1D, 36 users",
         "agents, 4P4D, 48 users",
         "agents, 3P3D, 108 users",
+        "agents, 4P4D, 144 users, 2 replicas, link cut, WRITE",
         "chat, 3P2D, 150 users",
+        "random 1024/2048, 2P2D, 500 users, 500K of KV, READ",
         "random 8192/128, 2P2D, 8 users",
         "few-shot of 2 tasks, 3P3D, 96 users",
     ];

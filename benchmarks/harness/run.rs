@@ -24,6 +24,7 @@ const POLL_EVERY: f64 = 0.02;
 const PROBE_EVERY: f64 = 1.0;
 
 #[derive(Debug, Clone, Copy)]
+#[expect(clippy::large_enum_variant, reason = "a grid has a few hundred")]
 pub enum Contender {
     Ours(Options),
     Plain(PlainRule),

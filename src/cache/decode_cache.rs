@@ -38,7 +38,9 @@ pub struct DecodeCache {
     spans: HashMap<u64, Span>,
     /// The spans that have no users, by when they were last used.
     evictable: BTreeSet<(u64, u64)>,
-    tokens: u64, loose_tokens: u64, clock: u64,
+    tokens: u64,
+    loose_tokens: u64,
+    clock: u64,
     /// Counts the times that it was cleared.
     epoch: u32,
 }
@@ -107,7 +109,7 @@ impl DecodeCache {
         }
     }
 
-fn add(&mut self, key: u64, parent: Option<u64>, end: u64) {
+    fn add(&mut self, key: u64, parent: Option<u64>, end: u64) {
         let start = parent.and_then(|parent| self.spans.get(&parent)).map_or(0, |span| span.end);
         let Entry::Vacant(place) = self.spans.entry(key) else { return };
         let tokens = end.saturating_sub(start).max(LEAST_SPAN_TOKENS);

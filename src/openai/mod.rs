@@ -3,8 +3,8 @@
 mod abort;
 mod continuation;
 mod decode_fields;
-mod hashing;
 mod engines;
+mod hashing;
 mod isolation;
 mod legs;
 mod merge;
@@ -20,14 +20,14 @@ pub mod sse;
 mod usage;
 
 pub use abort::is_aborted_reply;
+pub use continuation::continuation;
 pub use engines::{Engines, can_transfer};
+pub use hashing::{hash_head, hash_prompt};
 pub use isolation::isolate;
 pub use legs::{Leg, leg_body};
 pub use merge::{StreamMerger, merge_replies};
 pub use plan::{Plan, needs_one_instance};
 pub use prompt::{Basis, Prompt, bytes_in};
-pub use hashing::{hash_head, hash_prompt};
-pub use continuation::continuation;
 pub use request::{Limits, PRIORITY_HEADER, Request, Sequence, parse_body};
 pub use rewrite::{IdRewrite, RESPONSE_PREFIX};
 pub use route::Route;

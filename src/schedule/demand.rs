@@ -103,10 +103,10 @@ pub struct Demand {
 }
 
 impl Demand {
-    /// Requests that began at different times are on average half done, but those of one burst reach
-    /// their ends together. The quarter between is headroom, as a decode that runs out preempts.
+    /// Requests that began at different times are on average half done. Those of one burst reach
+    /// their ends together, and a full decode then preempts some, as one plain vLLM would.
     pub fn expected_output(max_tokens: Option<u64>) -> u64 {
-        max_tokens.map_or(DEFAULT_EXPECTED_OUTPUT, |x| (x - x / 4).min(LONGEST_EXPECTED_OUTPUT))
+        max_tokens.map_or(DEFAULT_EXPECTED_OUTPUT, |x| x.div_ceil(2).min(LONGEST_EXPECTED_OUTPUT))
     }
 
     pub(super) fn need(&self, now: Instant) -> Need<'_> {

@@ -5,24 +5,24 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::demand::{Assignment, Demand, Placement, Submitted};
-use std::ops::Range;
-use crate::fleet::{EngineReport, InstanceId, Member};
-use crate::health::SavedPairs;
 use super::load::{Booking, Ledger};
 use super::options::Options;
 use super::pools::Pools;
 use super::queue::{Queues, Waiter};
 use super::route::{PoolSet, Router};
-use super::sizes::Sizes;
 use super::select::{Ask, Choice, Filter, Prefix, View, Wait, is_open, select, select_pinned};
+use super::sizes::Sizes;
 use crate::attempt::{Attempt, LegStage, Origin, Progress, Ticket};
 use crate::cache::{FEWEST_BLOCKS, HotPrefixes, SeenPrefixes};
+use crate::fleet::{EngineReport, InstanceId, Member};
 use crate::fleet::{RankId, RankRef};
+use crate::health::SavedPairs;
 use crate::health::{
     Awaited, Check, Evidence, Finding, FleetHealth, HUNG_PENALTY, Loss, Need, PairId, PairNews,
     Verdict,
 };
 use crate::openai::Prompt;
+use std::ops::Range;
 
 /// The weight of the latest prompt in the share that continue an earlier one.
 const RETURNS_WEIGHT: f64 = 1.0 / 64.0;
@@ -103,7 +103,9 @@ pub struct Scheduler {
     router: Router,
     queues: Queues,
     hot: HotPrefixes,
-    seen: SeenPrefixes, sizes: Sizes, tickets: u64,
+    seen: SeenPrefixes,
+    sizes: Sizes,
+    tickets: u64,
     /// `None` unless someone takes them.
     changes: Option<Vec<Change>>,
     replicas_heard: usize,
@@ -124,7 +126,8 @@ impl Scheduler {
             router: Router::default(),
             queues: Queues::default(),
             hot: HotPrefixes::default(),
-            seen: SeenPrefixes::default(), sizes: Sizes::default(),
+            seen: SeenPrefixes::default(),
+            sizes: Sizes::default(),
             tickets: 0,
             changes: None,
             replicas_heard: 0,
@@ -266,9 +269,6 @@ impl Scheduler {
     }
 
     fn view<'a>(&'a self, route: &'a PoolSet, now: Instant) -> View<'a> {
-        // A hash balances load badly, which pays only as far as more turns follow a new prompt.
-        let later_turns =
-            self.returning_share / (1.0 - self.returning_share).max(f64::MIN_POSITIVE);
         View {
             ledger: &self.ledger,
             health: &self.health,
@@ -279,11 +279,8 @@ impl Scheduler {
             reserved: self.queues.reserved_from(route),
             least_window: self.sizes.window(self.options.params.varied),
             is_passed_over: false,
-            agreement: if self.is_cut_off {
-                later_turns.min(self.options.params.most_agreement)
-            } else {
-                0.0
-            },
+            follows_hash: self.is_cut_off
+                && self.returning_share >= self.options.params.returns_to_agree,
             claims: Vec::new(),
             now,
         }
@@ -343,7 +340,7 @@ impl Scheduler {
             let matched =
                 &demand.prompt.blocks[..selection.prefix.longest.min(demand.prompt.blocks.len())];
             self.hot.record(matched, params.hot_requests, self.ledger.prefills().all().len());
-self.sizes.record(waiter.tokens);
+            self.sizes.record(waiter.tokens);
         }
         if goes {
             self.queues.count_overtaking(&route, &waiter, false, &params);
@@ -391,7 +388,7 @@ self.sizes.record(waiter.tokens);
             route.prefills.iter().flat_map(|pool| &self.router.prefills.all()[*pool].ranks);
         let mut view = self.view(route, now);
         let surplus = self.queues.surplus_per_rank(route, positions.clone().count(), &params);
-view.least_window = view.least_window.max(surplus);
+        view.least_window = view.least_window.max(surplus);
         view.is_passed_over =
             self.passed_over / self.replicas_heard.max(1) >= params.passed_over_after;
         let is_open_now = |view: &View, rank| is_open(view, rank, rank.remaining(&params, now));

@@ -301,6 +301,10 @@ impl Generation {
         match self.fault {
             Some(Fault::SilentAfter(tokens)) if tokens == self.sent => std::future::pending().await,
             Some(Fault::EndAfter(tokens)) if tokens == self.sent => (Ok(String::new()), false),
+            Some(Fault::RejectAfter(tokens)) if tokens == self.sent => (
+                Ok(format!("data: {}\n\ndata: [DONE]\n\n", error_body(400, "An injected fault."))),
+                false,
+            ),
             Some(Fault::CutAfter(tokens)) if tokens == self.sent => {
                 // Lets the server write what it has.
                 tokio::task::yield_now().await;

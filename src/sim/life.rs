@@ -36,6 +36,8 @@ pub enum Fault {
     /// The stream ends normally after this many tokens, without its end marker.
     EndAfter(u64),
     SilentAfter(u64),
+    /// The stream ends with an error event of status 400 after this many tokens.
+    RejectAfter(u64),
     /// It ends with status 200 after this many tokens, as it does when the engine shuts down.
     AbortAfter(u64),
     /// Prefill's reply comes this long after its KV is ready.

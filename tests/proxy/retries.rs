@@ -54,6 +54,19 @@ async fn a_rejection_is_relayed_and_not_retried_or_held_against_the_engine() {
 }
 
 #[tokio::test]
+async fn a_rejection_in_mid_stream_is_not_held_against_the_engine() {
+    let fleet = Fleet::of(2, READ, &[], |_| ()).await;
+    for _ in 0..4 {
+        fleet.decodes.iter().for_each(|decode| decode.inject(Fault::RejectAfter(1)));
+    }
+    for _ in 0..8 {
+        let answer = fleet.complete(&completion(json!({"stream": true}))).await;
+        assert!(answer.body.contains("An injected fault."), "{}", answer.body);
+    }
+    assert_eq!(fleet.lines_with("ejected"), [""; 0]);
+}
+
+#[tokio::test]
 async fn killing_an_engine_in_mid_request_loses_nothing() {
     for (read, kill_prefill) in [(READ, true), (READ, false), (WRITE, true), (WRITE, false)] {
         let mut fleet = Fleet::of(2, read, &[], |_| ()).await;

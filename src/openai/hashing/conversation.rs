@@ -4,9 +4,9 @@
 //! `cache_control` to the last message, and spell a lone text block as a string once it has gone.
 
 use super::hasher::Hasher;
-use crate::openai::prompt::{each_item, media};
 use crate::json::Node;
 use crate::openai::Route;
+use crate::openai::prompt::{each_item, media};
 
 /// Stands for the tokens that a template puts around each message, call and tool.
 const FRAME: &[u8] = b"\0<turn></turn>\0\0";

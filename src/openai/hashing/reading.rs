@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use super::conversation;
 use super::hasher::Hasher;
 use super::settings::hash_settings;
-use super::conversation;
-use crate::openai::prompt::{Basis, Prompt, each_item, media};
 use crate::json;
+use crate::openai::prompt::{Basis, Prompt, each_item, media};
 use crate::openai::{Request, Route, Sequence};
 
 /// About 16 million tokens, which is past any model's context. A few bytes of a request can name

@@ -1,8 +1,8 @@
 use serde_json::{Value, json};
 
-use crate::openai::prompt::blocks::*;
 use super::*;
 use crate::openai::Route::*;
+use crate::openai::prompt::blocks::*;
 use crate::openai::{Limits, Request, Route, Sequence};
 
 fn of_text(route: Route, body: &str) -> Prompt {

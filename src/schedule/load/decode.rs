@@ -215,7 +215,10 @@ impl DecodeRank {
                     share.hold = load.cache.hold(prompt, history);
                     // A turn's output is counted with the next turn, which quotes it.
                     let output = history.last_turn().map_or(booking.output_tokens, |_| 0);
-                    load.cache.add_loose(if share.hold.is_some() { output } else { share.sums.tokens }, params.loose_span);
+                    load.cache.add_loose(
+                        if share.hold.is_some() { output } else { share.sums.tokens },
+                        params.loose_span,
+                    );
                     load.cache.evict_to(capacity(self.at.instance.cache_tokens()));
                     conversations.record(prompt, *history, *conversation, self.id);
                 }

@@ -40,7 +40,7 @@ pub fn weigh(
         .iter()
         .map(|x| (x.rank.remaining(params, now), prompt.uncached(x.cached), &x.rank.load));
     let best =
-        offers.min_by_key(|(backlog, uncached, _)| backlog + params.recompute_weight * uncached);
+        offers.min_by_key(|(backlog, uncached, _)| backlog + view.recompute_weight() * uncached);
     let (backlog, uncached, prefill) = best.ok_or(Reason::NewPrompt)?;
     let prefilled = prefill.throughput().seconds_for(backlog, params)
         + prefill.latency().seconds(PromptWork { uncached, ..work });

@@ -52,14 +52,12 @@ pub fn home<'a>(
     let sound = roomy.iter().take_while(|x| x.penalty == 0).map(|x| x.rank);
     let home = sound.clone().find(|rank| rank.id == id)?;
     let lightest = sound.map(|rank| rank.all.tokens).min()?;
-    // Replicas that are cut off would each move it to a rank of their own.
-    let most = if view.agreement >= 1.0
-        || (may_append_on(view, home) && home.held(ask.history, params) > 0)
-    {
-        2 * lightest + params.append_slack * tokens
-    } else {
-        lightest + params.pair_slack * tokens
-    };
+    let most =
+        if view.follows_hash || (may_append_on(view, home) && home.held(ask.history, params) > 0) {
+            2 * lightest + params.append_slack * tokens
+        } else {
+            lightest + params.pair_slack * tokens
+        };
     (home.all.tokens <= most).then_some(home)
 }
 

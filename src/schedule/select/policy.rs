@@ -25,7 +25,7 @@ pub fn pick<'a, L>(
     ranks: &[Candidate<'a, L>],
 ) -> Option<Candidate<'a, L>> {
     // The two roles must not draw alike.
-let mut rng = fastrand::Rng::with_seed(ask.seed ^ ranks.first()?.rank.id.instance.0);
+    let mut rng = fastrand::Rng::with_seed(ask.seed ^ ranks.first()?.rank.id.instance.0);
     let all = ranks.iter().copied();
     match policy {
         Policy::CacheAware => all.min_by_key(load_score),

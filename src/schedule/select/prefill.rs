@@ -46,7 +46,7 @@ pub fn look_up(view: &View, ask: &Ask, prefills: &mut [PrefillCandidate]) -> Pre
     // opening, and the block after that names it from turn to turn, on every replica.
     let opening = most[prefills.len().min(3) - 1];
     let agreed_key = ask.demand.conversation.or_else(|| first_unmatched(blocks, opening));
-    let agreed_key = agreed_key.filter(|_| view.agreement > 0.0 && blocks.len() >= FEWEST_BLOCKS);
+    let agreed_key = agreed_key.filter(|_| view.follows_hash && blocks.len() >= FEWEST_BLOCKS);
     Prefix { hot, longest: most[0], second: most[1], agreed_key }
 }
 
@@ -63,23 +63,25 @@ fn score(
     ask: &Ask,
     prefill: &PrefillCandidate,
     hot: usize,
-    agreement: f64,
+    is_agreed: bool,
 ) -> Option<PrefillScore> {
     let (params, rank) = (&view.options.params, prefill.rank);
     let backlog = rank.remaining(params, view.now);
     let is_closed = !ask.demand.retry && !is_open(view, rank, backlog);
     let mut waiting = 0;
     if is_closed {
-        let has_prefix = prefill.cached > hot || agreement >= 1.0;
+        let has_prefix = prefill.cached > hot || is_agreed;
         let is_young = view.now.saturating_duration_since(ask.since) < params.longest_wait;
-        (is_young || has_prefix && !rank.load.is_overdue(params.longest_wait, params, view.now))
-            .then_some(())?;
+        // A replica that is cut off sees only its own part of a backlog, so every rank seems slow.
+        let is_working =
+            || view.follows_hash || !rank.load.is_overdue(params.longest_wait, params, view.now);
+        (is_young || has_prefix && is_working()).then_some(())?;
         let claimed: u64 = view.claims.iter().filter(|x| x.0 == rank.id).map(|x| x.1).sum();
         let margin = if has_prefix { 1 } else { params.margin_to_wait };
         waiting = margin * (backlog + params.claim_weight * claimed) - backlog;
     }
     let uncached = ask.demand.prompt.uncached(prefill.cached);
-    let recompute = params.recompute_weight * (uncached - (agreement * uncached as f64) as u64);
+    let recompute = if is_agreed { 0 } else { view.recompute_weight() * uncached };
     let (cost, requests) = (backlog + waiting + recompute, rank.all.requests);
     Some(PrefillScore { cost, is_closed, requests, turn: rank.turn(), backlog, waiting, recompute })
 }
@@ -98,10 +100,9 @@ pub fn pick<'a>(
     // A rank that alone has the prefix needs no rival.
     let key = prefix.agreed_key.filter(|_| prefix.longest <= prefix.second.max(FEWEST_BLOCKS));
     let agreed = key.and_then(|key| by_session(prefills, key)).map(|x| x.position);
-    let scores = prefills.iter().filter_map(|x| {
-        let agreement = if agreed == Some(x.position) { view.agreement } else { 0.0 };
-        Some((score(view, ask, x, prefix.hot, agreement)?, x))
-    });
+    let scores = prefills
+        .iter()
+        .filter_map(|x| Some((score(view, ask, x, prefix.hot, agreed == Some(x.position))?, x)));
     explain(explanation, scores.clone().map(|(score, x)| (score, &x.rank.at)));
     match scores.min_by(|a, b| a.0.cmp(&b.0)) {
         Some((score, best)) if !score.is_closed => Ok(*best),

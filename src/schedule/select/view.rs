@@ -15,6 +15,7 @@ use crate::schedule::route::{PoolSet, Router};
 
 /// Keeps a line of the log short in a large fleet.
 const MOST_EXPLAINED: usize = 8;
+const OUTWEIGHS_ANY_BACKLOG: u64 = 1 << 16;
 
 /// The fleet at one moment, as the requests of one queue see it.
 pub struct View<'a> {
@@ -30,15 +31,19 @@ pub struct View<'a> {
     pub least_window: u64,
     /// Other replicas have kept taking the room that this queue waits for, so their load closes no rank.
     pub is_passed_over: bool,
-    /// The share of a new prompt that counts as cached on the rank that replicas agree on. It is 0
-    /// unless another may be placing requests that this one does not hear of.
-    pub agreement: f64,
+    /// Another replica may be placing requests unheard. Each would move a conversation to ranks of
+    /// its own, so a new one goes where a hash says, and stays.
+    pub follows_hash: bool,
     /// The prefills that requests further ahead wait for, with their tokens.
     pub claims: Vec<(RankId, u64)>,
     pub now: Instant,
 }
 
 impl<'a> View<'a> {
+    pub fn recompute_weight(&self) -> u64 {
+        if self.follows_hash { OUTWEIGHS_ANY_BACKLOG } else { self.options.params.recompute_weight }
+    }
+
     pub fn filter(&self, need: Need<'a>) -> Filter<'a> {
         Filter::new(self.ledger, self.health, self.router, self.route, need)
     }

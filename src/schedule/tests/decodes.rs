@@ -30,7 +30,8 @@ fn small_requests_for_one_adapter_do_not_starve_a_large_one_for_another() {
     // Each has a prefill of its own, and so a queue.
     for (number, name) in [(1, "small"), (3, "large")] {
         let mut prefill = instance(number, Role::Prefill, 1);
-        prefill.profile.models = Some(vec![Model { id: name.into(), max_model_len: None, parent: None }]);
+        prefill.profile.models =
+            Some(vec![Model { id: name.into(), max_model_len: None, parent: None }]);
         rig.add(prefill);
     }
     let adapter = |name: &str, tokens| Demand { model: Some(name.into()), ..demand(tokens) };

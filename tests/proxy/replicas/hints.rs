@@ -231,7 +231,6 @@ async fn a_rolling_restart_under_load_fails_no_request_and_keeps_a_drain() {
     fleet.assert_clean().await;
 }
 
-
 #[tokio::test]
 async fn a_peer_that_takes_no_hints_is_only_greeted_and_rejects_nothing() {
     let loner = Proxy::start(&[]).await;

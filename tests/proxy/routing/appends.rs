@@ -134,7 +134,6 @@ async fn what_evaluations_and_benchmarks_send_gets_a_pair() {
     assert_eq!(fleet.complete(&scoring).await.served_by(), "prefill");
 }
 
-
 #[tokio::test]
 async fn an_append_that_is_slow_or_fails_is_served_by_a_pair() {
     for fault in [Fault::Stall(Duration::from_secs(600)), Fault::Status(500), Fault::Reset] {

@@ -72,3 +72,12 @@ async fn each_policy_has_habits_of_its_own() {
         assert_eq!(habits, expected, "{policy}");
     }
 }
+
+#[tokio::test]
+async fn a_debug_log_explains_a_placement_term_by_term() {
+    let fleet = Fleet::of(2, READ, &["--log-level=debug"], |_| ()).await;
+    fleet.assert_completes(json!({})).await;
+    fleet.logged("waited").await;
+    let line = fleet.lines_with("waited").remove(0);
+    assert_eq!(["recompute: ", "backlog: ", "LoadScore"].map(|x| line.matches(x).count()), [2; 3]);
+}
