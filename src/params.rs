@@ -98,6 +98,11 @@ params! {
     share_of_a_stream: f64 = 1.0 / 8.0,
     /// The seconds that the last second of that budget must save.
     last_price: f64 = 8.0,
+    /// What another rank's prompt costs a short one on a DP prefill: the rest of a step of vLLM's
+    /// usual size, and one more.
+    lockstep_tokens: u64 = 12_288,
+    /// The share of an append that is free, of what overlaps another rank's.
+    sharing: f64 = 1.0,
     /// From this many streams on, a delay counts in full. A nearly idle decode delays few.
     busy_streams: u64 = 8,
     /// The weight of the latest turn in the share of a decode's turns that need a pair anyway.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::engine::EngineSpec;
 use super::workload::Workload;
-use crate::moriio::Mode;
+use crate::moriio::{Mode, Role};
 
 #[derive(Debug, Clone)]
 pub struct Cell {
@@ -91,6 +91,11 @@ impl Cell {
         self.with(&format!("DP{ranks}"), |x| x.fleet.iter_mut().for_each(|x| x.1.ranks = ranks))
     }
 
+    fn with_dp_on(self, role: Role, ranks: u32) -> Self {
+        let note = format!("DP{ranks} on {}", role.name());
+        self.with(&note, |x| x.fleet[usize::from(role == Role::Decode)].1.ranks = ranks)
+    }
+
     fn with_replicas(self, replicas: usize) -> Self {
         self.with(&format!("{replicas} replicas"), |x| x.replicas = replicas)
     }
@@ -116,7 +121,13 @@ pub fn cells() -> Vec<Cell> {
         agents(2, 2, 48).with("decodes miss", |x| x.decodes_miss = true),
         agents(4, 4, 144).with_replicas(2),
         agents(4, 4, 144).with_replicas(2).with("link cut", |x| x.is_cut = true),
+        agents(2, 2, 48).with_dp(2).with_kv(2_000_000),
+        agents(2, 2, 96).with_dp(8).with_kv(1_000_000),
         agents(1, 1, 72).with_dp(8).with_kv(1_000_000),
+        agents(1, 1, 64).with_dp(16).with_kv(1_000_000),
+        agents(1, 1, 96).with_dp(32).with_kv(1_000_000),
+        agents(2, 1, 56).with_dp_on(Role::Decode, 8),
+        agents(1, 2, 72).with_dp_on(Role::Prefill, 8),
         chat(1, 1, 40),
         chat(3, 2, 60),
         chat(3, 2, 150),
@@ -126,6 +137,8 @@ pub fn cells() -> Vec<Cell> {
         chat(2, 2, 30).with("an equal batch tenant", |x| x.batch = Some((200, 0))),
         chat(2, 2, 30).with("a lesser batch tenant", |x| x.batch = Some((200, 1))),
         chat(1, 1, 100).with_dp(8),
+        chat(2, 1, 80).with_dp_on(Role::Decode, 16),
+        random(1024, 1024, 256).with_dp(4),
         random(8192, 128, 8),
         random(8192, 128, 24),
         random(1024, 128, 64),

@@ -6,7 +6,7 @@ use crate::schedule::{AppendOnDecode, Options};
 
 pub type Rule = (&'static str, fn(&mut Options));
 
-pub const RULES: [Rule; 34] = [
+pub const RULES: [Rule; 36] = [
     ("Weight of recomputing", |x| x.params.recompute_weight = 1),
     ("Hot prefixes", |x| x.params.hot_requests = 0),
     ("Prompts in flight", |x| x.params.prompts_in_flight = 0),
@@ -35,6 +35,8 @@ pub const RULES: [Rule; 34] = [
     ("Foreseeing eviction", |x| x.params.evictions_foreseen = 0),
     ("Counting output on a decode", |x| x.params.loose_span = u64::MAX),
     ("Delay budget", |x| x.params.share_of_a_stream = 1e9),
+    ("Shared stalls", |x| x.params.sharing = 0.0),
+    ("Lockstep of prefills", |x| x.params.lockstep_tokens = 0),
     ("Price of delay", |x| x.params.last_price = 0.0),
     ("Weighting delay by streams", |x| x.params.busy_streams = 1),
     ("Stale prefill", |x| x.params.forced_weight = 0.0),

@@ -1,8 +1,13 @@
-//! What is known of one decode rank, for the choice between a hand-off and an append.
+//! What is known of one decode instance, for the choice between a hand-off and an append.
+//!
+//! Its DP ranks step together. So a prompt on one stalls them all, and prompts that run on several
+//! at once cost one stall.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::booking::Append;
+use super::delay_budget::DelayBudget;
 use super::latency::{Latency, PromptWork};
 use crate::params::Params;
 use crate::schedule::reason::Reason;
@@ -12,10 +17,15 @@ pub struct AppendCosts {
     /// `None` until a stream has shown them.
     append: Option<Latency>,
     handoff: Option<Latency>,
-    /// When it should have computed the turns that it was given.
-    busy_until: Option<Instant>,
+    /// When each rank should have computed the turns that it was given.
+    busy_until: BTreeMap<u32, Instant>,
+    budget: DelayBudget,
     /// The share of its conversations' recent turns that it could not take.
     forced_share: f64,
+}
+
+fn seconds_until(time: Option<&Instant>, now: Instant) -> f64 {
+    time.map_or(0.0, |time| time.saturating_duration_since(now).as_secs_f64())
 }
 
 impl AppendCosts {
@@ -25,21 +35,40 @@ impl AppendCosts {
         [handoff, self.append.unwrap_or(handoff.with_compute_of(prefill))]
     }
 
+    pub fn budget(&self) -> &DelayBudget {
+        &self.budget
+    }
+
     pub fn forced_share(&self) -> f64 {
         self.forced_share
     }
 
-    /// Seconds behind earlier turns.
-    pub fn wait(&self, now: Instant) -> f64 {
-        self.busy_until.map_or(0.0, |until| until.saturating_duration_since(now).as_secs_f64())
+    /// Seconds behind a rank's earlier turns.
+    pub fn wait(&self, rank: u32, now: Instant) -> f64 {
+        seconds_until(self.busy_until.get(&rank), now)
     }
 
-    pub fn start(&mut self, append: &Append, now: Instant) {
-        let busy = Duration::try_from_secs_f64(self.wait(now) + append.compute);
-        self.busy_until = busy.ok().and_then(|busy| now.checked_add(busy));
+    /// Seconds until no rank has a turn to compute.
+    pub fn stall(&self, now: Instant) -> f64 {
+        seconds_until(self.busy_until.values().max(), now)
     }
 
-    pub fn record_first_token(&mut self, append: Option<Append>, tokens: u64, took: Duration) {
+    pub(super) fn start(&mut self, rank: u32, append: &Append, params: &Params, now: Instant) {
+        let busy = Duration::try_from_secs_f64(self.wait(rank, now) + append.compute);
+        self.busy_until.extend(busy.ok().and_then(|busy| Some((rank, now.checked_add(busy)?))));
+        self.budget.spend(append.delay, params, now);
+    }
+
+    pub(super) fn record_stream(&mut self, lasted: Duration) {
+        self.budget.record_stream(lasted);
+    }
+
+    pub(super) fn record_first_token(
+        &mut self,
+        append: Option<Append>,
+        tokens: u64,
+        took: Duration,
+    ) {
         match append {
             Some(append) => self.append.get_or_insert(append.latency).record(append.work, took),
             None => self.handoff.get_or_insert_default().record(PromptWork::cached(tokens), took),
@@ -47,7 +76,12 @@ impl AppendCosts {
     }
 
     /// Notes why a request got its shape. `prefill` has the costs of its pair's, if it has one.
-    pub fn record_reason(&mut self, reason: Reason, prefill: Option<&Latency>, params: &Params) {
+    pub(super) fn record_reason(
+        &mut self,
+        reason: Reason,
+        prefill: Option<Latency>,
+        params: &Params,
+    ) {
         use Reason::*;
         if matches!(reason, ReturningTurn | NotOnDecode | DecodeBusy | DelayBound) {
             self.forced_share +=
@@ -56,7 +90,7 @@ impl AppendCosts {
         if let (PairIsSooner | DelayBound, Some(own), Some(prefill)) =
             (reason, &mut self.append, prefill)
         {
-            own.drift_to(prefill, params.drift);
+            own.drift_to(&prefill, params.drift);
         }
     }
 }

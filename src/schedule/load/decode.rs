@@ -5,8 +5,7 @@ use std::time::Instant;
 use super::appends::AppendCosts;
 use super::batch_limit::BatchLimit;
 use super::booking::Booking;
-use super::delay_budget::DelayBudget;
-use super::latency::Latency;
+
 use super::misses::CacheMisses;
 use super::ranks::{LegSums, Rank};
 use super::token_scales::scale_of;
@@ -14,7 +13,6 @@ use crate::attempt::{Attempt, LegStage, Origin, Progress};
 use crate::cache::{Conversations, DecodeCache, Hold, PromptHistory, SharedOpenings, capacity};
 use crate::fleet::RankReport;
 use crate::params::Params;
-use crate::schedule::reason::Reason;
 
 pub type DecodeRank = Rank<DecodeLoad>;
 
@@ -25,8 +23,7 @@ pub struct DecodeLoad {
     cache: DecodeCache,
     /// The tokens that legs with no output yet are adding to the cache.
     arriving_tokens: u64,
-    costs: AppendCosts,
-    budget: DelayBudget,
+
     misses: CacheMisses,
 }
 
@@ -48,14 +45,6 @@ impl DecodeLoad {
         self.arriving_tokens
     }
 
-    pub fn costs(&self) -> &AppendCosts {
-        &self.costs
-    }
-
-    pub fn budget(&self) -> &DelayBudget {
-        &self.budget
-    }
-
     pub fn misses(&self) -> &CacheMisses {
         &self.misses
     }
@@ -72,16 +61,8 @@ impl DecodeLoad {
         self.batch_limit.observe(report, now);
     }
 
-    pub(super) fn record_reason(
-        &mut self,
-        reason: Reason,
-        prefill: Option<&Latency>,
-        params: &Params,
-    ) {
-        self.costs.record_reason(reason, prefill, params);
-        if reason == Reason::WrongGuess {
-            self.misses.skip_turn();
-        }
+    pub(super) fn skip_turn(&mut self) {
+        self.misses.skip_turn();
     }
 
     pub(super) fn clear_cache(&mut self) {
@@ -90,7 +71,7 @@ impl DecodeLoad {
 
     pub(super) fn restart(&mut self) {
         self.cache.clear();
-        (self.costs, self.budget, self.misses) = Default::default();
+        self.misses = CacheMisses::default();
     }
 }
 
@@ -116,19 +97,19 @@ impl DecodeRank {
         &mut self,
         attempt: &Attempt,
         booking: &mut Booking,
+        costs: &mut AppendCosts,
         params: &Params,
     ) -> DecodeShare {
         let (load, now) = (&mut self.load, attempt.placed);
         let is_guess = booking.append.is_some() && attempt.origin != Origin::Replica;
-        let is_timed = is_guess && booking.shows_first_token && load.costs.wait(now) == 0.0;
+        let is_timed = is_guess && booking.shows_first_token && costs.stall(now) == 0.0;
         let is_in_openings = self.at.instance.caches_prefixes();
         match is_in_openings {
             true => load.openings.add(&booking.prompt, booking.hot, params.fewest_shared_blocks),
             false => booking.hot = 0,
         }
         if let Some(append) = &booking.append {
-            load.costs.start(append, now);
-            load.budget.spend(append.delay, params, now);
+            costs.start(self.id.rank, append, params, now);
             load.misses.expect_hit(append.work.tokens - append.work.uncached);
         }
         let mut share =
@@ -193,7 +174,7 @@ impl DecodeRank {
         share: &mut DecodeShare,
         [before, after]: &[Attempt; 2],
         booking: &Booking,
-        conversations: Option<&mut Conversations>,
+        (costs, conversations): (&mut AppendCosts, Option<&mut Conversations>),
         params: &Params,
         now: Instant,
     ) {
@@ -204,11 +185,11 @@ impl DecodeRank {
             stage if stage == before.decode_stage => {}
             LegStage::HandedOff { streamed } => {
                 share.is_timed =
-                    streamed && after.origin != Origin::Replica && load.costs.wait(now) == 0.0;
+                    streamed && after.origin != Origin::Replica && costs.stall(now) == 0.0;
             }
             LegStage::Running => {
                 if share.is_timed {
-                    load.costs.record_first_token(*append, prompt.tokens, took);
+                    costs.record_first_token(*append, prompt.tokens, took);
                 }
                 // Only output proves that the rank has the prompt.
                 if let Some(conversations) = conversations {
@@ -226,7 +207,7 @@ impl DecodeRank {
             LegStage::Over => {
                 share.hold.take().into_iter().for_each(|hold| load.cache.release(hold));
                 if before.decode_stage == LegStage::Running {
-                    load.budget.record_stream(took);
+                    costs.record_stream(took);
                 }
                 match (share.is_guess, before.decode_stage) {
                     (true, LegStage::Running) => load.misses.record_right(),

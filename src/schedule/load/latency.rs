@@ -75,6 +75,11 @@ impl Latency {
         Self { costs: [request, token, computed, context], samples: 1 }
     }
 
+    pub fn with_compute_times(mut self, factor: f64) -> Self {
+        self.costs[2..].iter_mut().for_each(|cost| *cost *= factor);
+        self
+    }
+
     /// Each cost takes the blame for its share of the prediction. The first reply moves all
     /// alike, since hardware and models differ far more in speed than in proportions.
     pub fn record(&mut self, work: PromptWork, took: Duration) {

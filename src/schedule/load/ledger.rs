@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::appends::AppendCosts;
 use super::booking::Booking;
 use super::decode::{DecodeLoad, DecodeShare};
 use super::prefill::{PrefillLoad, PrefillShare};
@@ -30,6 +31,8 @@ pub struct Ledger {
     options: Options,
     prefills: Ranks<PrefillLoad>,
     decodes: Ranks<DecodeLoad>,
+    /// One for each decode instance.
+    append_costs: BTreeMap<InstanceId, AppendCosts>,
     entries: BTreeMap<Ticket, LedgerEntry>,
     homes: Homes,
     conversations: Conversations,
@@ -51,6 +54,10 @@ impl Ledger {
 
     pub fn decodes(&self) -> &Ranks<DecodeLoad> {
         &self.decodes
+    }
+
+    pub fn append_costs(&self, decode: InstanceId) -> Option<&AppendCosts> {
+        self.append_costs.get(&decode)
     }
 
     pub fn homes(&self) -> &Homes {
@@ -83,14 +90,19 @@ impl Ledger {
 
     pub fn sync_member(&mut self, member: &Member) {
         match member.instance.registration.role {
-            Role::Prefill => self.prefills.sync_member(member, PrefillLoad::restart),
-            Role::Decode => self.decodes.sync_member(member, DecodeLoad::restart),
+            Role::Prefill => drop(self.prefills.sync_member(member, PrefillLoad::restart)),
+            Role::Decode => {
+                if self.decodes.sync_member(member, DecodeLoad::restart) {
+                    self.append_costs.insert(member.instance.id, AppendCosts::default());
+                }
+            }
         }
     }
 
     pub fn remove_member(&mut self, id: InstanceId) {
         self.prefills.remove_member(id);
         self.decodes.remove_member(id);
+        self.append_costs.remove(&id);
     }
 
     pub fn observe(&mut self, id: InstanceId, report: &EngineReport, now: Instant) {
@@ -108,9 +120,14 @@ impl Ledger {
 
     /// Notes why a request of this replica's got these ranks.
     pub fn record_reason(&mut self, reason: Reason, [prefill, decode]: [Option<RankId>; 2]) {
-        let prefill = prefill.and_then(|id| self.prefills.get(id)).map(|rank| rank.load.latency());
-        if let Some(rank) = decode.and_then(|id| self.decodes.get_mut(id)) {
-            rank.load.record_reason(reason, prefill, &self.options.params);
+        let Some(decode) = decode.and_then(|id| self.decodes.get_mut(id)) else { return };
+        if reason == Reason::WrongGuess {
+            decode.load.skip_turn();
+        }
+        let prefill =
+            prefill.and_then(|id| self.prefills.get(id)).map(|x| x.latency_on(&decode.at));
+        if let Some(costs) = self.append_costs.get_mut(&decode.id.instance) {
+            costs.record_reason(reason, prefill, &self.options.params);
         }
     }
 
@@ -120,14 +137,19 @@ impl Ledger {
         self.placements += 1;
         let decode = attempt.decode.and_then(|id| self.decodes.get_mut(id)).map(|rank| {
             rank.last_used = self.placements;
-            rank.start(&attempt, &mut booking, params)
+            let costs = self.append_costs.entry(rank.id.instance).or_default();
+            rank.start(&attempt, &mut booking, costs, params)
         });
+        let is_idle =
+            |id: RankId| self.prefills.of_instance(id.instance).iter().all(|x| x.all.tokens == 0);
+        let is_alone = attempt.prefill.is_some_and(is_idle);
         let prefill = attempt.prefill.and_then(|id| self.prefills.get_mut(id)).map(|rank| {
             rank.last_used = self.placements;
             rank.start(
                 &attempt,
                 &booking.prompt,
                 self.options.is_cache_aware().then_some(&self.homes),
+                is_alone,
                 params,
             )
         });
@@ -173,7 +195,8 @@ impl Ledger {
             let conversations =
                 self.options.follows_conversations().then_some(&mut self.conversations);
             rank.learn(decode, progress, booking, params);
-            rank.follow(decode, &step, booking, conversations, params, now);
+            let costs = self.append_costs.entry(rank.id.instance).or_default();
+            rank.follow(decode, &step, booking, (costs, conversations), params, now);
         }
         if attempt.is_over() {
             self.entries.remove(&ticket);

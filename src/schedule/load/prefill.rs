@@ -9,6 +9,7 @@ use super::ranks::{LegSums, Rank};
 use super::throughput::Throughput;
 use crate::attempt::{Attempt, LegStage, Origin, Progress};
 use crate::cache::{CacheId, Homes, RankCache};
+use crate::fleet::RankRef;
 use crate::openai::Prompt;
 use crate::params::Params;
 
@@ -82,6 +83,12 @@ impl PrefillLoad {
 }
 
 impl PrefillRank {
+    /// Its costs, had it as many GPUs as another rank.
+    pub fn latency_on(&self, other: &RankRef) -> Latency {
+        let gpus = |rank: &RankRef| f64::from(rank.instance.topology.tp_size());
+        self.load.latency.with_compute_times(gpus(&self.at) / gpus(other))
+    }
+
     /// Uncached tokens still to compute. Only the oldest prompt is taken to advance, so that a
     /// rank which has hung does not come to look idle.
     pub fn remaining(&self, params: &Params, now: Instant) -> u64 {
@@ -90,12 +97,14 @@ impl PrefillRank {
             - tokens.min((params.progress * self.load.throughput.progress(sent, now)) as u64)
     }
 
-    /// `homes` is `None` under a policy that tracks no prefixes.
+    /// `homes` is `None` under a policy that tracks no prefixes. `is_alone` says that no rank of its
+    /// instance has work.
     pub(super) fn start(
         &mut self,
         attempt: &Attempt,
         prompt: &Prompt,
         homes: Option<&Homes>,
+        is_alone: bool,
         params: &Params,
     ) -> PrefillShare {
         let (number, now) = (self.last_used, attempt.placed);
@@ -121,7 +130,7 @@ impl PrefillRank {
             forgotten: part(matched)..part(once_sent),
             was_rejected: false,
             // The link between replicas would add its own delays.
-            shows_costs: self.all.tokens == 0 && attempt.origin != Origin::Replica,
+            shows_costs: is_alone && attempt.origin != Origin::Replica,
             shows_speed: *singles == 0,
             computed_by: is_single
                 .then(|| now + throughput.ample_time_for(remaining + uncached, params)),

@@ -106,8 +106,10 @@ impl<L: Default> Ranks<L> {
     }
 
     /// A rank that the member had before keeps its load. `restart` is for one that has died since.
-    pub(super) fn sync_member(&mut self, member: &Member, restart: impl Fn(&mut L)) {
+    /// True if the member is new, or has died since.
+    pub(super) fn sync_member(&mut self, member: &Member, restart: impl Fn(&mut L)) -> bool {
         let span = self.span(member.instance.id);
+        let is_fresh = self.0[span.clone()].first().is_none_or(|rank| rank.died != member.died);
         let mut earlier = self.0.drain(span.clone()).collect::<Vec<_>>().into_iter();
         let ranks = (0..member.instance.ranks).map(|rank| {
             let at = RankRef { instance: member.instance.clone(), rank };
@@ -129,6 +131,7 @@ impl<L: Default> Ranks<L> {
             }
         });
         self.0.splice(span.start..span.start, ranks);
+        is_fresh
     }
 
     pub(super) fn remove_member(&mut self, instance: InstanceId) {

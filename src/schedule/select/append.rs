@@ -36,30 +36,39 @@ pub fn weigh(
     require(home.is_some(), Reason::DecodeBusy)?;
 
     // The prefill that it would get, open or not.
-    let offers = prefills
-        .iter()
-        .map(|x| (x.rank.remaining(params, now), prompt.uncached(x.cached), &x.rank.load));
+    let offers =
+        prefills.iter().map(|x| (x.rank.remaining(params, now), prompt.uncached(x.cached), x.rank));
     let best =
         offers.min_by_key(|(backlog, uncached, _)| backlog + view.recompute_weight() * uncached);
-    let (backlog, uncached, prefill) = best.ok_or(Reason::NewPrompt)?;
+    let (backlog, uncached, prefill_rank) = best.ok_or(Reason::NewPrompt)?;
+    let prefill = &prefill_rank.load;
+    // A step of a DP prefill lasts as long as that of its busiest rank.
+    let others = view.ledger.prefills().of_instance(prefill_rank.id.instance).iter();
+    let busiest = others.map(|rank| rank.remaining(params, now)).max().unwrap_or(0);
+    let lockstep = busiest.min(params.lockstep_tokens).saturating_sub(backlog);
     let prefilled = prefill.throughput().seconds_for(backlog, params)
+        + prefill.latency().compute_seconds(PromptWork { tokens: lockstep, uncached: lockstep })
         + prefill.latency().seconds(PromptWork { uncached, ..work });
 
-    let costs = decode.load.costs();
-    let [handoff, latency] = costs.latencies(prefill.latency());
+    let costs = view.ledger.append_costs(decode.id.instance).ok_or(Reason::NotOnDecode)?;
+    let [handoff, latency] = costs.latencies(&prefill_rank.latency_on(&decode.at));
     let nothing_new = PromptWork::cached(work.tokens);
     let handoff = handoff.seconds(nothing_new);
     let reads = decode.at.instance.registration.mode == Mode::Read;
     let overhead = latency.seconds(nothing_new);
-    let (wait, compute) = (costs.wait(now), latency.compute_seconds(work));
+    let (wait, compute) = (costs.wait(decode.id.rank, now), latency.compute_seconds(work));
     let (alone, paired) = (wait + overhead + compute, prefilled.max(wait) + handoff);
     // Prefill will lack these tokens, and has to compute them if a later turn needs a pair.
     let stale = costs.forced_share() * prefill.latency().compute_seconds(work);
     let saving = paired - alone - stale;
     // A READ decode's whole batch stands still while it reads.
     let stall = if reads { (handoff - overhead).max(0.0) } else { 0.0 };
-    let delay = (compute - stall) * decode.all.batch.min(params.busy_streams) as f64
-        / params.busy_streams as f64;
+    // What it computes while another rank's turn stalls the instance anyway delays nobody further.
+    let shared = (costs.stall(now) - wait).min(compute);
+    let ranks = view.ledger.decodes().of_instance(decode.id.instance);
+    let streams = ranks.iter().map(|rank| rank.all.batch).sum::<u64>().min(params.busy_streams);
+    let delay =
+        (compute - params.sharing * shared - stall) * streams as f64 / params.busy_streams as f64;
     if let Some(text) = explanation {
         let _ = write!(
             text,
@@ -69,12 +78,13 @@ pub fn weigh(
     }
     require(saving >= 0.0, Reason::PairIsSooner)?;
 
+    // The saving is spread over the ranks, as each of them pays the delay.
     // Hand-offs wait behind it, and expire. Only a stream can be given up if the guess is wrong.
     let timeout = view.health.defer_timeout();
     let whole_prompt = latency.compute_seconds(PromptWork { uncached: work.tokens, ..work });
     let is_bounded = wait + compute <= timeout.patience().as_secs_f64()
         && (demand.shows_first_token || whole_prompt <= timeout.longest_stop().as_secs_f64())
-        && decode.load.budget().allows(delay, saving, params, now);
+        && costs.budget().allows(delay, saving / ranks.len() as f64, params, now);
     require(is_bounded, Reason::DelayBound)?;
     let patience = 1.0 + params.patience * alone.max(wait + handoff);
     Ok(Choice {

@@ -36,7 +36,8 @@ pub fn may_append_on(view: &View, decode: &DecodeRank) -> bool {
         && decode.at.instance.serves_alone()
 }
 
-/// The rank that a conversation is on, if it can take this turn and is not far the busiest.
+/// The rank that a conversation is on, if it can take this turn and is not far the busiest: for an
+/// append, and for a pair.
 pub fn home<'a>(
     view: &View,
     ask: &Ask,
@@ -44,7 +45,7 @@ pub fn home<'a>(
     tokens: u64,
     decodes: &[DecodeCandidate],
     roomy: &[DecodeCandidate<'a>],
-) -> Option<&'a DecodeRank> {
+) -> Option<[Option<&'a DecodeRank>; 2]> {
     let params = &view.options.params;
     let agreed =
         || by_session(decodes, prefix.agreed_key.filter(|_| view.options.follows_conversations())?);
@@ -52,13 +53,14 @@ pub fn home<'a>(
     let sound = roomy.iter().take_while(|x| x.penalty == 0).map(|x| x.rank);
     let home = sound.clone().find(|rank| rank.id == id)?;
     let lightest = sound.map(|rank| rank.all.tokens).min()?;
-    let most =
-        if view.follows_hash || (may_append_on(view, home) && home.held(ask.history, params) > 0) {
-            2 * lightest + params.append_slack * tokens
-        } else {
-            lightest + params.pair_slack * tokens
-        };
-    (home.all.tokens <= most).then_some(home)
+    let within = |most| (home.all.tokens <= most).then_some(home);
+    let far = within(2 * lightest + params.append_slack * tokens);
+    // Every step of a DP instance lasts as long as its fullest rank's, so a pair evens them out.
+    let would_lose_much = view.follows_hash
+        || (home.at.instance.topology.dp_size() == 1
+            && may_append_on(view, home)
+            && home.held(ask.history, params) > 0);
+    Some([far, if would_lose_much { far } else { within(lightest + params.pair_slack * tokens) }])
 }
 
 pub fn pick<'a>(

@@ -28,13 +28,15 @@ pub fn select(
     let tokens = ask.demand.prompt.uncached(prefix.hot) + ask.demand.output_tokens;
     let roomy: Vec<_> =
         decodes.iter().filter(|x| decode::has_room(view, x, tokens)).copied().collect();
-    let home = decode::home(view, ask, &prefix, tokens, &decodes, &roomy);
+    let [to_append, home] =
+        decode::home(view, ask, &prefix, tokens, &decodes, &roomy).unwrap_or_default();
 
     let mut choose = || {
-        let reason = match append::weigh(view, ask, home, &prefills, explanation.as_deref_mut()) {
-            Ok(choice) => return Ok(choice),
-            Err(reason) => reason,
-        };
+        let reason =
+            match append::weigh(view, ask, to_append, &prefills, explanation.as_deref_mut()) {
+                Ok(choice) => return Ok(choice),
+                Err(reason) => reason,
+            };
         let least = filter.least_of(&prefills, &decodes).ok_or(Wait::Pair)?;
         // Prefill goes first, so that each keeps its share of the work and its prefixes.
         let mut prefill = None;
