@@ -15,7 +15,7 @@ mod workload;
 
 use std::ops::Range;
 
-use crate::schedule::Options;
+use crate::schedule::{AppendOnDecode, Options};
 use cell::Cell;
 use grid::{MARGIN, PLAIN_RULES, lead, scores};
 use rules::RULES;
@@ -74,5 +74,18 @@ fn in_the_quick_cells_ours_is_behind_no_plain_rule_and_short_of_the_limit() {
         let [ours, limit, plain @ ..] = &scores(&jobs, 1..2)[..] else { panic!() };
         assert!(plain.iter().all(|x| lead(ours, x) > -MARGIN), "{cell}: {ours:?} {plain:?}");
         assert!(lead(limit, ours) > 0.0, "{cell}: {ours:?} {limit:?}");
+    }
+}
+
+#[test]
+fn on_dp_instances_appends_gain_and_slow_no_stream_much() {
+    let never = Options { append_on_decode: AppendOnDecode::Never, ..Options::default() };
+    let contenders = [Contender::Ours(Options::default()), Contender::Ours(never)];
+    for cell in cells_named("agents, 2P2D, 96 users, DP8") {
+        let [ours, never] = &scores(&contenders.map(|x| (&cell, x)), 1..2)[..] else { panic!() };
+        assert!(
+            lead(ours, never) > 0.0 && ours.mean_tpot < 1.15 * never.mean_tpot,
+            "{ours:?} {never:?}"
+        );
     }
 }

@@ -35,6 +35,7 @@ fn instances(cell: &Cell) -> impl Iterator<Item = Instance> {
         };
         let mut profile = Profile { version: Some("0.36.0".into()), ..Profile::default() };
         profile.capacity.rank_tokens = Some(spec.kv_tokens * cell.overstated);
+        profile.nodes.dp_size_local = Some(spec.ranks);
         let addresses = Addresses { http, nodes: vec![Some(http.ip())] };
         Instance::new(InstanceId(number.into()), registration, None, addresses, profile, None)
     })
@@ -187,7 +188,7 @@ impl Proxies {
         for scheduler in &mut self.schedulers {
             for (instance, engine) in (0..).map(InstanceId).zip(engines) {
                 if self.probes.is_multiple_of(PROBES_A_REPORT)
-                    || scheduler.health().wants_report(instance, now)
+                    || scheduler.health().wants_report(instance, now).is_some()
                 {
                     let report = &engine.report();
                     scheduler.apply(Event::Report { instance, report, read: now..now }, now);

@@ -71,13 +71,15 @@ fn describe_sides(report: &Report) -> String {
         vec![
             name.to_owned(),
             side.instances.to_string(),
+            side.nodes.to_string(),
             side.gpus.to_string(),
             percent(side.full),
             format!("{:.1}", side.serving),
             format!("{:.1}", side.waiting),
         ]
     };
-    let headings = ["SIDE", "INSTANCES", "GPUS", "FULL", "SERVING", "WAITING"].map(String::from);
+    let headings =
+        ["SIDE", "INSTANCES", "NODES", "GPUS", "FULL", "SERVING", "WAITING"].map(String::from);
     table(&[headings.into(), row("prefill", &report.prefill), row("decode", &report.decode)])
 }
 

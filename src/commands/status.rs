@@ -34,6 +34,7 @@ fn row(worker: &WorkerStatus) -> Vec<String> {
         worker.version.clone().unwrap_or("?".into()),
         worker.tp_size.to_string(),
         worker.dp_size.to_string(),
+        worker.nodes.map_or("?".into(), |nodes| nodes.to_string()),
         if worker.listed { "listed".into() } else { format!("{:.0}s ago", worker.last_ping_secs) },
         worker.requests().to_string(),
         worker.ranks.iter().map(|rank| rank.tokens).sum::<u64>().to_string(),
@@ -48,12 +49,20 @@ fn state(worker: &WorkerStatus) -> String {
     format!("{state}{drained}{}", reason.unwrap_or_default())
 }
 
+/// `None` for an instance on one node.
+fn list_nodes(worker: &WorkerStatus) -> Option<String> {
+    let nodes = worker.nodes.filter(|nodes| *nodes > 1)? as usize;
+    let unknown = nodes.saturating_sub(worker.hosts.len());
+    let unknown = if unknown > 0 { format!(", and {unknown} unknown") } else { String::new() };
+    Some(format!("{} {}: {}{unknown}", worker.role, worker.address, worker.hosts.join(" ")))
+}
+
 fn describe(status: &Status) -> String {
     let state = if status.ready { "Ready" } else { "Not ready" };
     let mut text = format!("{state}: {} in flight, {} waiting\n", status.in_flight, status.queued);
     if !status.workers.is_empty() {
         let headings = [
-            "ROLE", "ADDRESS", "MODEL", "MODE", "VERSION", "TP", "DP", "PING", "REQUESTS",
+            "ROLE", "ADDRESS", "MODEL", "MODE", "VERSION", "TP", "DP", "NODES", "PING", "REQUESTS",
             "TOKENS", "STATE",
         ];
         let rows =
@@ -78,6 +87,7 @@ fn describe(status: &Status) -> String {
         printable(status.state_file.as_deref().unwrap_or_default())
     );
     for (title, lines) in [
+        ("Nodes", status.workers.iter().filter_map(list_nodes).collect()),
         ("Problems", status.problems.clone()),
         (&from_file, status.restored.clone()),
         ("Gone", gone.collect()),

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use parking_lot::RwLock;
 
+use crate::moriio::Host;
+
 /// Clones share one list, so that a reload reaches them all.
 #[derive(Debug, Clone)]
 pub struct AddressRules {
@@ -56,6 +58,11 @@ impl AddressRules {
     }
 
     /// The proxy never dials a name that it cannot resolve, but it would tell engines to.
+    /// For a host that an engine has named, and that only other engines may have to resolve.
+    pub fn allows(&self, host: &Host) -> bool {
+        host.ip().map_or(self.allows_unresolved_names(), |ip| self.check(ip).is_ok())
+    }
+
     pub fn allows_unresolved_names(&self) -> bool {
         matches!(*self.list.read(), AllowList::Nearby(_))
     }

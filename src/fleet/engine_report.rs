@@ -50,6 +50,8 @@ pub struct KvCapacity {
     /// parallelism, and wrong either way for hybrid models.
     pub block_tokens: Option<u64>,
     pub is_prefix_caching_off: bool,
+    /// Its model has Mamba layers, whose state is cached only at some points of a prompt.
+    pub has_mamba: bool,
 }
 
 /// How an instance stores KV. No connector converts between two of these.
@@ -102,6 +104,7 @@ fn capacity(labels: &str) -> KvCapacity {
     KvCapacity {
         rank_tokens: positive("kv_cache_size_tokens"),
         block_tokens: blocks.map(|(count, size)| count.saturating_mul(size)),
+        has_mamba: positive("mamba_block_size").is_some(),
         is_prefix_caching_off: labels.contains("enable_prefix_caching=\"False\""),
     }
 }
@@ -205,6 +208,7 @@ mod tests {
                 rank_tokens,
                 block_tokens: Some(32_000),
                 is_prefix_caching_off: false,
+                has_mamba: true,
             };
             assert_eq!(EngineReport::parse(&line).capacity, Some(expected));
         }

@@ -10,8 +10,8 @@ use http::HeaderValue;
 use super::habits::Habits;
 use super::{KeySource, KvCapacity, KvFormat};
 use crate::moriio::{
-    Capabilities, DEFAULT_DEFER_TIMEOUT, FrontEnd, Host, HttpAddress, Mode, Registration, Role,
-    Topology, Versions,
+    Capabilities, DEFAULT_DEFER_TIMEOUT, FrontEnd, Host, HttpAddress, KvAddress, LearntNodes, Mode,
+    Registration, Role, Topology, Versions,
 };
 
 /// Names one registration. A ping that differs from the last gets a new one.
@@ -47,20 +47,29 @@ impl InstanceSettings {
     }
 }
 
-fn topology(registration: &Registration, settings: Option<&InstanceSettings>) -> Topology {
-    Topology::new(registration, settings.map_or(&[], |settings| &settings.hosts))
+fn topology(
+    registration: &Registration,
+    settings: Option<&InstanceSettings>,
+    profile: &Profile,
+) -> Topology {
+    Topology::new(registration, settings.map_or(&[], |settings| &settings.hosts), &profile.nodes)
 }
 
-fn usable_ranks(registration: &Registration, settings: Option<&InstanceSettings>) -> u32 {
-    let usable = settings.and_then(|settings| settings.usable_dp_ranks);
-    usable.map_or(u32::MAX, NonZeroU32::get).min(registration.dp_size)
+fn ranks_a_server(
+    layout: &Topology,
+    settings: Option<&InstanceSettings>,
+    profile: &Profile,
+) -> u32 {
+    let configured = settings.and_then(|settings| settings.usable_dp_ranks).map(NonZeroU32::get);
+    let learnt = profile.has_server_a_node.then(|| layout.dp_size_local());
+    configured.or(learnt).unwrap_or(u32::MAX).min(layout.dp_size())
 }
 
 /// The addresses that passed the address rules. Nothing else is dialled.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Addresses {
     pub http: SocketAddr,
-    /// In the order of the topology's hosts. `None` for a name that only the engines can resolve.
+    /// The head, or the hosts that were declared. `None` for a name that only the engines can resolve.
     pub nodes: Vec<Option<IpAddr>>,
 }
 
@@ -122,6 +131,11 @@ pub struct Profile {
     pub speculates: bool,
     /// Tells one run of its process from the next.
     pub started: Option<u64>,
+    pub nodes: LearntNodes,
+    /// As with vLLM's hybrid or external DP load balancing.
+    pub has_server_a_node: bool,
+    /// How many nodes after the head, in order, have such a server that answers.
+    pub other_servers: u32,
 }
 
 #[derive(Debug)]
@@ -132,8 +146,12 @@ pub struct Instance {
     /// Its table, as it was when the instance registered.
     pub settings: Option<InstanceSettings>,
     pub topology: Topology,
-    /// How many DP ranks its HTTP server accepts.
+    /// How many DP ranks, from the first, can be given requests.
     pub ranks: u32,
+    /// How many of them one HTTP server takes.
+    pub ranks_a_server: u32,
+    /// What a peer is told, and so the name under which that keeps its handshakes.
+    pub transfer_address: KvAddress,
     pub addresses: Addresses,
     /// Its HTTP address, for the `Host` header, logs and labels.
     pub authority: HeaderValue,
@@ -156,11 +174,23 @@ impl Instance {
         let known = Versions::of_engine(profile.version.as_deref(), assumed);
         let key = EngineKey::at(&registration.http);
         let authority = HeaderValue::try_from(registration.http.to_string());
+        let topology = topology(&registration, settings, &profile);
+        let ranks_a_server = ranks_a_server(&topology, settings, &profile);
+        // Its prefills must be told the node of each rank.
+        let is_written = (registration.role, registration.mode) == (Role::Decode, Mode::Write);
+        let reachable = if is_written { topology.located_ranks() } else { topology.dp_size() };
+        // A WRITE prefill shakes hands with all the ranks that it is told of, once for each name.
+        // So the name must change when more nodes become known.
+        let is_renamed =
+            is_written && topology.is_multi_pod() && registration.node_hosts.is_empty();
+        let host = topology.hosts().last().filter(|_| is_renamed).unwrap_or(&registration.kv.host);
         Self {
             id,
             key,
-            topology: topology(&registration, settings),
-            ranks: usable_ranks(&registration, settings),
+            transfer_address: KvAddress { host: host.clone(), ..registration.kv },
+            topology,
+            ranks: reachable.min(ranks_a_server * (1 + profile.other_servers)),
+            ranks_a_server,
             settings: settings.cloned(),
             addresses,
             authority: authority.unwrap_or(HeaderValue::from_static("engine")),
@@ -177,8 +207,41 @@ impl Instance {
 
     /// Whether `settings` would give it the hosts and the ranks that it has.
     pub fn follows(&self, settings: Option<&InstanceSettings>) -> bool {
-        self.topology == topology(&self.registration, settings)
-            && self.ranks == usable_ranks(&self.registration, settings)
+        self.topology == topology(&self.registration, settings, &self.profile)
+            && self.ranks_a_server == ranks_a_server(&self.topology, settings, &self.profile)
+    }
+
+    /// `None` for a node that is unknown, or whose name only the engines can resolve.
+    pub fn node_address(&self, node: usize) -> Option<IpAddr> {
+        let learnt = || self.topology.hosts().get(node)?.ip();
+        self.addresses.nodes.get(node).copied().unwrap_or_else(learnt)
+    }
+
+    /// Whether each of its nodes takes requests only for its own ranks.
+    pub fn has_server_a_node(&self) -> bool {
+        self.ranks_a_server == self.topology.dp_size_local()
+            && self.ranks_a_server < self.topology.dp_size()
+    }
+
+    /// The HTTP server of a node. All have the head's port.
+    pub fn server_on(&self, node: usize) -> Option<SocketAddr> {
+        let head = self.addresses.http;
+        if node == 0 {
+            Some(head)
+        } else {
+            Some(SocketAddr::new(self.node_address(node)?, head.port()))
+        }
+    }
+
+    /// Those that are in use, with the head's first.
+    pub fn servers(&self) -> impl Iterator<Item = SocketAddr> {
+        (0..=self.profile.other_servers as usize).filter_map(|node| self.server_on(node))
+    }
+
+    /// The HTTP server that takes a DP rank's requests, and the rank's number there.
+    pub fn server_of(&self, rank: u32) -> (SocketAddr, u32) {
+        let server = self.server_on((rank / self.ranks_a_server) as usize);
+        (server.unwrap_or(self.addresses.http), rank % self.ranks_a_server)
     }
 
     /// Whether it registered just as its table says.
@@ -243,7 +306,7 @@ impl Instance {
     /// About how many tokens one rank's prefix cache holds.
     pub fn cache_tokens(&self) -> Option<u64> {
         let KvCapacity { rank_tokens, block_tokens, .. } = self.profile.capacity;
-        rank_tokens.or(block_tokens.map(|tokens| tokens / u64::from(self.ranks)))
+        rank_tokens.or(block_tokens.map(|tokens| tokens / u64::from(self.ranks_a_server)))
     }
 
     /// Why no request can be sent here, whatever its partner.
@@ -292,7 +355,7 @@ impl Instance {
         if self.topology.is_multi_node_tp() {
             return None;
         }
-        let host = (*self.addresses.nodes.get(self.topology.pod_of(dp_rank))?)?;
+        let host = self.node_address(self.topology.pod_of(dp_rank))?;
         let base = u32::from(self.registration.kv.notify.get());
         let endpoint = |offset: u32| Some(SocketAddr::new(host, (base + offset).try_into().ok()?));
         self.topology.port_offsets(dp_rank).map(endpoint).collect()
@@ -320,11 +383,16 @@ pub mod tests {
             legacy: false,
         };
         edit(&mut registration);
-        let nodes = Topology::new(&registration, &[]).hosts().iter().map(Host::ip).collect();
+        let nodes = Topology::new(&registration, &[], &LearntNodes::default())
+            .hosts()
+            .iter()
+            .map(Host::ip)
+            .collect();
         let addresses = Addresses { http: ([127, 0, 0, 1], 8000 + number).into(), nodes };
         let profile = Profile {
             version: Some(version.into()),
             block_bytes: Some(4096),
+            nodes: LearntNodes { dp_size_local: Some(registration.dp_size), others: Vec::new() },
             ..Profile::default()
         };
         Instance::new(InstanceId(number.into()), registration, None, addresses, profile, None)

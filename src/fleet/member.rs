@@ -18,6 +18,8 @@ pub enum Outage {
     Silent,
     /// What answers is a moriio-proxy.
     Proxy,
+    /// Its node with this index has died. The head does not notice until it is next given work.
+    Node(usize),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,6 +36,7 @@ fn why_starting(unanswered: Option<Outage>) -> String {
         Some(Outage::Refused) => "nothing listens on its http_port yet".into(),
         Some(Outage::Silent) => "/health does not answer on its http_port".into(),
         Some(Outage::Unhealthy(code)) => format!("/health gives {code} on its http_port"),
+        Some(Outage::Node(_)) => "one of its nodes is gone".into(),
         Some(Outage::Proxy) => "its http_port is the proxy's port".into(),
     }
 }
@@ -102,6 +105,13 @@ impl Member {
             }
             (Health::Starting, _) => because("starting", &why_starting(self.unanswered)),
             (Health::Down(Outage::Proxy), _) => because("down", "a proxy answers in its place"),
+            (Health::Down(Outage::Node(node)), _) => {
+                let host = self.instance.topology.hosts().get(node).map(|x| format!(" {x}"));
+                because(
+                    "down",
+                    &format!("its node{} is gone; restart all its nodes", host.unwrap_or_default()),
+                )
+            }
             (Health::Down(Outage::Refused), _) => because("down", "it cannot be connected to"),
             (Health::Down(Outage::Silent), _) => because("down", "/health does not answer"),
             (Health::Down(Outage::Unhealthy(code)), _) => {
@@ -139,7 +149,7 @@ impl Member {
                 "set http_port in the engine's kv_connector_extra_config to its --port, and check \
                  that the proxy can reach its VLLM_HOST_IP",
             ),
-            (_, Some(Outage::Unhealthy(500..))) => Some("see the engine's log"),
+            (_, Some(Outage::Unhealthy(500..) | Outage::Node(_))) => Some("see the engine's log"),
             (_, Some(Outage::Unhealthy(_) | Outage::Proxy)) => {
                 Some("set http_port in the engine's kv_connector_extra_config to its own --port")
             }
@@ -198,6 +208,10 @@ impl Member {
 
     pub fn is_down(&self) -> bool {
         matches!(self.health, Health::Down(_))
+    }
+
+    pub fn last_healthy(&self) -> Instant {
+        self.last_healthy
     }
 
     pub fn last_seen(&self) -> Instant {

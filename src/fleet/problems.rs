@@ -124,6 +124,7 @@ impl Fleet {
         problems.extend(ROLES.into_iter().flat_map(|role| self.one_sided_names(role, &unpaired)));
         problems.extend(self.shared_handshake_ports());
         problems.extend(self.unread_ranks());
+        problems.extend(self.unused_nodes());
         problems
     }
 
@@ -183,6 +184,39 @@ impl Fleet {
         let cause = "their handshake ports overlap on one host; each rank takes a port, counting up \
                      from handshake_port, so set each engine's far enough from the others'";
         (!names.is_empty()).then(|| Problem::new(name_a_few(names), cause))
+    }
+
+    fn unused_nodes(&self) -> Vec<Problem> {
+        let cause = |x: &Instance| match x.has_server_a_node() {
+            _ if x.ranks == x.topology.dp_size() => None,
+            true if x.topology.is_complete() => {
+                Some("the other nodes' HTTP servers do not answer; start each on the head's --port")
+            }
+            true => Some(
+                "each node has its own HTTP server, and only the head pings; list the hosts in an \
+                 [[instance]] table",
+            ),
+            false if x.ranks < x.topology.located_ranks() || x.topology.is_complete() => None,
+            false if x.capabilities.multi_pod_dp => Some(
+                "the nodes of the others are unknown; start each node with --kv-events-config \
+                 '{\"enable_kv_cache_events\":true,\"endpoint\":\"tcp://*:0\"}', or list the hosts \
+                 in an [[instance]] table",
+            ),
+            false => Some(
+                "the nodes of the others are unknown; list the hosts in an [[instance]] table. Several \
+                 need vLLM 0.28",
+            ),
+        };
+        let serving = ROLES.into_iter().flat_map(|role| self.serving(role));
+        let short =
+            serving.filter_map(|x| Some(((x.ranks, x.topology.dp_size(), cause(x)?), label(x))));
+        let problem = |((used, all, cause), names)| {
+            Problem::new(
+                name_a_few::<String>(names),
+                format!("only {used} of {all} DP ranks are used, as {cause}"),
+            )
+        };
+        grouped(short).into_iter().map(problem).collect()
     }
 
     fn unread_ranks(&self) -> Option<Problem> {

@@ -21,7 +21,7 @@ pub enum Check {
         /// The pair is out for wrong text, so it is for the pair to show that it is mended.
         is_retrial: bool,
     },
-    /// For a rank that seems hung: any answer at all shows that it is not.
+    /// Any answer at all shows that its instance works.
     Rank(RankRef),
 }
 

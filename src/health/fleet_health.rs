@@ -8,6 +8,7 @@ use super::breaker::Breaker;
 use super::check::{Check, Finding, Verdict};
 use super::handoffs::{DeferTimeout, Evidence, Handoffs};
 use super::pairs::{Awaited, Cause, Need, Pace, PairBook, PairId, Planner};
+use super::silences::{Loss, Owed, Silences};
 use super::watchdog::{LEAST_SILENCE, OwedLeg, Watchdog};
 use crate::attempt::{Attempt, LegStage, Origin, Progress};
 use crate::fleet::{EngineReport, InstanceId, Member, RankId, RankRef, RankReport};
@@ -41,18 +42,6 @@ pub enum Unusable {
     Out(Cause),
 }
 
-/// Why an attempt is waiting in vain.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Loss {
-    /// Its rank of this role has shown no progress since then.
-    Hung(Role, Instant),
-    Down(Role),
-    /// A check has put its pair out.
-    Pair(Cause),
-    /// Its WRITE decode is free to start it, and no KV has crossed the link since the hand-off.
-    Push,
-}
-
 /// What only the load of a rank can tell.
 pub trait Backlogs {
     /// A time in which it has very likely computed `tokens`.
@@ -65,19 +54,9 @@ pub trait Backlogs {
 struct RankHealth {
     at: RankRef,
     is_serving: bool,
-    is_down: bool,
     died: Option<Instant>,
     breaker: Breaker,
-    watchdog: Watchdog,
     handoffs: Handoffs,
-}
-
-impl RankHealth {
-    fn loss(&self) -> Option<Loss> {
-        let role = self.at.instance.registration.role;
-        let hung = self.watchdog.hung_since().map(|since| Loss::Hung(role, since));
-        self.is_down.then_some(Loss::Down(role)).or(hung)
-    }
 }
 
 fn ranks_of(instance: InstanceId) -> Range<RankId> {
@@ -89,6 +68,8 @@ pub struct FleetHealth {
     ranks: BTreeMap<RankId, RankHealth>,
     /// No rank is hung, ejected or on probation. That keeps health out of a placement's cost.
     is_calm: bool,
+    silences: Silences,
+
     pairs: PairBook,
     planner: Planner,
     /// The operator's setting, and what the prefills make of it.
@@ -104,6 +85,7 @@ impl FleetHealth {
         Self {
             ranks: BTreeMap::new(),
             is_calm: true,
+            silences: Silences::default(),
             pairs: PairBook::new(pace, seed),
             planner: Planner::default(),
             defer_setting: defer_timeout,
@@ -134,7 +116,9 @@ impl FleetHealth {
     }
 
     fn judge_rank(&self, at: &RankRef, is_busy: bool, now: Instant) -> Result<usize, Unusable> {
-        let Some(RankHealth { breaker, watchdog, .. }) = self.ranks.get(&at.id()) else {
+        let watchdog = self.silences.watchdog(at.instance.id);
+        let Some((RankHealth { breaker, .. }, watchdog)) = self.ranks.get(&at.id()).zip(watchdog)
+        else {
             return Ok(0);
         };
         let is_set_aside = breaker.is_ejected(now) || (is_busy && breaker.is_on_probation(now));
@@ -162,19 +146,21 @@ impl FleetHealth {
         let mut earlier: BTreeMap<_, _> =
             self.ranks.extract_if(ranks_of(instance.id), |_, _| true).collect();
         for at in (0..instance.ranks).map(|rank| RankRef { instance: instance.clone(), rank }) {
-            let (handoffs, kept) = earlier.remove(&at.id()).map_or_else(Default::default, |x| {
-                (x.handoffs, (x.died == member.died).then_some((x.breaker, x.watchdog)))
-            });
-            let (breaker, watchdog) = kept.unwrap_or_default();
-            let (is_serving, is_down, died) = (member.is_serving(), member.is_down(), member.died);
-            let rank = RankHealth { at, is_serving, is_down, died, breaker, watchdog, handoffs };
+            let (is_serving, died) = (member.is_serving(), member.died);
+            let kept = |x: RankHealth| {
+                (x.handoffs, if x.died == died { x.breaker } else { Breaker::default() })
+            };
+            let (handoffs, breaker) = earlier.remove(&at.id()).map(kept).unwrap_or_default();
+            let rank = RankHealth { at, is_serving, died, breaker, handoffs };
             self.ranks.insert(rank.at.id(), rank);
         }
+        self.silences.sync_member(member);
         self.pairs.sync_member(member, now);
         self.follow_defer_timeouts();
     }
 
     pub fn remove_member(&mut self, id: InstanceId) {
+        self.silences.remove_member(id);
         if let Some((_, rank)) = self.ranks.extract_if(ranks_of(id), |_, _| true).last() {
             self.pairs.remove_member(rank.at.instance.key);
         }
@@ -194,26 +180,32 @@ impl FleetHealth {
         for (_, rank) in self.ranks.range_mut(ranks_of(id)) {
             let figures = report.ranks.get(&rank.at.rank).copied().unwrap_or_default();
             rank.handoffs.observe(figures, read.clone());
-            rank.watchdog.observe(figures, read.end);
+
             self.pairs.observe(rank.at.instance.key, report.http_requests);
         }
+        self.silences.watchdog_mut(id).into_iter().for_each(|x| x.observe(report, read.clone()));
     }
 
     /// The latest, with its time.
     pub fn report(&self, rank: RankId) -> Option<(RankReport, Instant)> {
-        self.ranks.get(&rank)?.watchdog.report()
+        self.ranks.get(&rank)?.handoffs.report()
     }
 
-    /// Whether an instance has legs that only its `/metrics` can show to have started or to advance.
-    pub fn wants_report(&self, id: InstanceId, now: Instant) -> bool {
-        self.ranks.range(ranks_of(id)).any(|(_, rank)| {
-            rank.watchdog.wants_report() || rank.handoffs.wants_report(self.defer_timeout, now)
-        })
+    /// `Some` if an instance has legs that only its `/metrics` can show to have started or to advance.
+    /// It is the longest time between two reports at which no guarantee is lost.
+    pub fn wants_report(&self, id: InstanceId, now: Instant) -> Option<Duration> {
+        let watchdog = self.silences.watchdog(id)?;
+        let is_urgent = watchdog.is_suspect() && watchdog.hung_since().is_none();
+        let for_silence = if is_urgent { Duration::ZERO } else { Duration::MAX };
+        let ranks = self.ranks.range(ranks_of(id));
+        let for_handoffs =
+            ranks.filter_map(|(_, x)| x.handoffs.wants_report(self.defer_timeout, now));
+        for_handoffs.chain(watchdog.wants_report().then_some(for_silence)).min()
     }
 
     /// Whether the tokens of running streams would tell anything.
     pub fn has_silent_rank(&self) -> bool {
-        self.ranks.values().any(|rank| rank.watchdog.wants_report())
+        self.silences.has_silent_instance()
     }
 
     pub fn is_behind(&self, decode: RankId, now: Instant) -> bool {
@@ -239,32 +231,39 @@ impl FleetHealth {
             .for_each(|x| x.handoffs.follow(LegStage::Over, attempt));
     }
 
+    fn record_output(&mut self, rank: RankId, progress: Progress, now: Instant) {
+        match (self.silences.watchdog_mut(rank.instance), progress) {
+            (Some(x), Progress::Prefilled(_) | Progress::FirstOutput) => x.record_answer(now),
+            (Some(x), Progress::Advanced) => x.record_progress(now),
+            _ => {}
+        }
+    }
+
     /// Takes in what one step of an attempt shows of its ranks.
     pub fn follow(&mut self, [before, attempt]: &[Attempt; 2], progress: Progress, now: Instant) {
         let is_own = attempt.origin != Origin::Replica;
         let prefill = attempt.prefill.filter(|_| before.prefill_stage != LegStage::Over);
-        if let Some(rank) = prefill.and_then(|id| self.ranks.get_mut(&id)) {
-            let is_single = attempt.decode.is_none();
-            let has_replied = matches!(progress, Progress::Prefilled(_));
-            if has_replied || (is_single && progress == Progress::FirstOutput) {
-                rank.watchdog.record_answer(now);
-            } else if is_single && progress == Progress::Advanced {
-                rank.watchdog.record_progress(now);
-            }
-            if is_own && (has_replied || progress == Progress::Completed(Role::Prefill)) {
-                rank.breaker.succeed();
-            }
+        let has_replied = matches!(progress, Progress::Prefilled(_));
+        if let Some(id) = prefill.filter(|_| has_replied || attempt.decode.is_none()) {
+            self.record_output(id, progress, now);
+        }
+        if let Some(rank) = prefill.and_then(|id| self.ranks.get_mut(&id))
+            && is_own
+            && (has_replied || progress == Progress::Completed(Role::Prefill))
+        {
+            rank.breaker.succeed();
         }
         if before.decode_stage == LegStage::Over {
             return;
         }
         if let Some(rank) = self.own_decode(attempt) {
             rank.handoffs.follow(before.decode_stage, attempt);
-            match progress {
-                Progress::Completed(Role::Decode) => rank.breaker.succeed(),
-                Progress::Advanced => rank.watchdog.record_progress(now),
-                Progress::FirstOutput => rank.watchdog.record_answer(now),
-                _ => {}
+            if progress == Progress::Completed(Role::Decode) {
+                rank.breaker.succeed();
+            }
+            let id = rank.at.id();
+            if !has_replied {
+                self.record_output(id, progress, now);
             }
         }
         if matches!(progress, Progress::HandedOff { .. })
@@ -288,7 +287,8 @@ impl FleetHealth {
         let may_eject = self.ranks.iter().any(|(id, rank)| {
             let is_other = *id != failed.id()
                 && rank.at.instance.registration.role == failed.instance.registration.role;
-            let is_out = rank.breaker.is_ejected(now) || rank.watchdog.is_beyond_hope(now);
+            let is_out = rank.breaker.is_ejected(now)
+                || self.silences.watchdog(id.instance).is_some_and(|x| x.is_beyond_hope(now));
             is_other && rank.is_serving && !is_out
         });
         let Some(rank) = self.ranks.get_mut(&failed.id()) else { return };
@@ -321,18 +321,23 @@ impl FleetHealth {
             let tokens = match stage {
                 LegStage::Computing => attempt.tokens,
                 LegStage::Running => 0,
-                // In WRITE, the prefill may be the one that keeps it waiting.
-                LegStage::HandedOff { .. }
-                    if self.ranks.get(&rank?)?.at.instance.registration.mode == Mode::Read =>
-                {
-                    attempt.tokens / TRANSFER_SPEEDUP
-                }
+                LegStage::HandedOff { .. } => attempt.tokens / TRANSFER_SPEEDUP,
                 _ => return None,
             };
+            let awaits_push = matches!(stage, LegStage::HandedOff { .. })
+                && self.ranks.get(&rank?)?.at.instance.registration.mode == Mode::Write;
             let (sent, has_output) = (self.watched(sent), stage == LegStage::Running);
             Some((
                 rank?,
-                OwedLeg { sent, tokens, generates: generates && is_own, has_output, is_own },
+                OwedLeg {
+                    rank: rank?.rank,
+                    sent,
+                    tokens,
+                    generates: generates && is_own,
+                    has_output,
+                    awaits_push,
+                    is_own,
+                },
             ))
         };
         let at_prefill =
@@ -350,30 +355,27 @@ impl FleetHealth {
         if self.last_tick.replace(now).is_some_and(|last| now > last + LONGEST_GAP) {
             self.watched_since = Some(now);
         }
-        let mut owed = BTreeMap::<_, Vec<_>>::new();
+        let mut owed = BTreeMap::<_, Owed>::new();
         for attempt in attempts {
-            self.owed_legs(attempt).for_each(|(rank, leg)| owed.entry(rank).or_default().push(leg));
+            for (rank, leg) in self.owed_legs(attempt) {
+                owed.entry(rank.instance).or_default().legs.push(leg);
+            }
+            let sides =
+                [(attempt.prefill, attempt.prefill_stage), (attempt.decode, attempt.decode_stage)];
+            for rank in sides
+                .into_iter()
+                .filter_map(|(rank, stage)| rank.filter(|_| stage != LegStage::Over))
+            {
+                owed.entry(rank.instance).or_default().may_move |= attempt.origin == Origin::Own;
+            }
             if let Some(pair) = self.lost_push(attempt, backlogs, now) {
                 self.pairs.suspect(pair, "a push has not arrived", now);
             }
         }
         self.pairs.tick(now);
-        self.is_calm = true;
-        for (id, RankHealth { at, is_down, breaker, watchdog, .. }) in &mut self.ranks {
-            let was_hung = watchdog.hung_since().is_some();
-            let legs = owed.get(id).filter(|_| !*is_down).map_or(&[][..], Vec::as_slice);
-            watchdog.look(legs, at.instance.serves_alone(), |x| backlogs.time_for(*id, x), now);
-            match (was_hung, watchdog.hung_since()) {
-                (false, Some(since)) => tracing::warn!(
-                    "{at} has had work and shown no progress for {:.0?}, so it gets no more. See \
-                     its log, and restart it if it has hung",
-                    now.saturating_duration_since(since)
-                ),
-                (true, None) => tracing::info!("{at} is used again"),
-                _ => {}
-            }
-            self.is_calm &= watchdog.hung_since().is_none() && !breaker.is_on_probation(now);
-        }
+        let has_hung =
+            self.silences.look(owed, |rank, tokens| backlogs.time_for(rank, tokens), now);
+        self.is_calm = !has_hung && !self.ranks.values().any(|x| x.breaker.is_on_probation(now));
     }
 
     /// Its pair, if a WRITE decode has long been free to start it and no KV has crossed the link.
@@ -415,10 +417,10 @@ impl FleetHealth {
 
     /// What an attempt that has no output yet is waiting for in vain.
     pub fn loss(&self, attempt: &Attempt, backlogs: &impl Backlogs, now: Instant) -> Option<Loss> {
-        let rank =
-            |id: Option<RankId>, stage| self.ranks.get(&id.filter(|_| stage != LegStage::Over)?);
+        let instance =
+            |id: Option<RankId>, stage| Some(id.filter(|_| stage != LegStage::Over)?.instance);
         let at_decode = || {
-            let decode = rank(attempt.decode, attempt.decode_stage)?;
+            let decode = instance(attempt.decode, attempt.decode_stage)?;
             let is_pinned = attempt.origin == Origin::Pinned;
             let fault =
                 self.pair_of(attempt).filter(|_| !is_pinned).and_then(|x| self.pairs.fault(x));
@@ -426,39 +428,45 @@ impl FleetHealth {
             let has_kv = || self.evidence(attempt).started_by.is_some();
             let fault = fault.filter(|cause| *cause == Cause::WrongText || !has_kv());
             // A decode that has never answered may have its KV, and be compiling.
-            let push = self
-                .lost_push(attempt, backlogs, now)
-                .filter(|_| is_pinned && decode.watchdog.has_worked());
-            fault.map(Loss::Pair).or(decode.loss()).or(push.map(|_| Loss::Push))
+            let push = self.lost_push(attempt, backlogs, now).filter(|_| {
+                is_pinned && self.silences.watchdog(decode).is_some_and(Watchdog::has_worked)
+            });
+            fault
+                .map(Loss::Pair)
+                .or(self.silences.own_loss(decode, now))
+                .or(push.map(|_| Loss::Push))
         };
-        at_decode().or_else(|| rank(attempt.prefill, attempt.prefill_stage)?.loss())
+        at_decode().or_else(|| {
+            self.silences.own_loss(instance(attempt.prefill, attempt.prefill_stage)?, now)
+        })
     }
 
     /// Whether any attempt could have a `loss`.
     pub fn may_have_losses(&self) -> bool {
-        self.pairs.has_faults(false) || self.ranks.values().any(|rank| rank.loss().is_some())
+        self.pairs.has_faults(false) || self.silences.has_losses()
     }
 
     /// `None` unless the rank is hung or down.
     pub fn rank_loss(&self, rank: &RankRef) -> Option<Loss> {
-        self.ranks.get(&rank.id())?.loss()
+        self.silences.loss(rank.instance.id)
+    }
+
+    /// Whether it is down, or hung while another instance works.
+    pub fn is_worth_leaving(&self, rank: &RankRef, now: Instant) -> bool {
+        self.silences.own_loss(rank.instance.id, now).is_some()
     }
 
     /// What to tell a client when every instance serves and no pair works.
     pub fn worst_fault(&self, now: Instant) -> Option<&'static str> {
-        let has_hung = self.ranks.values().any(|x| x.is_serving && x.watchdog.is_beyond_hope(now));
+        let has_hung = self.silences.has_hopeless_instance(now);
         let hung = has_hung.then_some("an engine has hung; see /workers");
         hung.or(self.pairs.broken().map(|pair| pair.cause).max().map(Cause::summary))
     }
 
     /// The next check that is due. It must be answered by `end_check`.
     pub fn take_check(&mut self, awaited: &[Awaited], now: Instant) -> Option<Check> {
-        let mut able =
-            self.ranks.values_mut().filter(|x| x.is_serving && x.at.instance.serves_alone());
-        let of_rank =
-            able.find_map(|x| x.watchdog.take_check(now).then(|| Check::Rank(x.at.clone())));
-        let is_lost =
-            |rank: &RankRef| self.ranks.get(&rank.id()).is_some_and(|x| x.loss().is_some());
+        let of_rank = self.silences.take_check(now).map(Check::Rank);
+        let is_lost = |rank: &RankRef| self.silences.loss(rank.instance.id).is_some();
         of_rank.or_else(|| self.planner.take_check(&mut self.pairs, awaited, is_lost, now))
     }
 
@@ -472,7 +480,7 @@ impl FleetHealth {
         let (prefill, decode) = match check {
             Check::Pair { prefill, decode, .. } => (prefill, decode),
             Check::Rank(rank) => {
-                self.ranks.get_mut(&rank.id())?.watchdog.end_check(verdict.finding, now);
+                self.silences.watchdog_mut(rank.instance.id)?.end_check(verdict.finding, now);
                 return None;
             }
         };

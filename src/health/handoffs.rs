@@ -159,10 +159,21 @@ impl Handoffs {
         self.pending.iter().rev().skip_while(move |((sent, _), _)| *sent + ARRIVAL_TIME > by)
     }
 
-    pub fn wants_report(&self, timeout: DeferTimeout, now: Instant) -> bool {
-        self.arrived(now)
-            .next()
-            .is_some_and(|((sent, _), _)| self.started_by(*sent, timeout).is_none())
+    /// The latest, with the time at which it was asked for.
+    pub fn report(&self) -> Option<(RankReport, Instant)> {
+        self.last_report.map(|(asked, report)| (report, asked))
+    }
+
+    /// `Some` while a hand-off may not have started: the longest time between two reports at which
+    /// one that is overdue can still be shown to have started in time.
+    pub fn wants_report(&self, timeout: DeferTimeout, now: Instant) -> Option<Duration> {
+        let is_unproved = |by| {
+            self.arrived(by)
+                .next()
+                .is_some_and(|((sent, _), _)| self.started_by(*sent, timeout).is_none())
+        };
+        let has_overdue = now.checked_sub(timeout.patience()).is_some_and(is_unproved);
+        is_unproved(now).then_some(if has_overdue { 2 * timeout.patience() } else { Duration::MAX })
     }
 
     /// The engine wrote `report` at some time in `read`.

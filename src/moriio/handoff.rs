@@ -64,6 +64,16 @@ impl Handoff {
         self.host.iter().chain(&self.hosts)
     }
 
+    /// The node of its rank, and the number of DP ranks there.
+    pub fn node(&self) -> Option<(&Host, u32)> {
+        self.host.as_ref().zip(self.dp_size_local)
+    }
+
+    /// Whether a decode can be told where its rank is.
+    pub fn is_located(&self, known: &Topology) -> bool {
+        self.rank < known.located_ranks() || self.node().is_some() || !self.hosts.is_empty()
+    }
+
     pub fn contradicts(&self, known: &Topology) -> bool {
         self.dp_size_local.is_some_and(|size| size != known.dp_size_local())
             || known.with_echoed(&self.hosts).is_some()

@@ -16,4 +16,4 @@ pub use handoff::{DEFAULT_DEFER_TIMEOUT, Handoff, HandoffError};
 pub use ids::{Nonce, RequestId, TransferId};
 pub use params::{TransferSide, decode_params, prefill_params};
 pub use ping::{MAX_NODES, Mode, PingError, Registration, Role, parallel_size, parse_ping};
-pub use topology::Topology;
+pub use topology::{LearntNodes, Topology};

@@ -40,11 +40,14 @@ impl TransferSide<'_> {
         if let Some(topology) = self.topology.with_echoed(&handoff.hosts) {
             self.topology = Cow::Owned(topology);
         }
-        let known_local = self.topology.dp_size_local();
-        let local = handoff.dp_size_local.map_or(known_local, |echoed| echoed.min(known_local));
-        if mode == Mode::Read && local < self.topology.dp_size() {
-            // READ decode dials every rank on one host, so it is told of the owning pod alone.
-            let listed = self.topology.hosts().get((self.rank / local) as usize);
+        let (layout, known_local) = (&self.topology, self.topology.dp_size_local());
+        let most_local = if layout.is_declared() { known_local } else { layout.dp_size() };
+        let local = handoff.dp_size_local.map_or(known_local, |echoed| echoed.min(most_local));
+        let is_located = local == known_local && self.rank < layout.located_ranks();
+        // A READ decode dials every rank on one host, so it is told of the owning pod alone. So is
+        // any decode, if only the reply says where that pod is.
+        if !is_located || (mode == Mode::Read && local < layout.dp_size()) {
+            let listed = layout.hosts().get((self.rank / local) as usize);
             let host = handoff.host.as_ref().or(listed).unwrap_or(&self.kv.host).clone();
             self.kv.to_mut().host = host.clone();
             self.topology = Cow::Owned(self.topology.single_pod(host, local));
@@ -73,7 +76,8 @@ impl TransferSide<'_> {
             ("remote_notify_port", notify.get().into()),
             ("tp_size", layout.tp_size()),
             ("remote_tp_size", layout.tp_size()),
-            ("remote_dp_size", layout.dp_size()),
+            // A WRITE prefill dials every one of these, and hangs if any is not there.
+            ("remote_dp_size", layout.located_ranks()),
             ("remote_dp_size_local", layout.dp_size_local()),
             ("remote_dp_rank", self.rank),
         ] {

@@ -42,6 +42,7 @@ pub struct Report {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Side {
     pub instances: u64,
+    pub nodes: u64,
     pub gpus: u64,
     /// From 0 to 1.
     pub full: f64,
@@ -102,6 +103,7 @@ impl Side {
     fn of(size: RoleSize, load: &RoleLoad, tally: &Tally) -> Self {
         Self {
             instances: size.instances,
+            nodes: size.nodes,
             gpus: size.gpus,
             full: rounded(load.fullness()),
             serving: rounded(tally.mean(load.served)),

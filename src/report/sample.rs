@@ -11,6 +11,7 @@ use super::meter::{StepSums, TokenCounts};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct RoleSize {
     pub instances: u64,
+    pub nodes: u64,
     pub gpus: u64,
 }
 

@@ -103,7 +103,9 @@ impl Sampler {
         let paired: BTreeSet<_> = pairs.prefills.iter().flat_map(|x| &prefills[*x].ranks).collect();
         for (position, rank) in ledger.prefills().all().iter().enumerate() {
             let ModelSample { prefills, prefill, .. } = sample.model(rank.at.instance.base_model());
-            let tokens = rank.all.tokens as f64;
+            // An idle DP rank steps with the busiest.
+            let ranks = ledger.prefills().of_instance(rank.id.instance).iter();
+            let tokens = ranks.map(|rank| rank.all.tokens).max().unwrap_or(0) as f64;
             let is_full = prefill.waiting_in_proxy > 0.0 && tokens > 0.0;
             let full = if is_full { 1.0 } else { tokens / (tokens + STEP_OVERHEAD_TOKENS) };
             let is_usable = (rank.id.rank == 0 || paired.contains(&position))
@@ -146,6 +148,7 @@ impl Sampler {
         if rank.is_serving && rank.id.rank == 0 {
             let ping = &rank.at.instance.registration;
             size.instances += 1;
+            size.nodes += u64::from(rank.at.instance.topology.nodes().unwrap_or(1));
             size.gpus += u64::from(ping.tp_size) * u64::from(ping.dp_size);
         }
         let serving = if rank.is_serving { seconds } else { 0.0 };

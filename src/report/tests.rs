@@ -13,7 +13,10 @@ type Load = (u64, f64, f64, f64);
 fn second((count, full, served, waiting): Load) -> (RoleSize, RoleLoad) {
     let ranks = count as f64;
     let load = RoleLoad { ranks, full_ranks: full * ranks, served, ..RoleLoad::default() };
-    (RoleSize { instances: count, gpus: 8 * count }, RoleLoad { waiting_in_proxy: waiting, ..load })
+    (
+        RoleSize { nodes: 1, instances: count, gpus: 8 * count },
+        RoleLoad { waiting_in_proxy: waiting, ..load },
+    )
 }
 
 fn model(prefill: Load, decode: Load) -> ModelSample {

@@ -143,6 +143,11 @@ impl LegError {
         self.status().is_some_and(|status| status.is_client_error())
     }
 
+    /// As under `--max-num-queued-reqs`.
+    pub(super) fn is_busy(&self) -> bool {
+        self.status() == Some(StatusCode::SERVICE_UNAVAILABLE)
+    }
+
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::Unreachable(error) if is_refusal(error))
     }

@@ -5,7 +5,7 @@ use super::failure::{Lateness, LegFailure, Retry};
 use super::shapes::{DECODE_IF_ABLE, PREFILL_ALONE};
 use super::{Failure, LegError, Note};
 use crate::fleet::RankRef;
-use crate::moriio::Mode;
+use crate::moriio::{Mode, Role};
 use crate::openai::needs_one_instance;
 use crate::schedule::{Demand, Shape};
 
@@ -28,6 +28,14 @@ pub(super) struct FailedAttempt {
     pub partner: Option<RankRef>,
     /// It ran on a pair whose prefill could serve the sequence by itself.
     pub prefill_serves_alone: bool,
+}
+
+fn has_untried_decode(demand: &Demand, context: &Context) -> bool {
+    let mut decodes = context.surroundings.serving(Role::Decode).into_iter();
+    decodes.any(|x| {
+        !demand.avoid.contains(&x.id)
+            && demand.model.as_deref().is_none_or(|model| x.may_serve(model))
+    })
 }
 
 impl Retries {
@@ -108,6 +116,13 @@ impl Retries {
         let has_somewhere_to_go = match demand.pin {
             // A pin is there to learn how those very ranks do.
             Some(_) => matches!(error, LegError::Stale),
+            // Each further try would cost a prefill, and the client's own backoff costs nothing.
+            None if error.is_busy()
+                && at.instance.registration.role == Role::Decode
+                && !has_untried_decode(demand, context) =>
+            {
+                false
+            }
             // The proxy itself gave this turn up, so it waits for a pair if there is none now.
             None => {
                 matches!(error, LegError::NotHeld | LegError::Unchecked(_))

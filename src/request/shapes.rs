@@ -45,7 +45,9 @@ pub(super) fn choose_plan(
     // A check finds out. With none, one request that fails does, which is then tried again.
     let may_have_checksums =
         engines.prefill.may_verify_checksums && matches!(target, Target::Pair { .. });
-    let needs_reply = prefill.habits.hands_off_checksums().unwrap_or(may_have_checksums);
+    // Until all its nodes are known, only the reply says where a rank is.
+    let needs_reply = prefill.habits.hands_off_checksums().unwrap_or(may_have_checksums)
+        || !prefill.topology.is_complete();
     let in_sequence =
         plan == Plan::InSequence || (plan == Plan::AtOnce && (is_safer || needs_reply));
     Ok(match in_sequence {

@@ -82,7 +82,7 @@ pub(super) struct Transfer {
 
 fn side(RankRef { instance, rank }: &RankRef) -> TransferSide<'_> {
     TransferSide {
-        kv: Cow::Borrowed(&instance.registration.kv),
+        kv: Cow::Borrowed(&instance.transfer_address),
         topology: Cow::Borrowed(&instance.topology),
         rank: *rank,
     }
@@ -97,7 +97,7 @@ impl Transfer {
     ) -> Self {
         let nonce = context.surroundings.next_nonce();
         let prefill_kv = &prefill.instance.registration.kv;
-        let prefill_id = RequestId::new(prefill_kv, &decode.instance.registration.kv, nonce);
+        let prefill_id = RequestId::new(prefill_kv, &decode.instance.transfer_address, nonce);
         let assignment = Assignment::Pair { prefill: prefill.clone(), decode: decode.clone() };
         context.note(Note::Attempt { id: prefill_id.clone(), assignment });
         Self {
@@ -234,7 +234,7 @@ impl Transfer {
         } else if same_addresses {
             self.prefill_id.clone()
         } else {
-            RequestId::new(&prefill.kv, &decode.instance.registration.kv, self.id.0)
+            RequestId::new(&prefill.kv, &decode.instance.transfer_address, self.id.0)
         };
         (id, decode_params(self.id, &prefill, mode, handoff))
     }
@@ -260,13 +260,22 @@ impl Transfer {
                 "a hand-off that names a host outside --allow-instance",
             ));
         }
-        let known = instance.topology.dp_size_local();
-        if let Some(echoed) = handoff.dp_size_local
+        let layout = &instance.topology;
+        if !handoff.is_located(layout) {
+            return Err(HandoffError::Unusable("remote_host").into());
+        }
+        let known = layout.dp_size_local();
+        if !layout.is_declared() && (!layout.is_complete() || handoff.contradicts(layout)) {
+            handoff
+                .node()
+                .into_iter()
+                .for_each(|(host, local)| instance.habits.record_node(handoff.rank, host, local));
+        } else if let Some(echoed) = handoff.dp_size_local
             && echoed != known
             && self.mode() == Mode::Write
         {
             let warning = format!(
-                "it has {echoed} DP ranks on a host, not {known}; list its hosts in an [[instance]] table"
+                "it has {echoed} DP ranks on a host, not {known}; correct the hosts in its [[instance]] table"
             );
             context.act(Action::Warn(self.prefill_rank.clone(), warning));
         }

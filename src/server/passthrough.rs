@@ -136,10 +136,10 @@ async fn worst_answer(
 ) -> CallResult {
     let request = Call { timeout: SLOW_CALL, ..request };
     let config = server.config.get();
-    let results = join_all(
-        instances.iter().map(|instance| server.upstream.call(instance, &request, &config.settings)),
-    )
-    .await;
+    let servers = instances.iter().flat_map(|x| x.servers().map(move |address| (x, address)));
+    let calls =
+        servers.map(|(x, address)| server.upstream.call_at(x, address, &request, &config.settings));
+    let results = join_all(Vec::from_iter(calls)).await;
     // One failure is the answer. So is one engine that says it could not do it.
     let declined = |result: &CallResult| match result {
         Ok(Answer::Whole(reply)) => {

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Server;
 use super::auth::Sight;
-use crate::fleet::{Fleet, Gone, Member, Problem};
+use crate::config::Config;
+use crate::fleet::{Fleet, Gone, Member, Problem, name_a_few};
 use crate::health::{BrokenPair, Cause};
 use crate::moriio::{HttpAddress, Role};
 use crate::report::RankLoad;
@@ -47,7 +48,11 @@ pub struct WorkerStatus {
     pub role: String,
     pub address: String,
     pub zmq_address: String,
+    /// Those of its nodes that are known.
     pub hosts: Vec<String>,
+    /// How many it has, if that is known.
+    #[serde(default)]
+    pub nodes: Option<u32>,
     pub models: Vec<String>,
     pub mode: String,
     pub version: Option<String>,
@@ -152,12 +157,24 @@ fn describe(broken: &[BrokenPair]) -> Vec<String> {
     lines
 }
 
-fn describe_hung(worker: &WorkerStatus) -> impl Iterator<Item = String> {
-    worker.ranks.iter().filter(|rank| rank.hung && worker.state != "down").map(|rank| {
+fn describe_hung(worker: &WorkerStatus) -> Option<String> {
+    (worker.ranks.iter().any(|rank| rank.hung) && worker.state != "down").then(|| {
         format!(
-            "{} {} rank {} makes no progress, though /health answers. See its log, and restart it if it has hung",
-            worker.role, worker.address, rank.rank
+            "{} {} makes no progress, though /health answers. See its log, and restart it if it has hung",
+            worker.role, worker.address
         )
+    })
+}
+
+/// An engine's address changes when its pod restarts, and its table is then left behind.
+fn unmatched_tables(config: &Config, fleet: &Fleet) -> Option<String> {
+    let is_matched =
+        |address: &HttpAddress| fleet.members().any(|x| x.instance.registration.http == *address);
+    let unmatched =
+        config.instances.iter().filter(|x| x.listing.is_none() && !is_matched(&x.address));
+    let names = name_a_few(unmatched.map(|table| table.address.to_string()));
+    (!names.is_empty() && fleet.members().next().is_some()).then(|| {
+        format!("{names}: no engine pings with the address of this [[instance]] table; correct or remove it")
     })
 }
 
@@ -178,13 +195,13 @@ impl WorkerStatus {
         let ejected = ranks.iter().filter(|rank| rank.ejected).count();
         let ejected = (ejected > 0)
             .then(|| format!("{ejected} of {} ranks ejected for failing", ranks.len()));
-        let hung = ranks.iter().filter(|rank| rank.hung).count();
-        let hung = (hung > 0).then(|| format!("{hung} of {} ranks make no progress", ranks.len()));
+        let hung = ranks.iter().any(|rank| rank.hung).then(|| "it makes no progress".to_owned());
         Self {
             role: ping.role.name().into(),
             address: instance.name().into(),
             zmq_address: ping.kv.to_string(),
             hosts: instance.topology.hosts().iter().map(ToString::to_string).collect(),
+            nodes: instance.topology.nodes(),
             models: instance.model_names().map(Into::into).collect(),
             mode: ping.mode.name().into(),
             version: instance.profile.version.clone(),
@@ -253,6 +270,7 @@ impl Status {
         problems.extend(doubted.iter().map(ToString::to_string));
         problems.extend(server.rejections.lock().problems(Instant::now()));
         problems.extend(server.config.get().mistakes());
+        problems.extend(unmatched_tables(&server.config.get(), &fleet));
         problems.extend(server.keeper.iter().flat_map(|keeper| keeper.problems()));
         let drains = server.fleet.restored_drains().into_iter();
         let drains = drains.map(|x| format!("{} {} is drained", x.role.name(), x.address));

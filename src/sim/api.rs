@@ -12,7 +12,7 @@ use hyper::body::Incoming;
 use serde_json::{Value, json};
 
 use super::generation::Generation;
-use super::life::{EngineRun, remember};
+use super::life::{EngineRun, Gauges, remember};
 use super::replies::{Api, error};
 use super::{ReceivedRequest, Spec, text, validation};
 
@@ -27,7 +27,10 @@ fn cache_config(spec: &Spec) -> String {
     let labels = format!(
         "block_size=\"{block_size}\",cache_dtype=\"{cache_dtype}\",enable_prefix_caching=\"{caches}\",{stated}"
     );
-    format!("vllm:cache_config_info{{{labels}num_gpu_blocks=\"{blocks}\"}} 1.0\n")
+    let mamba = if spec.has_mamba { "16" } else { "None" };
+    format!(
+        "vllm:cache_config_info{{{labels}mamba_block_size=\"{mamba}\",num_gpu_blocks=\"{blocks}\"}} 1.0\n"
+    )
 }
 
 /// Python's Prometheus client leaves this out when there are several API servers.
@@ -36,25 +39,25 @@ fn start_time(life: &EngineRun) -> String {
     if life.spec.dp == 1 { line } else { String::new() }
 }
 
-/// Every rank shows the whole instance's figures, but for tokens, of which each has a share.
-fn metrics(life: &EngineRun) -> String {
+/// The ranks share one prefix cache, and each shows an equal part of the tokens.
+fn metrics(life: &EngineRun, node: u32) -> String {
     if !life.spec.keeps_stats {
         return String::new();
     }
-    let waiting = life.waiting.load(Relaxed);
-    let deferred = life.deferred_for_others.load(Relaxed);
-    let unscheduled = waiting + life.tokenizing.load(Relaxed);
+    let for_others = life.deferred_for_others.load(Relaxed);
     let cache = life.prefix_cache.lock();
-    let figures = [
-        ("num_requests_waiting{", waiting + deferred),
-        (
-            "num_requests_waiting_by_reason{reason=\"deferred\",",
-            deferred + life.deferred.load(Relaxed),
-        ),
-        ("num_requests_running{", life.running.load(Relaxed).saturating_sub(unscheduled)),
-        ("prefix_cache_queries_total{", cache.queries),
-        ("prefix_cache_hits_total{", cache.hits),
-    ];
+    let figures = |gauges: &Gauges| {
+        let waiting = gauges.waiting.load(Relaxed);
+        let unscheduled = waiting + gauges.tokenizing.load(Relaxed);
+        let deferred = for_others + gauges.deferred.load(Relaxed);
+        [
+            ("num_requests_waiting{", waiting + for_others),
+            ("num_requests_waiting_by_reason{reason=\"deferred\",", deferred),
+            ("num_requests_running{", gauges.running.load(Relaxed).saturating_sub(unscheduled)),
+            ("prefix_cache_queries_total{", cache.queries),
+            ("prefix_cache_hits_total{", cache.hits),
+        ]
+    };
     let speculation = life.spec.speculates.then_some("vllm:spec_decode_num_drafts_total 0.0\n");
     let tokens = [
         ("generation_tokens_total{", life.generated.load(Relaxed)),
@@ -62,10 +65,10 @@ fn metrics(life: &EngineRun) -> String {
     ];
     let lines = |rank: u32| {
         let share = |(name, all)| (name, (all + u64::from(rank)) / u64::from(life.spec.dp));
-        let figures = figures.into_iter().chain(tokens.map(share));
+        let figures = figures(&life.gauges[rank as usize]).into_iter().chain(tokens.map(share));
         figures.map(move |(name, n)| format!("vllm:{name}engine=\"{rank}\"}} {n}.0\n"))
     };
-    (0..life.spec.dp).flat_map(lines).collect::<String>()
+    life.spec.ranks_at(node).flat_map(lines).collect::<String>()
         + &cache_config(&life.spec)
         + speculation.unwrap_or_default()
         + &start_time(life)
@@ -90,11 +93,20 @@ fn is_authorized(life: &EngineRun, leg: &ReceivedRequest) -> bool {
         || life.spec.api_key.as_ref().is_none_or(|key| presented == Some(&format!("Bearer {key}")))
 }
 
-pub async fn answer(life: Arc<EngineRun>, request: Request<Incoming>) -> io::Result<Response> {
+pub async fn answer(
+    life: Arc<EngineRun>,
+    node: u32,
+    request: Request<Incoming>,
+) -> io::Result<Response> {
     let (head, body) = request.into_parts();
     let raw = body.collect().await.map_err(io::Error::other)?.to_bytes();
     let body = serde_json::from_slice(&raw).unwrap_or_default();
-    let leg = ReceivedRequest { path: head.uri.path().into(), headers: head.headers, raw, body };
+    let header =
+        head.headers.get("x-data-parallel-rank").and_then(|x| x.to_str().ok()?.parse().ok());
+    let ranks = life.spec.ranks_at(node);
+    let rank = header.map(|local: u32| ranks.start.saturating_add(local));
+    let leg =
+        ReceivedRequest { rank, path: head.uri.path().into(), headers: head.headers, raw, body };
     // The proxy's own probe of the template names no model.
     let is_probe =
         leg.path == "/tokenize" && leg.body["model"].is_null() && leg.body["messages"].is_array();
@@ -102,13 +114,31 @@ pub async fn answer(life: Arc<EngineRun>, request: Request<Incoming>) -> io::Res
         remember(&life.legs, leg.clone());
     }
     let _ = life.stopped.subscribe().wait_for(|stopped| !stopped).await;
+    if let Some(seconds) = leg.body["blocks_a_prefill_secs"].as_u64().filter(|_| life.spec.prefill)
+    {
+        life.stopped.send_replace(true);
+        // A client that leaves does not stop a tokenizer.
+        let life = life.clone();
+        let _ = tokio::spawn(async move {
+            tokio::time::sleep(std::time::Duration::from_secs(seconds)).await;
+            life.stopped.send_replace(false);
+        })
+        .await;
+    }
+    if life.has_lost_nodes.load(Relaxed) && Api::at(&leg.path).is_some() {
+        life.fabric.nodes().get(life.number).into_iter().for_each(|node| node.crashed = true);
+    }
     if life.fabric.nodes().get(life.number).is_none() {
         return Ok(error(if leg.path == "/health" { 503 } else { 500 }, "EngineDeadError"));
     }
     life.answered.fetch_add((!matches!(&*leg.path, "/health" | "/metrics")).into(), Relaxed);
+    life.health_probes.fetch_add((leg.path == "/health").into(), Relaxed);
     life.keys_seen.fetch_add(leg.headers.contains_key("authorization").into(), Relaxed);
     if !is_authorized(&life, &leg) {
         return Ok(error(401, "Unauthorized"));
+    }
+    if rank.is_some_and(|rank| !ranks.contains(&rank)) {
+        return Ok(error(400, "data_parallel_rank is out of range."));
     }
     if let Some(api) = Api::at(&leg.path) {
         return Generation::new(life, api, leg).respond().await;
@@ -121,7 +151,16 @@ pub async fn answer(life: Arc<EngineRun>, request: Request<Incoming>) -> io::Res
             life.prefix_cache.lock().clear();
             StatusCode::OK.into_response()
         }
-        "/metrics" => metrics(&life).into_response(),
+        "/metrics" => metrics(&life, node).into_response(),
+        "/kv_event_sources" if spec.minor >= 35 => {
+            let source = |rank: u32| {
+                (
+                    rank.to_string(),
+                    json!({"endpoint": format!("tcp://{}:5557", spec.pod_host(rank))}),
+                )
+            };
+            json(ranks.filter(|_| spec.publishes_events).map(source).collect())
+        }
         "/version" => {
             let mut reply = json!({"version": spec.reported_version.clone().unwrap_or(format!("0.{}.0", spec.minor))});
             if spec.rust_front_end {

@@ -110,10 +110,16 @@ pub fn locate(own: &Spec, peer: &Spec, host: &str, params: &Value) -> Option<u32
         return (size == peer.dp_local() && rank < size)
             .then_some(pod + if own.minor >= 27 { rank } else { 0 });
     }
-    let pod = rank / number("remote_dp_size_local").unwrap_or(size).max(1);
-    let dialled = hosts.get(pod as usize).filter(|_| own.minor >= 28).map_or(host, String::as_str);
     let overridden =
         params["remote_dp_rank_override"] == true && params["is_request_leader"] != true;
-    (size == peer.dp && rank < size && dialled == peer.pod_host(rank) && !overridden)
-        .then_some(rank)
+    dialled_rank(own, peer, host, params, rank).filter(|_| rank < size && !overridden)
+}
+
+/// The peer's DP rank that listens where a WRITE connector looks for `rank`, if any does.
+pub fn dialled_rank(own: &Spec, peer: &Spec, host: &str, params: &Value, rank: u32) -> Option<u32> {
+    let size = params["remote_dp_size_local"].as_u64().filter(|_| own.minor >= 28);
+    let local = size.map_or(u32::MAX, |size| size.max(1) as u32);
+    let listed = params["remote_hosts"][(rank / local) as usize].as_str();
+    let host = listed.filter(|_| own.minor >= 28).unwrap_or(host);
+    (0..peer.dp).find(|x| peer.pod_host(*x) == host && x % peer.dp_local() == rank % local)
 }

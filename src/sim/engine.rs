@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -24,18 +26,26 @@ pub struct Engine {
     listener: Option<std::thread::JoinHandle<()>>,
 }
 
-async fn serve(listener: TcpListener, life: Arc<EngineRun>) {
+async fn serve(listener: TcpListener, node: u32, life: Arc<EngineRun>) {
     let mut connections = JoinSet::new();
     while let Ok((stream, _)) = listener.accept().await {
         let _ = stream.set_nodelay(true);
         let life = life.clone();
-        let service = hyper::service::service_fn(move |request| api::answer(life.clone(), request));
+        let service =
+            hyper::service::service_fn(move |request| api::answer(life.clone(), node, request));
         connections.spawn(
             hyper::server::conn::http1::Builder::new()
                 .serve_connection(TokioIo::new(stream), service),
         );
         while connections.try_join_next().is_some() {}
     }
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(8192)
 }
 
 impl Engine {
@@ -57,18 +67,19 @@ impl Engine {
         let zmq = zmq::Context::new();
         let head = spec.hosts[0];
         let listeners = sockets::bind(&zmq, &spec, notify)?;
-        let socket = if head.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(SocketAddr::new(head, http))?;
-        let address = socket.local_addr()?;
-        let listener = socket.listen(8192)?;
-        // Peers shake hands through the fabric. Only the proxy asks the port, and only for the heads.
-        let handshake = handshake.unwrap_or(notify - 1);
-        let layout = sockets::bind_handshake(&zmq, &spec, handshake)?;
+        let mut servers = vec![listen(SocketAddr::new(head, http))?];
+        let address = servers[0].local_addr()?;
+        for host in spec.hosts.iter().skip(1).filter(|_| spec.has_server_a_node) {
+            servers.push(listen(SocketAddr::new(*host, address.port()))?);
+        }
+        // Peers shake hands through the fabric. Only the proxy dials these ports.
+        let handshake = handshake.unwrap_or(notify - spec.ports());
+        let layout = sockets::bind(&zmq, &spec, handshake)?;
         let ping = sockets::ping(&spec, address.port(), handshake, notify);
         let number = fabric.nodes().add(spec.clone(), handshake, notify);
         let life = Arc::new(EngineRun {
             number,
+            gauges: (0..spec.dp).map(|_| Default::default()).collect(),
             models: Mutex::new(spec.models.clone()),
             spec,
             fabric: fabric.clone(),
@@ -82,17 +93,16 @@ impl Engine {
             hung: watch::Sender::new(false),
             stopped: watch::Sender::new(false),
             pings_stalled: AtomicBool::default(),
-            tokenizing: AtomicU64::default(),
-            waiting: AtomicU64::default(),
-            deferred: AtomicU64::default(),
+            has_lost_nodes: AtomicBool::default(),
             deferred_for_others: AtomicU64::default(),
-            running: AtomicU64::default(),
             generated: AtomicU64::default(),
             prompt_tokens: AtomicU64::default(),
             keys_seen: AtomicU64::default(),
+            health_probes: AtomicU64::default(),
             answered: AtomicU64::default(),
         });
-        let server = tokio::spawn(serve(listener, life.clone()));
+        let servers = servers.into_iter().zip(0..).map(|(x, node)| serve(x, node, life.clone()));
+        let server = tokio::spawn(join_all(Vec::from_iter(servers)).map(drop));
         let listener = Some(sockets::serve(&zmq, &life, listeners, layout, proxy, &ping)?);
         Ok(Self { life, address, server, listener })
     }
@@ -121,7 +131,8 @@ impl Engine {
 
     /// Kills it and starts `spec` on the same ports, but for a new handshake port.
     pub async fn restart(&mut self, spec: Spec, proxy: SocketAddr) -> io::Result<()> {
-        self.restart_on(spec, proxy, self.life.handshake - 1).await
+        let handshake = self.life.handshake - spec.ports();
+        self.restart_on(spec, proxy, handshake).await
     }
 
     /// The peers that have shaken hands with it can then no longer transfer KV with it.
@@ -139,6 +150,11 @@ impl Engine {
         let EngineRun { fabric, notify, .. } = &*self.life;
         *self = Self::start_on(fabric, spec, proxy, self.address.port(), Some(handshake), *notify)?;
         Ok(())
+    }
+
+    /// As `kill -9` of its headless nodes. The head's `/health` gives 200 until a request fails.
+    pub fn kill_other_nodes(&self) {
+        self.life.has_lost_nodes.store(true, Relaxed);
     }
 
     pub fn set_hung(&self, hung: bool) {
@@ -229,11 +245,15 @@ impl Engine {
     }
 
     pub fn waiting(&self) -> u64 {
-        self.life.waiting.load(Relaxed)
+        self.life.gauges.iter().map(|x| x.waiting.load(Relaxed)).sum()
     }
 
     pub fn running(&self) -> u64 {
-        self.life.running.load(Relaxed)
+        self.life.gauges.iter().map(|x| x.running.load(Relaxed)).sum()
+    }
+
+    pub fn health_probes(&self) -> u64 {
+        self.life.health_probes.load(Relaxed)
     }
 
     pub fn keys_seen(&self) -> u64 {

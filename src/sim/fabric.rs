@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
+use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::Spec;
-use super::connector::RemoteEngine;
+use super::connector::{RemoteEngine, dialled_rank};
 use super::text::GARBAGE;
 
 #[derive(Clone, Default)]
@@ -76,6 +77,8 @@ pub struct FabricNode {
     pub links: HashMap<usize, LinkCondition>,
     /// The life that it first found at each host and handshake port. It never asks again.
     handshakes: HashMap<(String, u16), usize>,
+    /// On a WRITE prefill: how many DP ranks it was told of, when it first heard each name.
+    ranks_met: HashMap<(String, u16), u64>,
     pub computing: HashSet<String>,
     pub held: HashMap<String, Held>,
     /// On prefill: the decode that waits for each write, and the rank that it told.
@@ -103,6 +106,7 @@ impl Nodes {
             drops_kv: false,
             links: HashMap::new(),
             handshakes: HashMap::new(),
+            ranks_met: HashMap::new(),
             computing: HashSet::new(),
             held: HashMap::new(),
             announced: HashMap::new(),
@@ -132,6 +136,25 @@ impl Nodes {
             on_host && (node.handshake, node.notify) == (peer.handshake, peer.notify)
         };
         self.alive.iter().find(|(_, node)| !node.crashed && listens(node)).map(|(life, _)| *life)
+    }
+
+    /// A WRITE prefill dials every DP rank of a decode, once for each name. A real one hangs where
+    /// this one crashes.
+    pub fn shake_hands(
+        &mut self,
+        prefill: usize,
+        peer: &RemoteEngine,
+        params: &Value,
+    ) -> Option<()> {
+        let theirs = self.alive[&self.find(peer)?].spec.clone();
+        let (own, size) = (self.get(prefill)?, params["remote_dp_size"].as_u64().unwrap_or(1));
+        let met = *own.ranks_met.entry((peer.host.clone(), peer.handshake)).or_insert(size);
+        let is_there =
+            |rank| dialled_rank(&own.spec, &theirs, &peer.host, params, rank) == Some(rank);
+        if !(0..size as u32).all(is_there) || params["remote_dp_rank"].as_u64() >= Some(met) {
+            self.crash(prefill, "a decode rank is not where it was said to be".into());
+        }
+        Some(())
     }
 
     /// The side that moves the bytes shakes hands: decode in READ, and prefill in WRITE.

@@ -51,7 +51,7 @@ impl Drop for Counted<'_> {
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        self.life.running.fetch_sub(1, Relaxed);
+        self.life.gauges_for(&self.leg).running.fetch_sub(1, Relaxed);
     }
 }
 
@@ -78,7 +78,7 @@ impl Generation {
             created: 1_700_000_000 + life.number as u64,
             stop: None,
         };
-        life.running.fetch_add(1, Relaxed);
+        life.gauges_for(&leg).running.fetch_add(1, Relaxed);
         Self {
             detokenizer: Detokenizer::new(&ids, api.sampling(&leg.body)),
             prompt_ids: Some(ids),
@@ -170,11 +170,11 @@ impl Generation {
     async fn obtain_kv(&mut self) -> Result<(), &'static str> {
         let life = self.life.clone();
         if let Some(Fault::Tokenize(time)) = self.fault {
-            let _tokenizing = Counted::new(&life.tokenizing);
+            let _tokenizing = Counted::new(&life.gauges_for(&self.leg).tokenizing);
             tokio::time::sleep(time).await;
         }
         let spec = &life.spec;
-        let _waiting = Counted::new(&life.waiting);
+        let _waiting = Counted::new(&life.gauges_for(&self.leg).waiting);
         if let Some(Fault::Stall(time)) = self.fault {
             tokio::time::sleep(time).await;
         }
@@ -201,7 +201,7 @@ impl Generation {
                 self.envelope.cached_tokens = told
                     .filter(|_| spec.minor >= 31)
                     .unwrap_or(self.envelope.prompt_tokens.saturating_sub(1));
-                let deferred = Counted::new(&life.deferred);
+                let deferred = Counted::new(&life.gauges_for(&self.leg).deferred);
                 let kv = transfer.collect().await?;
                 drop(deferred);
                 if !spec.read && spec.minor <= 31 && self.envelope.prompt_tokens == 1 {

@@ -48,9 +48,22 @@ pub enum Fault {
 #[derive(Debug, Clone)]
 pub struct ReceivedRequest {
     pub path: String,
+    /// The DP rank that its header names, counted over the whole instance.
+    pub rank: Option<u32>,
     pub headers: HeaderMap,
     pub raw: Bytes,
     pub body: Value,
+}
+
+/// The requests on one DP rank.
+#[derive(Default)]
+pub struct Gauges {
+    pub tokenizing: AtomicU64,
+    pub waiting: AtomicU64,
+    /// Those of the waiting requests that wait for their KV.
+    pub deferred: AtomicU64,
+    /// All of them, whatever they are doing.
+    pub running: AtomicU64,
 }
 
 /// One run of an engine, from its start until it is killed. A restart begins another.
@@ -73,19 +86,26 @@ pub struct EngineRun {
     /// While true, the API server answers nothing either, as after SIGSTOP.
     pub stopped: watch::Sender<bool>,
     pub pings_stalled: AtomicBool,
-    pub tokenizing: AtomicU64,
-    pub waiting: AtomicU64,
-    /// Those of the waiting requests that wait for their KV.
-    pub deferred: AtomicU64,
+    /// All its nodes but the head have died.
+    pub has_lost_nodes: AtomicBool,
+    /// One for each DP rank.
+    pub gauges: Vec<Gauges>,
     /// Requests of some other sender that wait for their KV.
     pub deferred_for_others: AtomicU64,
-    pub running: AtomicU64,
+
     pub generated: AtomicU64,
     pub prompt_tokens: AtomicU64,
     /// Requests of any kind that had an `Authorization` header.
     pub keys_seen: AtomicU64,
+    pub health_probes: AtomicU64,
     /// Those that vLLM counts in `http_requests_total`.
     pub answered: AtomicU64,
+}
+
+impl EngineRun {
+    pub(super) fn gauges_for(&self, leg: &ReceivedRequest) -> &Gauges {
+        &self.gauges[leg.rank.unwrap_or(0) as usize]
+    }
 }
 
 pub(super) fn remember<T>(log: &Mutex<VecDeque<T>>, entry: T) {

@@ -41,10 +41,6 @@ pub fn bind(zmq: &zmq::Context, spec: &Spec, base: u16) -> zmq::Result<Listeners
     ranks.map(listen).collect()
 }
 
-pub fn bind_handshake(zmq: &zmq::Context, spec: &Spec, port: u16) -> zmq::Result<zmq::Socket> {
-    socket(zmq, zmq::ROUTER, SocketAddr::new(spec.hosts[0], port))
-}
-
 /// Any other message ends the real listener for good.
 fn answer_handshakes(life: &EngineRun, socket: &zmq::Socket) {
     while let Ok(frames) = socket.recv_multipart(zmq::DONTWAIT) {
@@ -112,8 +108,8 @@ fn handle_frame(life: &EngineRun, rank: u32, transfer: &str) {
 pub fn serve(
     zmq: &zmq::Context,
     life: &Arc<EngineRun>,
-    listeners: Listeners,
-    handshakes: zmq::Socket,
+    mut listeners: Listeners,
+    mut handshakes: Listeners,
     proxy: SocketAddr,
     ping: &Value,
 ) -> io::Result<std::thread::JoinHandle<()>> {
@@ -133,7 +129,12 @@ pub fn serve(
             let mut items: Vec<_> =
                 listeners.iter().map(|(_, socket)| socket.as_poll_item(zmq::POLLIN)).collect();
             let _ = zmq::poll(&mut items, POLL_MILLIS);
-            answer_handshakes(&life, &handshakes);
+            if life.has_lost_nodes.load(Relaxed) {
+                for sockets in [&mut listeners, &mut handshakes] {
+                    sockets.retain(|(rank, _)| *rank < life.spec.dp_local());
+                }
+            }
+            handshakes.iter().for_each(|(_, socket)| answer_handshakes(&life, socket));
             for (rank, socket) in &listeners {
                 while let Ok(frames) = socket.recv_multipart(zmq::DONTWAIT) {
                     match parse_frame(&life.spec, &frames[1]) {

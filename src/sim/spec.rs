@@ -20,6 +20,10 @@ pub struct Spec {
     /// The name under which it advertises its head.
     pub host_name: Option<String>,
     pub pings_its_hosts: bool,
+    /// `--kv-events-config`, with the endpoint `tcp://*:0`.
+    pub publishes_events: bool,
+    /// `--data-parallel-hybrid-lb`: each node has an HTTP server for its own ranks.
+    pub has_server_a_node: bool,
     pub models: Vec<String>,
     pub api_key: Option<String>,
     pub max_model_len: u64,
@@ -33,6 +37,7 @@ pub struct Spec {
     pub caches_prefixes: bool,
     /// It has several kinds of KV, and then a read that fails kills a decode.
     pub is_hybrid: bool,
+    pub has_mamba: bool,
     pub cache_dtype: &'static str,
     pub block_size: u64,
     /// Its model's KV heads. With one, as with MLA, every TP rank holds all of the KV.
@@ -73,6 +78,8 @@ impl Spec {
             hosts: vec![Ipv4Addr::LOCALHOST.into()],
             host_name: None,
             pings_its_hosts: false,
+            publishes_events: false,
+            has_server_a_node: false,
             models: vec!["demo".into()],
             api_key: None,
             max_model_len: 1 << 20,
@@ -81,6 +88,7 @@ impl Spec {
             max_new_tokens: u64::MAX,
             caches_prefixes: true,
             is_hybrid: false,
+            has_mamba: false,
             cache_dtype: "auto",
             block_size: 16,
             kv_heads: 1,
@@ -115,6 +123,17 @@ impl Spec {
 
     pub(super) fn dp_local(&self) -> u32 {
         if self.dp > 1 { self.dp / self.hosts.len() as u32 } else { 1 }
+    }
+
+    /// The ports that one node takes, from each base port up.
+    pub(super) fn ports(&self) -> u16 {
+        (self.dp_local() * self.tp) as u16
+    }
+
+    /// The DP ranks that a node's HTTP server has.
+    pub(super) fn ranks_at(&self, node: u32) -> std::ops::Range<u32> {
+        let count = if self.has_server_a_node { self.dp_local() } else { self.dp };
+        node * count..(node + 1) * count
     }
 
     pub(super) fn spans_tp(&self) -> bool {

@@ -61,20 +61,18 @@ impl SimTransfer {
             return None;
         }
         let request_id = &format!("{request_id}{}", if api == Api::Responses { "_0" } else { "" });
-        let header = leg
-            .headers
-            .get("x-data-parallel-rank")
-            .and_then(|rank| rank.to_str().ok()?.parse().ok());
-        let rank = header.unwrap_or_else(|| fastrand::u32(..spec.dp));
-        let parsed =
-            match misuse(life, api, leg).or((rank >= spec.dp).then_some("a rank out of range")) {
-                Some(reason) => Err(ConnectorError::Misuse(reason)),
-                None => connector::find_peer(spec, request_id, &params)
-                    .and_then(|peer| Ok((peer, connector::transfer_id(spec, &params)?))),
-            };
+        let rank = leg.rank.unwrap_or_else(|| fastrand::u32(spec.ranks_at(0)));
+        let parsed = match misuse(life, api, leg) {
+            Some(reason) => Err(ConnectorError::Misuse(reason)),
+            None => connector::find_peer(spec, request_id, &params)
+                .and_then(|peer| Ok((peer, connector::transfer_id(spec, &params)?))),
+        };
         let mut nodes = life.fabric.nodes();
         let (peer, id) =
             parsed.map_err(|error| nodes.crash(life.number, error.to_string())).ok()?;
+        if spec.prefill && !spec.read {
+            nodes.shake_hands(life.number, &peer, &params);
+        }
         nodes.get(life.number)?.computing.insert(id.clone());
         let cleans_up = !spec.prefill && spec.minor >= 21 && api != Api::Generate;
         let cleanup_id = cleans_up.then(|| api.body_id(leg));

@@ -6,6 +6,7 @@ mod intake;
 pub mod link;
 mod listed;
 mod monitor;
+mod nodes;
 mod probe;
 mod problem_log;
 mod registrar;

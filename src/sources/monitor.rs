@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
 use ipnet::IpNet;
 use tokio::time::{sleep, timeout_at};
 
 use super::Discovery;
+use super::nodes::{self, NodeWatch};
 use super::probe::{ModelList, Prober};
 use super::rejections::Refusal;
 use super::resolve::resolve;
@@ -26,6 +28,10 @@ const REPORT_WHEN_WORKING_EVERY: Duration = Duration::from_secs(5);
 /// Any client can make the proxy ask for models, by naming one that does not exist.
 const LEAST_TIME_BETWEEN_LISTS: Duration = Duration::from_millis(100);
 
+/// Each API server of a DP instance renders the series of every rank, which takes seconds in a wide
+/// one. So reports that no guarantee needs are this many times their cost apart.
+const COSTS_BETWEEN_REPORTS: u32 = 64;
+
 pub struct Monitor {
     discovery: Arc<Discovery>,
     prober: Prober,
@@ -39,6 +45,11 @@ pub struct Monitor {
     /// When `/metrics` last answered, and the work that it showed.
     last_report: Option<(Instant, Option<u64>)>,
     http_requests: Option<u64>,
+    /// How long `/metrics` takes when its server is not busy.
+    report_cost: Duration,
+    /// How many DP ranks the head's `/metrics` has.
+    reported_ranks: u32,
+    node_watch: NodeWatch,
 }
 
 impl Monitor {
@@ -52,6 +63,9 @@ impl Monitor {
             learnt: None,
             last_report: None,
             http_requests: None,
+            report_cost: Duration::MAX,
+            reported_ranks: 0,
+            node_watch: NodeWatch::default(),
         }
     }
 
@@ -87,8 +101,13 @@ impl Monitor {
                 }
                 Err(outage) => member.record_outage(outage, Instant::now()),
             });
-            if checked.is_err() {
-                sleep(PROBE_WHEN_DOWN_EVERY).await;
+            if let Err(outage) = checked {
+                // A head that is gone or dead starts anew, perhaps with other nodes.
+                if !matches!(outage, Outage::Silent | Outage::Node(_)) {
+                    self.node_watch = NodeWatch::default();
+                }
+                let is_lasting = matches!(outage, Outage::Node(_));
+                sleep(if is_lasting { PROBE_EVERY } else { PROBE_WHEN_DOWN_EVERY }).await;
                 continue;
             }
             let next_probe = tokio::time::Instant::now() + PROBE_EVERY;
@@ -139,6 +158,8 @@ impl Monitor {
     async fn check(&mut self) -> Result<(), Outage> {
         let addresses = self.instance.addresses.clone();
         self.prober.health(&self.instance, addresses.http).await?;
+        self.node_watch.check(&self.prober, &self.instance).await?;
+        self.follow_handoffs();
         let now = Instant::now();
         // Only `/health` decides. If these fail, what is known stands.
         let key_is_in_doubt = self.instance.profile.refused_key.is_some()
@@ -149,13 +170,57 @@ impl Monitor {
             || lacks_layout
         {
             let _ = self.learn(addresses, self.instance.profile.clone()).await;
-        } else if self.progress_is_old(now)
-            || self.counts_are_old(now)
-            || self.discovery.placer.read(|x| x.health().wants_report(self.instance.id, now))
-        {
+        } else if self.wants_report(now) {
             let _ = self.read_report(&addresses).await;
         }
         Ok(())
+    }
+
+    /// `longest` is the most time that may pass between two reports, whatever they cost.
+    fn may_report(&self, longest: Duration, now: Instant) -> bool {
+        let rest = self.report_cost.saturating_mul(COSTS_BETWEEN_REPORTS).min(longest);
+        self.instance.topology.dp_size() == 1
+            || self.last_report.is_none_or(|(then, _)| now - then >= rest)
+    }
+
+    fn wants_report(&self, now: Instant) -> bool {
+        let for_legs =
+            self.discovery.placer.read(|x| x.health().wants_report(self.instance.id, now));
+        let for_counts = || self.counts_are_old(now).then_some(Duration::MAX);
+        self.progress_is_old(now)
+            || for_legs.or_else(for_counts).is_some_and(|x| self.may_report(x, now))
+    }
+
+    fn follow_handoffs(&mut self) {
+        let instance = self.instance.clone();
+        if let Some(shown) = instance.habits.nodes_beyond(&instance.profile.nodes) {
+            let nodes = nodes::usable(&self.discovery, &instance, shown);
+            self.change_profile(|profile| profile.nodes = nodes);
+        }
+    }
+
+    fn change_profile(&mut self, change: impl FnOnce(&mut Profile)) {
+        let mut profile = self.instance.profile.clone();
+        change(&mut profile);
+        self.update(self.instance.addresses.clone(), profile);
+    }
+
+    async fn learn_nodes(&mut self) {
+        let nodes =
+            nodes::learn(&self.discovery, &self.prober, &self.instance, self.reported_ranks).await;
+        self.change_profile(|profile| profile.nodes = nodes);
+        let layout = &self.instance.topology;
+        let has_server_a_node =
+            self.reported_ranks == layout.dp_size_local() && self.reported_ranks < layout.dp_size();
+        self.change_profile(|profile| profile.has_server_a_node = has_server_a_node);
+        let other_servers = nodes::other_servers(&self.prober, &self.instance).await;
+        self.change_profile(|profile| profile.other_servers = other_servers);
+    }
+
+    /// For an engine that may have restarted on other nodes.
+    fn forget_nodes(&mut self) {
+        self.instance.habits.forget();
+        self.change_profile(|x| (x.nodes, x.other_servers) = Default::default());
     }
 
     fn needs_layout(&self) -> bool {
@@ -183,8 +248,10 @@ impl Monitor {
         for addresses in resolved.unwrap_or_else(|_| vec![self.instance.addresses.clone()]) {
             match self.prober.health(&self.instance, addresses.http).await {
                 Ok(()) => {
-                    self.instance.habits.forget();
-                    return self.learn(addresses, Profile::default()).await;
+                    self.forget_nodes();
+                    self.learnt = None;
+                    self.learn(addresses, Profile::default()).await?;
+                    return self.node_watch.check(&self.prober, &self.instance).await;
                 }
                 Err(found) => outage = found,
             }
@@ -193,11 +260,17 @@ impl Monitor {
     }
 
     async fn learn(&mut self, addresses: Addresses, known: Profile) -> Result<(), Outage> {
-        self.learnt = Some(Instant::now());
+        let is_routine = self.learnt.replace(Instant::now()).is_some();
         self.learnt_under = self.discovery.config.get();
         let version = self.prober.version(&self.instance, addresses.http).await?;
         let list = self.prober.models(&self.instance, addresses.http).await?;
-        let report = match self.read_report(&addresses).await {
+        let is_spared = is_routine && !self.may_report(Duration::MAX, Instant::now());
+        let report = if is_spared {
+            Ok(EngineReport::default())
+        } else {
+            self.read_report(&addresses).await
+        };
+        let report = match report {
             // Without it, a restart would be only a guess.
             Err(outage) if self.http_requests.is_some() => return Err(outage),
             report => report.unwrap_or_default(),
@@ -228,8 +301,10 @@ impl Monitor {
             capacity: report.capacity.unwrap_or(known.capacity),
             speculates: report.speculates || known.speculates,
             started: report.started.or(known.started),
+            ..self.instance.profile.clone()
         };
         self.update(addresses, profile);
+        self.learn_nodes().await;
         Ok(())
     }
 
@@ -249,7 +324,12 @@ impl Monitor {
 
     async fn read_report(&mut self, addresses: &Addresses) -> Result<EngineReport, Outage> {
         let asked = Instant::now();
-        let report = self.prober.report(&self.instance, addresses.http).await?;
+        let mut report = self.prober.report(&self.instance, addresses.http).await?;
+        self.reported_ranks = report.ranks.len() as u32;
+        self.report_cost = asked.elapsed().min(self.report_cost.saturating_mul(2));
+        let others = self.instance.servers().skip(1).map(|x| self.prober.report(&self.instance, x));
+        let (work_done, others) = (report.work_done(), try_join_all(Vec::from_iter(others)).await?);
+        report.ranks.extend(others.into_iter().flat_map(|other| other.ranks));
         let now = Instant::now();
         let id = self.instance.id;
         self.discovery.placer.apply(Event::Report {
@@ -257,7 +337,6 @@ impl Monitor {
             report: &report,
             read: asked..now,
         });
-        let work_done = report.work_done();
         let earlier = self.last_report.replace((now, work_done));
         let started = self.instance.profile.started;
         let has_new_start = started.zip(report.started).is_some_and(|(old, new)| old != new);
@@ -278,6 +357,8 @@ impl Monitor {
             };
             self.learnt = None;
             self.update(addresses.clone(), profile);
+            self.forget_nodes();
+            self.node_watch = NodeWatch::default();
             self.discovery.fleet.change_member(&self.instance, |member| {
                 if member.died < earlier.map(|(asked, _)| asked) {
                     member.died = Some(now);

@@ -17,7 +17,9 @@ use crate::dealer::{Delivery, dealer};
 use crate::fleet::{
     Addresses, EngineFlags, EngineReport, Instance, KeySource, Model, Outage, Tokenization,
 };
-use crate::moriio::{ASK_FOR_LAYOUT, DEFAULT_DEFER_TIMEOUT, FrontEnd, block_bytes_in};
+use crate::moriio::{
+    ASK_FOR_LAYOUT, DEFAULT_DEFER_TIMEOUT, FrontEnd, Host, HttpAddress, block_bytes_in,
+};
 use crate::request::is_refusal;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -158,6 +160,19 @@ impl Prober {
                 .and_then(|x| x.get("defer_timeout").map_or(Some(DEFAULT_DEFER_TIMEOUT), time)),
             max_sequences: sequences.and_then(|most| most.try_into().ok()),
         })
+    }
+
+    /// The host of each DP rank. A publisher of KV events at `tcp://*:0` binds its node's address.
+    pub async fn rank_hosts(&self, instance: &Instance) -> Option<Vec<Host>> {
+        let body =
+            self.read(instance, instance.addresses.http, "/kv_event_sources").await.ok()??;
+        let sources: Value = serde_json::from_slice(&body).ok()?;
+        let host = |rank: u32| {
+            let endpoint =
+                sources[rank.to_string()]["endpoint"].as_str()?.strip_prefix("tcp://")?;
+            Some(endpoint.parse::<HttpAddress>().ok()?.host).filter(|host| host.ip().is_some())
+        };
+        (0..instance.topology.dp_size()).map(host).collect()
     }
 
     /// Each leg is tokenized by its own engine, and nothing in vLLM compares the two.

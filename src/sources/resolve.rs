@@ -57,7 +57,7 @@ pub async fn resolve(
     }
     let configured = settings.map_or(&[][..], |settings| &settings.hosts);
     let mut nodes = Vec::new();
-    for host in Topology::new(ping, configured).hosts() {
+    for host in Topology::new(ping, configured, &Default::default()).hosts() {
         nodes.push(vet(discovery, "its list of hosts", host, false).await?.first().copied());
     }
     let at =

@@ -1,5 +1,6 @@
 //! A request that generates nothing. It holds no blocks, so it needs no machine and may be dropped.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,10 +31,10 @@ impl Call {
     pub(super) async fn once(
         &self,
         instance: &Arc<Instance>,
+        server: SocketAddr,
         settings: &Settings,
     ) -> Result<Received, LegError> {
-        let connection =
-            Connection::open(instance.addresses.http, settings.connect_timeout_secs.0).await?;
+        let connection = Connection::open(server, settings.connect_timeout_secs.0).await?;
         let mut body = Rope::default();
         body.share(&self.body, &self.body);
         let key_withheld_from = key_withheld_from(instance, &self.headers);
@@ -57,10 +58,21 @@ impl Upstream {
         call: &Call,
         settings: &Settings,
     ) -> Result<Answer, Failure> {
+        self.call_at(instance, instance.addresses.http, call, settings).await
+    }
+
+    /// The same, to one of the instance's `servers`.
+    pub async fn call_at(
+        self: &Arc<Self>,
+        instance: &Arc<Instance>,
+        server: SocketAddr,
+        call: &Call,
+        settings: &Settings,
+    ) -> Result<Answer, Failure> {
         // One that met a closed connection can simply be repeated.
         let twice = async {
-            match call.once(instance, settings).await {
-                Err(LegError::Stale) => call.once(instance, settings).await,
+            match call.once(instance, server, settings).await {
+                Err(LegError::Stale) => call.once(instance, server, settings).await,
                 result => result,
             }
         };

@@ -279,7 +279,7 @@ impl Driver {
     }
 
     fn connect(&mut self, leg: LegId, to: &RankRef) {
-        let address = to.instance.addresses.http;
+        let (address, _) = to.instance.server_of(to.rank);
         let link = match Connection::reuse(address) {
             Some(connection) => {
                 self.ready.push_back(Input::Connected(leg));

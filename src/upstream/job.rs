@@ -133,7 +133,7 @@ impl Job {
         let headers = request.headers_mut();
         headers.extend(HeaderValue::from_maybe_shared(id.bytes()).ok().map(|id| (REQUEST_ID, id)));
         if to.instance.topology.dp_size() > 1 {
-            headers.insert(DP_RANK, to.rank.into());
+            headers.insert(DP_RANK, to.instance.server_of(to.rank).1.into());
         }
         let span = self.upstream.telemetry.start_leg(&self.trace, to, headers);
         let reading = Reading {
@@ -206,7 +206,6 @@ impl Surroundings for Job {
     }
 
     fn allows(&self, host: &Host) -> bool {
-        let rules = &self.upstream.address_rules;
-        host.ip().map_or(rules.allows_unresolved_names(), |ip| rules.check(ip).is_ok())
+        self.upstream.address_rules.allows(host)
     }
 }

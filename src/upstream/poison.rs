@@ -90,10 +90,11 @@ impl Job {
             ids: IdRewrite::default(),
             timeout: PROBE_TIMEOUT,
         };
-        let mut result = call.once(instance, &self.config.settings).await;
+        let (server, _) = instance.server_of(rank.rank);
+        let mut result = call.once(instance, server, &self.config.settings).await;
         // A process that is exiting resets the connections that it has not yet accepted.
         if matches!(result, Err(LegError::Broken(_) | LegError::Stale)) {
-            result = call.once(instance, &self.config.settings).await;
+            result = call.once(instance, server, &self.config.settings).await;
         }
         let outage = match result {
             Err(error) if error.is_refusal() => Outage::Refused,

@@ -87,7 +87,7 @@ async fn an_unstreamed_request_leaves_a_stuck_engine_that_keeps_no_counts() {
     serve().await;
     let problems = fleet.problems().await;
     assert!(
-        problems.contains(&format!("{} rank 0 makes no progress", fleet.decodes[0].address)),
+        problems.contains(&format!("{} makes no progress", fleet.decodes[0].address)),
         "{problems}"
     );
 }

@@ -309,6 +309,10 @@ async fn a_prefill_whose_kv_kills_decodes_kills_two_at_most() {
         let fleet =
             Fleet::behind(Proxy::spawn(Proxy::checking(&[pace, IN_TURN])).await, specs).await;
         wait_for_causes(&fleet, &[]).await;
+        // Each read that is already under way would kill a decode too.
+        let first_checks = if pace.contains("verify") { 0.0 } else { 20.0 };
+        eventually("all are checked", async || fleet.total("checks_total").await >= first_checks)
+            .await;
         fleet
             .decodes
             .iter()

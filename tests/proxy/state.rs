@@ -95,6 +95,8 @@ async fn a_stale_handshake_is_not_tried_whether_the_engine_restarted_before_the_
         let place = Place::new();
         let mut fleet = place.fleet(1, read, 1).await;
         fleet.has_saved_a_handshake().await;
+        // No real engine restarts between the two legs of a check.
+        eventually("its checks are over", async || fleet.total("checks_total").await >= 2.0).await;
         let discovery = fleet.discovery;
         if !is_before {
             fleet.crash().await;

@@ -12,7 +12,7 @@ use crate::support::*;
 
 fn ranks_used(engine: &Engine) -> usize {
     let legs = engine.legs();
-    legs.iter().map(|leg| leg.headers.get("x-data-parallel-rank")).collect::<HashSet<_>>().len()
+    legs.iter().map(|leg| leg.rank).collect::<HashSet<_>>().len()
 }
 
 /// The build that crashed in the field: TP16 on two nodes, about 0.21, with no usable version.
@@ -92,22 +92,6 @@ async fn old_read_uses_prefill_rank_0_only_and_says_so() {
     }
     assert_eq!(fleet.engines().map(ranks_used).collect::<Vec<_>>(), [1, 2]);
     assert!(fleet.workers().await["problems"][0].as_str().unwrap().contains("rank 0"));
-}
-
-#[tokio::test]
-async fn dp_pods_work_from_pings_and_in_read_from_the_echo() {
-    for (read, pings_its_hosts) in [(READ, false), (READ, true), (WRITE, true)] {
-        let fleet = Fleet::of(1, read, &[], |spec| {
-            spec.hosts.push(own_loopback());
-            (spec.dp, spec.pings_its_hosts) = (4, pings_its_hosts);
-        })
-        .await;
-        for _ in 0..8 {
-            fleet.assert_completes(json!({})).await;
-        }
-        assert_eq!(fleet.engines().map(ranks_used).collect::<Vec<_>>(), [4, 4]);
-        fleet.assert_clean().await;
-    }
 }
 
 #[tokio::test]

@@ -1,3 +1,5 @@
+import subprocess
+
 import harness
 import pytest
 
@@ -56,3 +58,11 @@ def fleet(release, request, tmp_path_factory):
     state = tmp_path_factory.mktemp(f"{release}-{mode}", numbered=False)
     with harness.fleet(state, release, mode, *flags) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def moe(tmp_path_factory):
+    """A tiny random model, whose text depends on the whole prompt."""
+    folder = tmp_path_factory.mktemp("moe")
+    subprocess.run([harness.VENV / "bin/python", harness.RIG / "tiny_moe.py", folder], check=True)
+    return folder

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -93,7 +94,7 @@ class Engine(Server):
         self.note_process(facts)
 
     def note_process(self, facts):
-        self.pid = facts["pid"]
+        self.pid, self.node_pids = facts["pid"], facts["node_pids"]
         self.kv_ports = facts.get("handshake_port"), facts.get("notify_port")
 
     def restart(self, *, new_handshake_port):
@@ -282,8 +283,8 @@ def proxy(log, port, *flags):
     argv = [PROXY, "--host=127.0.0.1", f"--port={port}", f"--service-discovery-port={port + 1}"]
     argv += ["--access-log", *flags]
     environment = os.environ | {"XDG_STATE_HOME": str(log.with_suffix(".state"))}
-    with log.open("w") as output, running(argv, stdout=output, env=environment):
-        yield
+    with log.open("w") as output, running(argv, stdout=output, env=environment) as process:
+        yield process
 
 
 def wait_until_registered(log, started):
@@ -294,6 +295,11 @@ def wait_until_registered(log, started):
 @contextlib.contextmanager
 def fleet(state, release, mode, *flags, port=21000):
     log = state / "proxy.log"
-    with proxy(log, port), connected_engines(state, release, mode, port, *flags) as started:
+    with (
+        proxy(log, port) as process,
+        connected_engines(state, release, mode, port, *flags) as started,
+    ):
         wait_until_registered(log, started)
-        yield Fleet(port, release, mode, state, started).proved()
+        proved = Fleet(port, release, mode, state, started).proved()
+        proved.reload = lambda: process.send_signal(signal.SIGHUP)
+        yield proved

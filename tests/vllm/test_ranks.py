@@ -1,21 +1,12 @@
 """Data and tensor parallelism, on a tiny random model whose text depends on the whole prompt."""
 
-import subprocess
-
 import harness
 import pytest
-from harness import RIG, VENV, outcome, story
+from harness import outcome, story
 
 pytestmark = pytest.mark.only.with_args(harness.is_newest)
 
 DP2 = "-dp 2 --api-server-count 1 --distributed-executor-backend uni"
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("moe")
-    subprocess.run([VENV / "bin/python", RIG / "tiny_moe.py", folder], check=True)
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -24,11 +15,11 @@ def model(tmp_path_factory):
     ids=["read-dp2-tp2", "write-dp2-dp2"],
 )
 def test_every_rank_answers_as_a_plain_instance(
-    release, model, tmp_path, mode, prefill, decode, pairs
+    release, moe, tmp_path, mode, prefill, decode, pairs
 ):
     flags = (
         "--model",
-        model,
+        moe,
         "--reference",
         f"--prefill-args={prefill}",
         f"--decode-args={decode}",

@@ -54,7 +54,7 @@ pub struct KnownEngine {
 
 impl KnownEngine {
     fn handshake_address(&self) -> (Host, NonZeroU16) {
-        let kv = &self.instance.registration.kv;
+        let kv = &self.instance.transfer_address;
         (kv.host.clone(), kv.handshake)
     }
 
@@ -207,6 +207,11 @@ impl Lives {
                 let has_changed = !engine.is_up
                     || engine.is_drained != member.draining
                     || !Arc::ptr_eq(&engine.instance, instance);
+                // More of its nodes have become known.
+                engine
+                    .new_ranks
+                    .extend((engine.instance.ranks..instance.ranks).filter(|_| checks_ranks));
+                engine.new_ranks.retain(|rank| *rank < instance.ranks);
                 engine.instance = instance.clone();
                 engine.started = engine.started.or(instance.profile.started);
                 (engine.is_member, engine.is_up) = (true, true);

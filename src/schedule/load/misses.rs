@@ -20,6 +20,11 @@ impl CacheMisses {
         self.turns_to_skip > 0
     }
 
+    /// Whether the engine has found most of all the tokens that it has looked up.
+    pub fn mostly_hits(&self) -> bool {
+        self.reports[1].is_some_and(|(counts, _)| counts.hits > counts.queries / 2)
+    }
+
     pub fn skip_turn(&mut self) {
         self.turns_to_skip = self.turns_to_skip.saturating_sub(1);
     }

@@ -34,6 +34,8 @@ pub fn may_append_on(view: &View, decode: &DecodeRank) -> bool {
     view.options.appends()
         && decode.at.instance.caches_prefixes()
         && decode.at.instance.serves_alone()
+        // A hand-off may leave no Mamba state that a later turn can find.
+        && (!decode.at.instance.profile.capacity.has_mamba || decode.load.misses().mostly_hits())
 }
 
 /// The rank that a conversation is on, if it can take this turn and is not far the busiest: for an

@@ -296,3 +296,15 @@ fn a_second_turn_is_known_by_a_hash_that_the_caller_makes() {
         assert_eq!(rig.place(&Demand { head: Some(head), ..second }).reason, reason);
     }
 }
+
+#[test]
+fn a_decode_rank_with_fewer_gpus_is_first_taken_to_be_as_much_slower() {
+    let patience = |prefill_tp| {
+        let mut rig = Rig::new(Policy::CacheAware, 1, 1);
+        rig.add(test_instance(1, Role::Prefill, "0.35.0", |ping| ping.tp_size = prefill_tp));
+        let mut conversation = Conversation::begun(&mut rig, 1);
+        conversation.take_turn(&mut rig, 1).patience
+    };
+    let [alike, slower] = [1, 2].map(|tp| patience(tp).unwrap());
+    assert!(slower > alike, "{slower:?} {alike:?}");
+}

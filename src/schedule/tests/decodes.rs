@@ -126,7 +126,7 @@ fn an_opening_that_running_requests_share_takes_room_once_if_prefixes_are_cached
         let mut decode = instance(2, Role::Decode, 1);
         let rank_tokens = Some(40_000);
         decode.profile.capacity =
-            KvCapacity { rank_tokens, block_tokens: None, is_prefix_caching_off };
+            KvCapacity { rank_tokens, block_tokens: None, is_prefix_caching_off, has_mamba: false };
         rig.add(decode);
         let running: Vec<_> = (1..=5).map_while(|seed| rig.try_place(&request(seed))).collect();
         assert_eq!(running.len(), fitting);

@@ -23,7 +23,7 @@ impl Rig {
         matches!(self.scheduler.health().rank_loss(&self.rank(number, 0)), Some(Loss::Hung(..)))
     }
 
-    /// Has each of two prefill ranks show a speed of 10,000 tokens a second.
+    /// Has a DP2 prefill show a speed of 10,000 tokens a second.
     fn warmed(policy: Policy) -> Self {
         let mut rig = Self::new(policy, 2, 1);
         for rank in [0, 1] {
@@ -32,6 +32,14 @@ impl Rig {
             rig.finish(ticket);
         }
         rig
+    }
+
+    /// The instances that are due a check.
+    fn checked(&mut self) -> Vec<u64> {
+        let checks = std::iter::from_fn(|| self.scheduler.take_check(self.now));
+        checks
+            .filter_map(|x| if let Check::Rank(x) = x { Some(x.instance.id.0) } else { None })
+            .collect()
     }
 
     pub(super) fn pinned(&self, tokens: u64, ranks: [(u64, u32); 2]) -> Demand {
@@ -46,23 +54,55 @@ pub(super) fn figures(work_done: u64, kv_usage: u64) -> RankReport {
 }
 
 #[test]
-fn a_silent_prefill_gets_no_more_work_until_it_answers() {
+fn a_silent_prefill_is_left_only_once_another_is_seen_to_work() {
     for policy in POLICIES {
         let mut rig = Rig::warmed(policy);
-        let stuck = rig.place(&rig.pinned(1000, [(1, 0), (2, 0)])).ticket;
-        rig.watch(5);
-        assert_eq!(rig.scheduler.loss(stuck, rig.now), None);
-        rig.watch(1);
-        assert!(matches!(rig.scheduler.loss(stuck, rig.now), Some(Loss::Hung(Role::Prefill, _))));
+        let stuck = rig.place(&demand(1000)).ticket;
+        rig.add(instance(3, Role::Prefill, 1));
+        rig.watch(2);
+        assert_eq!(rig.checked(), [0; 0]);
+        rig.watch(2);
+        assert_eq!(rig.checked(), [1, 3]);
+        assert!(!rig.is_hung(1));
+        rig.watch(2);
+        assert!(rig.is_hung(1) && rig.scheduler.loss(stuck, rig.now).is_none());
         for session in 0..20 {
-            assert_eq!(prefill_of(&rig.serve(&Demand { session, ..demand(10) })), 1);
+            let placement = rig.serve(&Demand { session, ..demand(10) });
+            assert_eq!(ranks_of(&placement)[0].instance.id.0, 3);
         }
-        assert!(matches!(rig.scheduler.take_check(rig.now), Some(Check::Rank(x)) if x.rank == 0));
-        assert!(rig.scheduler.take_check(rig.now).is_none());
+        assert!(matches!(rig.scheduler.loss(stuck, rig.now), Some(Loss::Hung(Role::Prefill, _))));
         rig.finish(stuck);
         rig.watch(1);
         assert!(!rig.is_hung(1));
     }
+}
+
+#[test]
+fn one_dp_rank_that_works_shows_that_all_do() {
+    let mut rig = Rig::warmed(Policy::RoundRobin);
+    rig.place(&rig.pinned(1000, [(1, 0), (2, 0)]));
+    for _ in 0..20 {
+        rig.serve(&rig.pinned(10, [(1, 1), (2, 0)]));
+        rig.watch(1);
+    }
+    assert!(!rig.is_hung(1));
+}
+
+#[test]
+fn a_report_is_needed_only_for_an_overdue_hand_off_or_a_verdict() {
+    let mut rig = Rig::new(Policy::CacheAware, 1, 8);
+    let wanted = |rig: &Rig| rig.scheduler.health().wants_report(InstanceId(2), rig.now);
+    let ticket = rig.place(&demand(10)).ticket;
+    rig.report(ticket, Progress::Prefilled(PromptUsage::default()));
+    rig.report(ticket, Progress::HandedOff { streamed: false });
+    assert_eq!(wanted(&rig), None);
+    rig.watch(2);
+    assert_eq!(wanted(&rig), Some(Duration::MAX));
+    rig.watch(5);
+    assert_eq!(wanted(&rig), Some(Duration::from_secs(10)));
+    rig.observe(2, figures(7, 0));
+    rig.watch(9);
+    assert_eq!(wanted(&rig), Some(Duration::ZERO));
 }
 
 #[test]
@@ -150,6 +190,8 @@ fn what_waits_on_an_instance_that_is_down_is_lost_even_if_it_was_drained() {
     rig.change(2, |member, _| member.draining = true);
     assert!(!rig.scheduler.has_losses(rig.now));
     (0..3).for_each(|_| rig.change(2, |x, now| x.record_outage(Outage::Silent, now)));
+    assert!(!rig.scheduler.has_losses(rig.now), "it may only be busy");
+    rig.change(2, |x, now| x.record_outage(Outage::Refused, now));
     assert!(rig.scheduler.has_losses(rig.now));
     assert_eq!(rig.scheduler.loss(ticket, rig.now), Some(Loss::Down(Role::Decode)));
 }

@@ -173,7 +173,7 @@ fn a_new_handshake_port_cures_it_and_the_old_one_stays_spoilt() {
     rig.transfer(&demand(10));
     for (started, port, causes) in [(2, 7000, vec![]), (3, 6010, vec![Cause::Restart])] {
         let mut prefill = engine(1, Mode::Read, 1, Some(started));
-        prefill.registration.kv.handshake = u16::try_into(port).unwrap();
+        prefill.transfer_address.handshake = u16::try_into(port).unwrap();
         rig.apply(Event::MemberRemoved(InstanceId(1)));
         rig.add(prefill);
         assert_eq!(rig.causes(), causes);

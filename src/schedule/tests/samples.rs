@@ -115,3 +115,10 @@ fn sides_that_pair_under_different_first_names_are_one_model() {
     let ModelSample { prefills, decodes, .. } = rig.sample();
     assert_eq!((prefills.instances, decodes.instances), (1, 1));
 }
+
+#[test]
+fn a_dp_prefill_is_as_full_as_its_busiest_rank() {
+    let mut rig = Rig::new(Policy::CacheAware, 4, 1);
+    rig.place(&demand(8000));
+    assert!(rig.sample().prefill.fullness() > 0.95);
+}

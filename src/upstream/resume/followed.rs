@@ -131,7 +131,8 @@ impl Followed {
 
     /// A slow stream is no stalled one, so silence alone is left to `stream_idle_timeout_secs`.
     pub fn has_stalled(&self, job: &Job) -> bool {
-        self.ticks_since_output > SILENT_TICKS && job.upstream.is_lost(&self.rank)
+        self.ticks_since_output > SILENT_TICKS
+            && job.upstream.placer.read(|x| x.health().is_worth_leaving(&self.rank, Instant::now()))
     }
 
     pub fn reason_to_move(&self, job: &Job) -> Option<ResumeCause> {

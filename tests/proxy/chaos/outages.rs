@@ -24,17 +24,20 @@ enum Outage {
     DeadPrefillLinks,
     HungPrefill,
     HungDecode,
+    /// Every engine of one role stands still, until all of them count as hung.
+    Pause,
     CutStreams,
     Poison,
     Kill,
     RestartOnSamePorts,
 }
 
-const OUTAGES: [Outage; 8] = [
+const OUTAGES: [Outage; 9] = [
     Outage::DeadPair,
     Outage::DeadPrefillLinks,
     Outage::HungPrefill,
     Outage::HungDecode,
+    Outage::Pause,
     Outage::CutStreams,
     Outage::Poison,
     Outage::Kill,
@@ -137,6 +140,15 @@ impl Director<'_> {
                 victim.set_hung(true);
                 self.until(what, |status| is_out(status, victim)).await;
             }
+            Outage::Pause => {
+                let engines = if self.rng.bool() { &*self.prefills } else { &*self.decodes };
+                let moves = async || self.proxy.metric(r#"retries_total{cause="rank_lost"}"#).await;
+                let before = moves().await;
+                engines.iter().for_each(|engine| engine.set_hung(true));
+                self.until(what, |status| engines.iter().all(|x| is_out(status, x))).await;
+                assert_eq!(moves().await, before);
+                engines.iter().for_each(|engine| engine.set_hung(false));
+            }
             Outage::CutStreams => {
                 let earlier = self.proxy.lines_with(&format!("ejected {}", decode.address)).len();
                 (0..10_000).for_each(|_| decode.inject(Fault::CutAfter(1)));
@@ -223,12 +235,17 @@ impl Director<'_> {
 async fn outages(read: bool, requests: usize, between: usize) {
     let defer_flag = format!("--defer-timeout-secs={}", DEFER_TIMEOUT.as_secs());
     let flags = ["--resume-streams", "--max-attempts=8", &defer_flag];
-    let mut fleet = Fleet::of(INSTANCES, read, &flags, |spec| {
-        spec.max_model_len = 4096;
-        spec.step = Duration::from_millis(1);
-        spec.defer_timeout = DEFER_TIMEOUT;
-    })
-    .await;
+    let specs = (0..INSTANCES).flat_map(|number| {
+        [prefill(read), decode(read)].map(|mut spec| {
+            (spec.max_model_len, spec.defer_timeout) = (4096, DEFER_TIMEOUT);
+            spec.step = Duration::from_millis(1);
+            // Half are DP2, and half of those are on two nodes.
+            (spec.dp, spec.publishes_events) = (1 + number as u32 % 2, true);
+            spec.hosts.extend((number % 4 == 3).then(own_loopback));
+            spec
+        })
+    });
+    let mut fleet = Fleet::start(&flags, specs).await;
     let load = Load::default();
     let Fleet { proxy, prefills, decodes, .. } = &mut fleet;
     let proxy = &*proxy;

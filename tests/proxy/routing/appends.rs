@@ -176,3 +176,22 @@ async fn a_session_header_tells_apart_short_tasks_that_follow_one_system_prompt(
         }
     }
 }
+
+#[tokio::test]
+async fn a_mamba_decode_is_given_no_turn_before_its_counters_show_hits() {
+    let fleet = Fleet::of(1, READ, &[], |spec| {
+        slow(spec);
+        spec.has_mamba = true;
+    })
+    .await;
+    let mut conversation = Conversation::new("/v1/chat/completions", true);
+    for _ in 0..2 {
+        conversation.turn(&fleet).await;
+    }
+    assert_eq!(placements(&fleet, "decode", "returning_turn").await, 0.0);
+    eventually("a turn is appended", async || {
+        conversation.turn(&fleet).await;
+        placements(&fleet, "decode", "returning_turn").await > 0.0
+    })
+    .await;
+}
