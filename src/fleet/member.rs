@@ -99,6 +99,14 @@ impl Member {
     /// A state's name, and the reason for it.
     pub fn state(&self) -> (&'static str, Option<String>) {
         let because = |state, reason: &str| (state, Some(reason.to_owned()));
+        // A head that has work dies as soon as another of its nodes does.
+        let died = |reason: &str| match self.instance.topology.nodes() {
+            Some(nodes @ 2..) => because(
+                "down",
+                &format!("{reason}; any of its {nodes} nodes may have died, so restart them all"),
+            ),
+            _ => because("down", reason),
+        };
         match (self.health, self.instance.defect()) {
             _ if self.rivals.are_back() => {
                 because("unusable", "two engines ping with the same http_port")
@@ -112,11 +120,9 @@ impl Member {
                     &format!("its node{} is gone; restart all its nodes", host.unwrap_or_default()),
                 )
             }
-            (Health::Down(Outage::Refused), _) => because("down", "it cannot be connected to"),
+            (Health::Down(Outage::Refused), _) => died("it cannot be connected to"),
             (Health::Down(Outage::Silent), _) => because("down", "/health does not answer"),
-            (Health::Down(Outage::Unhealthy(code)), _) => {
-                because("down", &format!("/health gives {code}"))
-            }
+            (Health::Down(Outage::Unhealthy(code)), _) => died(&format!("/health gives {code}")),
             (Health::Healthy, Some(defect)) => because("unusable", defect),
             (Health::Healthy, None) if self.draining => {
                 because("draining", "an operator drained it")

@@ -11,8 +11,9 @@ use super::failure::{Lateness, LegFailure};
 use super::pair::PairAttempt;
 use super::timer::Timer;
 use super::transfer::WATCH_WRITE_EVERY;
-use super::{Break, LegError};
-use crate::moriio::Mode;
+use super::{Action, Break, LegError};
+use crate::fleet::RankRef;
+use crate::moriio::{Mode, write_failed_frame};
 
 /// An expiry that is noticed after this share of `defer_timeout` was slept through.
 const LAST_DEFER_TIME: f64 = 0.95;
@@ -28,7 +29,7 @@ impl PairAttempt {
         }
     }
 
-    pub(super) fn on_timeout(&mut self, context: &Context) -> Result<(), LegFailure> {
+    pub(super) fn on_timeout(&mut self, context: &mut Context) -> Result<(), LegFailure> {
         while let Some(timer) = self.transfer.timers.take_expired(context.now) {
             match timer {
                 Timer::PrefillReply => {
@@ -92,9 +93,12 @@ impl PairAttempt {
     }
 
     /// A late WRITE gives no wrong text, but its decode may wait for its KV for good.
-    fn check_write(&mut self, context: &Context) -> Result<(), LegFailure> {
+    fn check_write(&mut self, context: &mut Context) -> Result<(), LegFailure> {
         let streamed = context.shows_first_token();
         let evidence = context.surroundings.evidence(self.transfer.ticket);
+        if !streamed && evidence.started_by.is_none() {
+            self.fail_lost_push(context);
+        }
         // A leg that is older than this when its prefill dies has long had its KV.
         let may_be_orphaned = evidence.push_is_overdue
             && context.now < self.transfer.write_expiry()
@@ -126,6 +130,21 @@ impl PairAttempt {
         }
         self.watch_write(context);
         Ok(())
+    }
+
+    /// Nothing shows whether an unstreamed leg has its KV. Once no push can still land, its decode is
+    /// told that the push has failed. One that has the KV passes the frame over.
+    fn fail_lost_push(&mut self, context: &mut Context) {
+        let transfer = &self.transfer;
+        if self.has_failed_push || context.now < transfer.prefill_ended + transfer.defer_timeout {
+            return;
+        }
+        self.has_failed_push = true;
+        let RankRef { instance, rank } = &transfer.decode_rank;
+        let frame = write_failed_frame(&instance.capabilities, transfer.id);
+        if let Some((endpoints, frame)) = instance.notify_endpoints(*rank).zip(frame) {
+            context.act(Action::Notify { endpoints, frame });
+        }
     }
 
     fn longest_generation(&self, context: &Context) -> Instant {

@@ -40,6 +40,8 @@ pub(super) struct PairAttempt {
     early_answer: Option<Box<Reply>>,
     /// A READ decode is known to have begun before prefill could free the blocks.
     pub read_in_time: bool,
+    /// A WRITE decode has been told to wait no longer.
+    pub has_failed_push: bool,
 }
 
 impl PairAttempt {
@@ -61,6 +63,7 @@ impl PairAttempt {
             decode_id: None,
             early_answer: None,
             read_in_time: false,
+            has_failed_push: false,
         }
     }
 

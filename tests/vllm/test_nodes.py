@@ -67,7 +67,10 @@ def test_every_rank_is_used_with_no_table(release, moe, tmp_path, mode, dp):
             # Nothing names a READ decode's other nodes, so it takes a request to find out.
             assert fleet.complete(prompt=story()).status_code >= 500
         eventually("it is down", lambda: workers(fleet)[1]["state"] == "down")
-        assert mode == "read" or f"its node {HOSTS[1]} is gone" in fleet.cli("status").stdout
+        # A head that is busy, as with a check, dies before its node is missed.
+        reasons = (f"its node {HOSTS[1]} is gone", "any of its 2 nodes may have died")
+        status = fleet.cli("status").stdout
+        assert any(reason in status for reason in reasons), status
         if (mode, dp) == ("write", 4):
             decode.restart(new_handshake_port=True)
             eventually("it is back", lambda: fleet.get("/ready").status_code == 200)
