@@ -135,6 +135,13 @@ impl Attempt {
         Self { prefill_stage, decode_stage, sent: if is_sent { now } else { self.sent }, ..self }
     }
 
+    /// The rank that is to generate its answer, and the stage of that leg.
+    pub fn generator(&self) -> Option<(RankId, LegStage)> {
+        self.decode
+            .map(|x| (x, self.decode_stage))
+            .or(self.prefill.map(|x| (x, self.prefill_stage)))
+    }
+
     pub fn is_over(&self) -> bool {
         [self.prefill_stage, self.decode_stage] == [LegStage::Over; 2]
     }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Command, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::commands::RequestsOptions;
 use crate::commands::{
     CommandError, DemoOptions, DrainOptions, Invocation, Remote, ReportOptions, VerifyOptions,
 };
@@ -16,6 +17,7 @@ Examples:
   moriio-proxy status              See who has registered, and why not
   moriio-proxy verify              Prove that KV gets from every prefill to every decode
   moriio-proxy report              After a benchmark: which side was the limit, and what to add
+  moriio-proxy requests --at 10:32 Find the request that was slow
 
 Start each engine with proxy_ip set to this host and proxy_ping_port to the discovery port, in
 kv_connector_extra_config.
@@ -47,6 +49,7 @@ struct Serving {
 #[derive(Subcommand)]
 enum Task {
     /// Serve with a simulated fleet, and show one request's two legs
+    #[command(after_help = "It also takes every setting of `moriio-proxy --help`.")]
     Demo {
         #[command(flatten)]
         options: DemoOptions,
@@ -66,6 +69,8 @@ enum Task {
     },
     /// Show where recent requests spent their time, which side is the limit, and what to add
     Report(ReportOptions),
+    /// List the running requests, and the slowest and the failed ones of the last hour
+    Requests(RequestsOptions),
     /// Check that KV gets from every prefill to every decode; exits 1 if not
     Verify(VerifyOptions),
     /// Give an instance no new requests, and wait for those that it has
@@ -98,6 +103,12 @@ fn command_with_variables() -> Command {
     let command = Cli::command()
         .mut_subcommand("demo", |demo| demo.mut_arg("host", |host| host.default_value("127.0.0.1")))
         .mut_subcommand("demo", with_variables)
+        .mut_subcommand("demo", |demo| {
+            demo.mut_args(|x| {
+                let is_setting = x.get_help_heading().is_some();
+                x.hide(is_setting)
+            })
+        })
         .mut_subcommand("config", with_variables);
     with_variables(command)
 }
@@ -118,6 +129,7 @@ pub fn parse() -> Result<Invocation, CommandError> {
         Some(Task::Status { remote, alive: true, .. }) => Invocation::Alive(remote),
         Some(Task::Status { remote, json, .. }) => Invocation::Status { remote, json },
         Some(Task::Report(options)) => Invocation::Report(options),
+        Some(Task::Requests(options)) => Invocation::Requests(options),
         Some(Task::Verify(options)) => Invocation::Verify(options),
         Some(Task::Drain(options)) => Invocation::Drain(options),
         Some(Task::Resume { remote, address }) => Invocation::Resume { remote, address },

@@ -11,6 +11,8 @@ pub struct Cell {
     pub workload: Workload,
     pub mode: Mode,
     pub users: usize,
+    /// Requests a minute that come at random, whatever the replies do, in place of users.
+    pub arrivals: Option<f64>,
     /// Its first third is not counted.
     pub seconds: f64,
     /// The instances of each role, prefill first.
@@ -50,6 +52,7 @@ impl Cell {
             host_tokens: 0,
             step_tokens,
             max_sequences: 256,
+            eager_step: 0.0,
         };
         let seconds = match workload {
             Workload::Agents => 900.0,
@@ -62,6 +65,7 @@ impl Cell {
             users,
             seconds,
             fleet: [(prefills, engine(8192)), (decodes, engine(512))],
+            arrivals: None,
             overstated: 1,
             token_scale: 1.0,
             decodes_miss: false,
@@ -141,9 +145,12 @@ pub fn cells() -> Vec<Cell> {
         random(1024, 1024, 256).with_dp(4),
         random(8192, 128, 8),
         random(8192, 128, 24),
+        random(8192, 128, 24).with("large decode steps", |x| x.fleet[1].1.step_tokens = 8192),
         random(1024, 128, 64),
         random(1024, 2048, 200),
         random(1024, 2048, 500).with_kv(500_000),
+        random(1024, 2048, 500).with("eager prefills", |x| x.fleet[0].1.eager_step = 0.1),
+        random(1024, 2048, 500).with("8 prefill slots", |x| x.fleet[0].1.max_sequences = 8),
         random(1024, 1024, 160).with("64 sequences", |x| x.fleet[1].1.max_sequences = 64),
         few_shot(2, 96),
         few_shot(2, 300).with_kv(300_000),

@@ -29,6 +29,8 @@ pub struct EngineSpec {
     pub host_tokens: u64,
     pub step_tokens: u64,
     pub max_sequences: usize,
+    /// What a step takes longer if any sequence generates in it, as with `--enforce-eager`.
+    pub eager_step: f64,
 }
 
 impl EngineSpec {
@@ -192,7 +194,9 @@ impl EngineRank {
                 break;
             }
         }
-        stall + time * spec.slowdown()
+        stall
+            + time * spec.slowdown()
+            + if self.decoding.is_empty() { 0.0 } else { spec.eager_step }
     }
 
     fn quiet_steps(&self) -> u64 {
@@ -233,6 +237,7 @@ impl EngineRank {
             kv_usage: Some((self.cache.usage() * 1e9) as u64),
             cache: Some(CacheCounts { queries, hits }),
             external_hits: host_hits,
+            generation_tokens: Some(generated),
             ..RankReport::default()
         }
     }
@@ -336,8 +341,14 @@ mod tests {
 
     /// When each of two requests ends, and how many preemptions there were.
     fn run(ranks: u32, kv_tokens: u64, outputs: [u64; 2]) -> (Vec<f64>, u64) {
-        let spec =
-            EngineSpec { ranks, kv_tokens, host_tokens: 0, step_tokens: 8192, max_sequences: 8 };
+        let spec = EngineSpec {
+            eager_step: 0.0,
+            ranks,
+            kv_tokens,
+            host_tokens: 0,
+            step_tokens: 8192,
+            max_sequences: 8,
+        };
         let mut engine = ModelEngine::new(spec);
         for (id, output) in outputs.into_iter().enumerate() {
             let turn = Workload::Random { input: 1000, output }.session(id as u64).remove(0);

@@ -7,7 +7,7 @@ use super::cell::Cell;
 use super::plain::PlainRule;
 use super::rules::Rule;
 use super::run::{Contender, run};
-use super::score::Score;
+use super::score::{Score, with_targets};
 use crate::schedule::Options;
 
 pub const PLAIN_RULES: [PlainRule; 3] =
@@ -51,7 +51,10 @@ pub fn print_grid(cells: &[Cell], seeds: Range<u64>) {
         "| Cell | Rule | Good a minute | All | Mean TTFT, s | p99 | TPOT, ms | Cache hits, % | Preemptions | Digest |"
     );
     let plain = PLAIN_RULES.map(|rule| (format!("{rule:?}"), Contender::Plain(rule)));
-    let mut contenders = vec![("Ours".into(), Contender::Ours(Options::default()))];
+    let mut contenders = vec![
+        ("Ours".into(), Contender::Ours(Options::default())),
+        ("Ours, with targets".into(), Contender::Ours(with_targets())),
+    ];
     contenders.extend(plain.into_iter().chain([("Limit".into(), Contender::Limit)]));
     for cell in cells {
         let jobs: Vec<_> = contenders.iter().map(|(_, contender)| (cell, *contender)).collect();
@@ -71,19 +74,19 @@ pub fn print_grid(cells: &[Cell], seeds: Range<u64>) {
     }
 }
 
-/// Of each cell, with the default options and with these.
+/// Of each cell, with these options.
 fn compare(cells: &[&Cell], options: Options, seeds: Range<u64>) -> Vec<Score> {
     scores(&cells.iter().map(|cell| (*cell, Contender::Ours(options))).collect::<Vec<_>>(), seeds)
 }
 
 /// Any change moves a busy cell by chance. So one seed picks the cells, and others give the figure.
-pub fn print_gains(cells: &[Cell], rules: &[Rule], seeds: Range<u64>) {
+pub fn print_gains(cells: &[Cell], base: Options, rules: &[Rule], seeds: Range<u64>) {
     println!("| Rule | Measure | Gain, % | Cell |");
     let cells: Vec<_> = cells.iter().collect();
-    let with = compare(&cells, Options::default(), 0..1);
+    let with = compare(&cells, base, 0..1);
     let mut confirmed = vec![None; cells.len()];
     for (name, turn_off) in rules {
-        let mut options = Options::default();
+        let mut options = base;
         turn_off(&mut options);
         let without = compare(&cells, options, 0..1);
         let measures = [("Good requests", lead as fn(&_, &_) -> _), ("Mean TTFT", ttft_saved)];
@@ -95,7 +98,7 @@ pub fn print_gains(cells: &[Cell], rules: &[Rule], seeds: Range<u64>) {
             let again: Vec<_> = best.iter().map(|cell| cells[*cell]).collect();
             let gains =
                 best.iter().zip(compare(&again, options, seeds.clone())).map(|(cell, off)| {
-                    let on = || compare(&[cells[*cell]], Options::default(), seeds.clone())[0];
+                    let on = || compare(&[cells[*cell]], base, seeds.clone())[0];
                     (gain(confirmed[*cell].get_or_insert_with(on), &off), cells[*cell])
                 });
             if let Some((gain, cell)) = gains.max_by(|a, b| a.0.total_cmp(&b.0)) {
@@ -103,4 +106,27 @@ pub fn print_gains(cells: &[Cell], rules: &[Rule], seeds: Range<u64>) {
             }
         }
     }
+}
+
+pub fn print_target_gains(cells: &[Cell], options: Options, seeds: Range<u64>) {
+    println!("| Cell | Good a minute | With targets | Gain, % | All | With targets |");
+    let cells: Vec<_> = cells.iter().collect();
+    let [without, with] = [Options::default(), options].map(|x| compare(&cells, x, seeds.clone()));
+    for (cell, (without, with)) in cells.iter().zip(without.iter().zip(with)) {
+        println!(
+            "| {cell} | {:.0} | {:.0} | {:.1} | {:.0} | {:.0} |",
+            without.good_a_minute,
+            with.good_a_minute,
+            1e2 * lead(&with, without),
+            without.requests_a_minute,
+            with.requests_a_minute
+        );
+    }
+}
+
+/// The good requests a minute of a load that comes at each of these rates.
+pub fn sweep(cell: &Cell, options: Options, rates: &[f64], seeds: Range<u64>) -> Vec<f64> {
+    let mut cells = vec![cell.clone(); rates.len()];
+    cells.iter_mut().zip(rates).for_each(|(cell, rate)| cell.arrivals = Some(*rate));
+    compare(&Vec::from_iter(&cells), options, seeds).iter().map(|x| x.good_a_minute).collect()
 }

@@ -20,6 +20,7 @@ use cell::Cell;
 use grid::{MARGIN, PLAIN_RULES, lead, scores};
 use rules::RULES;
 use run::{Contender, run};
+use score::with_targets;
 
 const SEEDS: Range<u64> = 1..4;
 
@@ -43,7 +44,87 @@ fn every_cell() {
 #[test]
 #[ignore = "a benchmark; run it with --release and --nocapture"]
 fn every_rule() {
-    grid::print_gains(&chosen_cells(), &RULES, SEEDS);
+    grid::print_gains(&chosen_cells(), Options::default(), &RULES, SEEDS);
+}
+
+#[test]
+#[ignore = "a benchmark; run it with --release and --nocapture"]
+fn every_target() {
+    grid::print_target_gains(&chosen_cells(), with_targets(), SEEDS);
+}
+
+#[test]
+#[ignore = "a benchmark; run it with --release and --nocapture"]
+fn overload() {
+    for (name, fits) in [
+        ("random 8192/128, 2P2D, 8 users", 350.0),
+        ("random 1024/2048, 2P2D, 500 users", 450.0),
+        ("chat, 3P2D, 60 users", 130.0),
+    ] {
+        let rates = [0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0].map(|x| x * fits);
+        for cell in cells_named(name) {
+            let [without, with] =
+                [Options::default(), with_targets()].map(|x| grid::sweep(&cell, x, &rates, SEEDS));
+            println!(
+                "{cell}\n  offered {rates:.0?}\n  good {without:.0?}\n  with targets {with:.0?}"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore]
+fn tune() {
+    let env = |x| std::env::var(x).unwrap_or_default();
+    let cells: Vec<_> = env("CELLS").split('|').flat_map(cells_named).collect();
+    let seeds = 1..1 + env("SEEDS").parse().unwrap_or(2);
+    let variants: Vec<_> = env("V")
+        .split(' ')
+        .map(|v| {
+            let mut o = with_targets();
+            for (k, x) in v.split(',').filter_map(|x| x.split_once('=')) {
+                let x: f64 = x.parse().unwrap();
+                let p = &mut o.params;
+                match k {
+                    "aim" => p.aim = x,
+                    "near" => p.near_the_aim = x,
+                    "back" => p.backlog_of_target = x,
+                    "wait" => p.wait_of_slack = x,
+                    "loan" => p.loan_of_slack = x,
+                    "room" => p.room_for_the_late = x,
+                    "trial" => p.trial_sequences = x,
+                    "over" => p.share_of_the_overtaken = x,
+                    _ => panic!(),
+                }
+            }
+            o
+        })
+        .collect();
+    for cell in &cells {
+        let jobs: Vec<_> = [Options::default()]
+            .iter()
+            .chain(&variants)
+            .map(|x| (cell, Contender::Ours(*x)))
+            .collect();
+        let s = scores(&jobs, seeds.clone());
+        println!(
+            "{:62}{:5.0}/{:<5.0}{}",
+            cell.to_string(),
+            s[0].good_a_minute,
+            s[0].requests_a_minute,
+            s[1..]
+                .iter()
+                .map(|x| format!(
+                    "{:5.0}/{:<4.0}{:2.0},{:2.0}{}",
+                    x.good_a_minute,
+                    x.requests_a_minute,
+                    99.0 * x.late_first_tokens,
+                    99.0 * x.slow_tokens,
+                    if lead(x, &s[0]) < -0.03 { "!" } else { " " }
+                ))
+                .collect::<String>()
+        );
+    }
 }
 
 #[test]

@@ -108,6 +108,11 @@ impl Proxies {
         let mut demand = Demand {
             model: None,
             precedence: batch.map(of_batch).unwrap_or_default(),
+            targets: if batch.is_none() {
+                self.schedulers[replica].options().targets
+            } else {
+                Default::default()
+            },
             prompt: turn.prompt(self.token_scale),
             head: None,
             session: turn.session,
@@ -188,7 +193,7 @@ impl Proxies {
         for scheduler in &mut self.schedulers {
             for (instance, engine) in (0..).map(InstanceId).zip(engines) {
                 if self.probes.is_multiple_of(PROBES_A_REPORT)
-                    || scheduler.health().wants_report(instance, now).is_some()
+                    || scheduler.wants_report(instance, now).is_some()
                 {
                     let report = &engine.report();
                     scheduler.apply(Event::Report { instance, report, read: now..now }, now);

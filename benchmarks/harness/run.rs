@@ -68,6 +68,7 @@ struct Attempt {
     replica: usize,
     owner: Option<Owner>,
     prefill: Option<Place>,
+    /// Where it generates, which may be a prefill that has been lent.
     decode: Place,
     is_prefilled: bool,
     /// The tokens for which its WRITE decode has set blocks aside.
@@ -124,7 +125,8 @@ impl<'a> Run<'a> {
         let (batch_users, priority) = cell.batch.unwrap_or_default();
         let user =
             |number| User { batch: (number >= cell.users).then_some(priority), ..User::default() };
-        let users: Vec<_> = (0..cell.users + batch_users).map(user).collect();
+        let arrivals = cell.arrivals.map(|rate| (rate * cell.seconds / 60.0) as usize);
+        let users: Vec<_> = (0..arrivals.unwrap_or(cell.users + batch_users)).map(user).collect();
         let specs = cell.fleet.iter().flat_map(|(count, spec)| (0..*count).map(|_| *spec));
         let mut run = Self {
             cell,
@@ -141,9 +143,13 @@ impl<'a> Run<'a> {
             prompt_tokens: 0,
             digest: 0,
         };
+        let mut rng = fastrand::Rng::with_seed(seed);
         for user in 0..run.active_users {
             let joins = cell.seconds / 6.0 * user as f64 / run.active_users as f64;
-            run.plan(joins, Happening::UserIsReady(user));
+            run.plan(
+                arrivals.map_or(joins, |_| cell.seconds * rng.f64()),
+                Happening::UserIsReady(user),
+            );
         }
         if matches!(contender, Contender::Ours(_)) {
             run.plan(0.0, Happening::Probe);
@@ -211,13 +217,15 @@ impl<'a> Run<'a> {
 
     fn think(&mut self, number: usize) {
         let user = &mut self.users[number];
+        let has_had_its_session =
+            self.cell.arrivals.is_some() && user.sessions > 0 && user.turns.is_empty();
         if user.turns.is_empty() {
             user.sessions += 1;
             user.turns =
                 self.cell.workload.session(self.seed << 40 | (number as u64) << 20 | user.sessions);
         }
         let pause = user.turns.last().filter(|_| user.batch.is_none()).map_or(0.0, |x| x.pause);
-        match self.now + pause < self.cell.seconds {
+        match self.now + pause < self.cell.seconds && !has_had_its_session {
             true => self.plan(pause, Happening::UserSends(number)),
             false => self.active_users -= 1,
         }
@@ -347,19 +355,21 @@ impl<'a> Run<'a> {
     }
 
     fn step(&mut self, engine: usize) {
-        let is_prefill = engine < self.cell.fleet[0].0 as usize;
+        let is_prefill = |run: &Self, id: usize| run.attempts[id].decode.0 != engine;
         for news in self.engines[engine].advance(self.now) {
             match news {
                 EngineNews::AwaitsKv(id, tokens) => {
                     self.attempts[id].lacking = Some(tokens);
                     self.push_kv(id);
                 }
-                EngineNews::FirstToken(_) if is_prefill => {}
+                EngineNews::FirstToken(id) if is_prefill(self, id) => {}
                 EngineNews::FirstToken(id) => {
                     self.attempts[id].first_token = Some(self.now);
                     self.report(id, Progress::FirstOutput);
                 }
-                EngineNews::Finished(id, cached) if is_prefill => self.hand_off(id, cached),
+                EngineNews::Finished(id, cached) if is_prefill(self, id) => {
+                    self.hand_off(id, cached)
+                }
                 EngineNews::Finished(id, _) => self.finish(id),
             }
         }
@@ -398,7 +408,8 @@ impl<'a> Run<'a> {
         let Attempt { user, turn, began, first_token, decode, .. } = self.attempts[id].clone();
         let first_token = first_token.expect("it has had output");
         self.count(id, first_token - began, (self.now - first_token) / (turn.output - 1) as f64);
-        self.report(id, Progress::Completed(Role::Decode));
+        let is_lent = decode.0 < self.cell.fleet[0].0 as usize;
+        self.report(id, Progress::Completed(if is_lent { Role::Prefill } else { Role::Decode }));
         self.release(id, 1, decode);
         self.plan(0.0, Happening::UserIsReady(user));
     }

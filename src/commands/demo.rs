@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::error::DemoError;
 use super::remote::{ProxyClient, successful};
 use super::serve::Proxy;
-use super::{CommandResult, print};
+use super::{CommandResult, demo_traffic, print};
 use crate::sim::{Engine, Fabric, ReceivedRequest, Spec, text};
 
 const PROMPT: &str = "Name some things in a forest:";
@@ -25,6 +25,9 @@ pub struct DemoOptions {
     /// The simulated fleet's transfer mode
     #[arg(long, default_value = "read", value_parser = ["read", "write"], ignore_case = true)]
     mode: String,
+    /// For how long a few simulated users send requests
+    #[arg(long, value_name = "SECS", default_value_t = 3600)]
+    traffic_secs: u32,
 }
 
 fn reachable(bound: SocketAddr) -> SocketAddr {
@@ -58,9 +61,7 @@ async fn wait_for(proxy: &Proxy, engines: usize) -> Result<(), DemoError> {
         .map_err(|_elapsed| DemoError::NotRegistered)
 }
 
-async fn ask(proxy: &Proxy, url: &str, request: &Value) -> Result<Value, DemoError> {
-    let config = &proxy.server.config.get();
-    let client = ProxyClient::new(url, config.api_key.as_ref(), None)?;
+async fn ask(client: &ProxyClient, request: &Value) -> Result<Value, DemoError> {
     let reply = client.send(client.request(Method::POST, "/v1/completions").json(request)).await?;
     successful(reply).await?.json().await.map_err(DemoError::UnreadableReply)
 }
@@ -73,7 +74,8 @@ pub async fn run(proxy: Proxy, options: DemoOptions) -> CommandResult {
     wait_for(&proxy, engines.len()).await?;
     let url = format!("http://{}", reachable(proxy.http));
     let request = json!({"model": "demo", "prompt": PROMPT, "max_tokens": TOKENS});
-    let reply = ask(&proxy, &url, &request).await?;
+    let client = ProxyClient::new(&url, proxy.server.config.get().api_key.as_ref(), None)?;
+    let reply = ask(&client, &request).await?;
 
     print(&format!("\nThe client sent:\n  {request}"));
     for engine in &engines {
@@ -95,6 +97,13 @@ pub async fn run(proxy: Proxy, options: DemoOptions) -> CommandResult {
         print(&format!(
             "\nStill serving, until Ctrl-C. Open {url}/ui, or try:\n  curl {url}/v1/completions -d '{request}'"
         ));
+        let server = proxy.server.clone();
+        let traffic = demo_traffic::send_for(
+            client,
+            Duration::from_secs(options.traffic_secs.into()),
+            move || server.stopping.get().is_some(),
+        );
+        tokio::spawn(traffic);
         proxy.serve().await;
     }
     Ok(ExitCode::SUCCESS)

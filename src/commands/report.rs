@@ -1,13 +1,14 @@
 //! `report`: `/report` as text.
 
+use std::num::NonZeroU32;
 use std::process::ExitCode;
 
 use http::Method;
 use serde_json::Value;
 
-use super::table::{printable, table};
+use super::table::{printable, table, time};
 use super::{CommandError, CommandResult, Remote, print};
-use crate::report::{LONGEST_WINDOW, Limit, Report, Side, Stages};
+use crate::report::{LONGEST_WINDOW, Limit, Percentiles, Report, Side, Stages};
 use crate::server::DEFAULT_WINDOW_SECS;
 
 #[derive(Debug, clap::Args)]
@@ -21,6 +22,12 @@ pub struct ReportOptions {
     /// The base model to report on [default: the one with the most requests]
     #[arg(long)]
     model: Option<String>,
+    /// Judge requests by this time to first token [default: the proxy's targets]
+    #[arg(long, value_name = "MS")]
+    target_ttft_ms: Option<NonZeroU32>,
+    /// The same for the time per output token
+    #[arg(long, value_name = "MS")]
+    target_tpot_ms: Option<NonZeroU32>,
     /// Print the JSON of /report
     #[arg(long)]
     json: bool,
@@ -30,16 +37,17 @@ pub async fn run(options: ReportOptions) -> CommandResult {
     let mut query = form_urlencoded::Serializer::new(String::new());
     query.append_pair("window_secs", &options.window_secs.to_string());
     query.extend_pairs(options.model.iter().map(|model| ("model", model)));
+    for (name, millis) in
+        [("target_ttft_ms", options.target_ttft_ms), ("target_tpot_ms", options.target_tpot_ms)]
+    {
+        query.extend_pairs(millis.map(|millis| (name, millis.to_string())));
+    }
     let path = format!("/report?{}", query.finish());
     let document: Value = options.remote.connect()?.json(Method::GET, &path).await?;
     let report: Report =
         serde_json::from_value(document.clone()).map_err(CommandError::UnexpectedStatus)?;
     print(&if options.json { format!("{document:#}") } else { describe(&report) });
     Ok(ExitCode::SUCCESS)
-}
-
-fn time(seconds: f64) -> String {
-    if seconds < 1.0 { format!("{:.0} ms", seconds * 1e3) } else { format!("{seconds:.2} s") }
 }
 
 fn percent(share: f64) -> String {
@@ -64,6 +72,37 @@ fn describe_stages(title: &str, last: &str, stages: &Stages) -> String {
         stages.requests,
         table(&rows)
     )
+}
+
+fn describe_times(report: &Report) -> Option<String> {
+    let row = |name: &str, times: Option<Percentiles>, target: Option<f64>| {
+        let Percentiles { p50, p90, p99 } = times?;
+        Some(vec![name.into(), time(p50), time(p90), time(p99), target.map_or("none".into(), time)])
+    };
+    let mut rows = vec![["TIME", "P50", "P90", "P99", "TARGET"].map(String::from).into()];
+    rows.push(row("to first token", report.ttft_secs, report.target_ttft_secs)?);
+    rows.extend(row("per output token", report.tpot_secs, report.target_tpot_secs));
+    Some(table(&rows))
+}
+
+fn describe_targets(report: &Report) -> Option<String> {
+    let x = report.attainment.as_ref()?;
+    let mut text =
+        format!("Within the targets: {} of {} requests\n", percent(x.in_time), x.requests);
+    for (share, what) in [
+        (x.missed_ttft.prefill, "had a late first token, mostly from prefill"),
+        (x.missed_ttft.decode, "had a late first token, mostly from decode"),
+        (x.missed_tpot.decode, "had slow tokens, on a decode"),
+        (x.missed_tpot.prefill, "had slow tokens, on a prefill"),
+        (x.failed, "failed"),
+    ] {
+        text.extend((share > 0.0).then(|| format!("  {} {what}\n", percent(share))));
+    }
+    text.extend(report.capacity.as_ref().map(|x| format!(
+        "This mix fits about {} requests a minute within them: {} with one more prefill, {} with one more decode\n",
+        x.now, x.with_one_more_prefill, x.with_one_more_decode
+    )));
+    Some(text)
 }
 
 fn describe_sides(report: &Report) -> String {
@@ -131,6 +170,7 @@ fn describe(report: &Report) -> String {
             report.requests_per_sec,
             report.in_flight,
         ));
+        sections.extend(describe_times(report).into_iter().chain(describe_targets(report)));
         let (streamed, unstreamed) = (report.streamed.iter(), report.unstreamed.iter());
         sections.extend(streamed.map(|x| describe_stages("Time to first token", "hand-off", x)));
         sections.extend(

@@ -12,6 +12,7 @@ use super::error::CommandError;
 use super::reload::ReloadInputs;
 use super::remote::Remote;
 use super::report::ReportOptions;
+use super::requests::{self, RequestsOptions};
 use super::serve::Proxy;
 use super::verify::VerifyOptions;
 use super::{CommandResult, demo, drain, print, report, status, verify};
@@ -27,6 +28,7 @@ pub enum Invocation {
     Status { remote: Remote, json: bool },
     Alive(Remote),
     Report(ReportOptions),
+    Requests(RequestsOptions),
     Verify(VerifyOptions),
     Drain(DrainOptions),
     Resume { remote: Remote, address: String },
@@ -51,6 +53,7 @@ pub fn run(invocation: Invocation) -> CommandResult {
         Invocation::Status { remote, json } => block_on(status::run(remote, json)),
         Invocation::Alive(remote) => block_on(status::alive(remote)),
         Invocation::Report(options) => block_on(report::run(options)),
+        Invocation::Requests(options) => block_on(requests::run(options)),
         Invocation::Verify(options) => block_on(verify::run(options)),
         Invocation::Drain(options) => block_on(drain::drain(options)),
         Invocation::Resume { remote, address } => block_on(drain::resume(remote, address)),

@@ -98,6 +98,7 @@ fn assemble(
         rejections: Arc::default(),
         telemetry,
         buffers: BufferBudget::new(config.settings.max_buffered_bytes.get()),
+        token_limits: Default::default(),
         requests: TaskTracker::new(),
         stopping: OnceLock::new(),
         config: live,

@@ -58,7 +58,11 @@ fn list_nodes(worker: &WorkerStatus) -> Option<String> {
 }
 
 fn describe(status: &Status) -> String {
-    let state = if status.ready { "Ready" } else { "Not ready" };
+    let state = match status.ready {
+        _ if status.stopping => "Stopping",
+        true => "Ready",
+        false => "Not ready",
+    };
     let mut text = format!("{state}: {} in flight, {} waiting\n", status.in_flight, status.queued);
     if !status.workers.is_empty() {
         let headings = [

@@ -13,7 +13,7 @@ use super::values::Secret;
 use super::{settings, tenant};
 use crate::fleet::{InstanceSettings, KeySource};
 use crate::moriio::{Host, HttpAddress, Registration};
-use crate::schedule;
+use crate::schedule::{self, Targets};
 
 pub const DEFAULT_PORT: u16 = 10001;
 const VLLM_ROUTER_PORT: u16 = 30000;
@@ -153,6 +153,20 @@ impl Config {
         [options.prefill_policy, options.decode_policy].contains(&schedule::Policy::ConsistentHash)
     }
 
+    pub fn targets(&self, tenant: Option<&Tenant>) -> Targets {
+        let own = tenant
+            .map(|x| Targets::of_millis(x.settings.target_ttft_ms, x.settings.target_tpot_ms));
+        own.unwrap_or_default()
+            .or(Targets::of_millis(self.settings.target_ttft_ms, self.settings.target_tpot_ms))
+    }
+
+    pub fn strictest_targets(&self) -> Targets {
+        self.tenants
+            .iter()
+            .map(|x| self.targets(Some(x)))
+            .fold(self.targets(None), Targets::strictest)
+    }
+
     pub fn scheduling(&self) -> schedule::Options {
         let s = &self.settings;
         schedule::Options {
@@ -163,6 +177,7 @@ impl Config {
             max_sequences: s.max_decode_sequences.map(Into::into),
             defer_timeout: s.defer_timeout_secs.0,
             checks: s.check_pace(),
+            targets: self.strictest_targets(),
             params: Default::default(),
         }
     }

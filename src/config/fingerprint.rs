@@ -19,7 +19,8 @@ impl Fingerprint {
             &settings.tls_cert,
             &settings.tls_key,
         ];
-        let tenants = config.tenants.iter().map(|tenant| &tenant.settings.key_file);
+        let tenants =
+            config.tenants.iter().flat_map(|x| [&x.settings.key_file, &x.settings.second_key_file]);
         let mut hasher = DefaultHasher::new();
         // A pipe, such as a shell's `<(…)`, can be read only once.
         for path in own.into_iter().chain(tenants).flatten().filter(|path| path.is_file()) {

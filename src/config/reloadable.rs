@@ -32,6 +32,8 @@ const EFFECTS: &[(&str, Effect)] = &[
     ("append_on_decode", Restart),
     ("max_decode_sequences", Restart),
     ("max_attempts", Live),
+    ("target_ttft_ms", Live),
+    ("target_tpot_ms", Live),
     ("resume_streams", Live),
     ("verify_interval_secs", Restart),
     ("state_dir", Restart),

@@ -88,6 +88,13 @@ pub struct Settings {
     #[arg(long, default_value = "4", value_name = "N", help_heading = "Routing")]
     pub max_attempts: NonZeroU32,
 
+    /// Time to first token to serve within; the idle side may then serve a request alone [default: none]
+    #[arg(long, value_name = "MS", help_heading = "Latency targets")]
+    pub target_ttft_ms: Option<NonZeroU32>,
+    /// The same for a request's mean time per output token [default: none]
+    #[arg(long, value_name = "MS", help_heading = "Latency targets")]
+    pub target_tpot_ms: Option<NonZeroU32>,
+
     /// Continue a stream on another pair when its decode dies or stalls
     #[arg(long, default_value = "false", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true, help_heading = "Recovery")]
     pub resume_streams: bool,

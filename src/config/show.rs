@@ -51,14 +51,25 @@ pub fn as_toml(config: &Config, matches: &ArgMatches) -> String {
 }
 
 fn tenant_table(tenant: &TenantSettings) -> String {
-    let TenantSettings { name, key_file, priority, weight, max_concurrent_requests, .. } = tenant;
-    let key = match key_file {
-        Some(path) => format!("key_file = {}", Value::from(&*path.to_string_lossy())),
-        None => "# key is set".into(),
-    };
-    let limit = max_concurrent_requests.map(|most| format!("max_concurrent_requests = {most}\n"));
-    format!(
-        "\n[[tenant]]\nname = \"{name}\"\n{key}\npriority = {priority}\nweight = {weight}\n{}",
-        limit.unwrap_or_default()
-    )
+    let mut text = format!("\n[[tenant]]\nname = \"{}\"\n", tenant.name);
+    for (name, key, file) in [
+        ("key", &tenant.key, &tenant.key_file),
+        ("second_key", &tenant.second_key, &tenant.second_key_file),
+    ] {
+        text.extend(
+            file.iter()
+                .map(|path| format!("{name}_file = {}\n", Value::from(&*path.to_string_lossy()))),
+        );
+        text.extend(key.iter().map(|_| format!("# {name} is set\n")));
+    }
+    text += &format!("priority = {}\nweight = {}\n", tenant.priority, tenant.weight);
+    for (name, value) in [
+        ("max_concurrent_requests", tenant.max_concurrent_requests.map(|x| x.to_string())),
+        ("max_tokens_per_minute", tenant.max_tokens_per_minute.map(|x| x.to_string())),
+        ("target_ttft_ms", tenant.target_ttft_ms.map(|x| x.to_string())),
+        ("target_tpot_ms", tenant.target_tpot_ms.map(|x| x.to_string())),
+    ] {
+        text.extend(value.map(|value| format!("{name} = {value}\n")));
+    }
+    text
 }

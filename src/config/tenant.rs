@@ -1,6 +1,6 @@
 //! A `[[tenant]]` table: a team with a key of its own, and its claim on the fleet.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU32, NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -20,12 +20,19 @@ pub struct TenantSettings {
     #[serde(default, deserialize_with = "key")]
     pub key: Option<Secret>,
     pub key_file: Option<PathBuf>,
+    /// For while its clients move from one key to another.
+    #[serde(default, deserialize_with = "key")]
+    pub second_key: Option<Secret>,
+    pub second_key_file: Option<PathBuf>,
     /// As in vLLM, the lowest goes first.
     #[serde(default)]
     pub priority: i32,
     #[serde(default = "default_weight", deserialize_with = "weight")]
     pub weight: f64,
     pub max_concurrent_requests: Option<NonZeroUsize>,
+    pub max_tokens_per_minute: Option<NonZeroU64>,
+    pub target_ttft_ms: Option<NonZeroU32>,
+    pub target_tpot_ms: Option<NonZeroU32>,
 }
 
 /// It goes into labels and log lines as it is.
@@ -57,24 +64,28 @@ fn weight<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
     WEIGHTS.contains(&weight).then_some(weight).ok_or_else(|| de::Error::custom(expected()))
 }
 
-/// A tenant whose key has been read.
+/// A tenant whose keys have been read.
 #[derive(Debug)]
 pub struct Tenant {
     pub id: TenantId,
-    pub key: Secret,
+    pub keys: Vec<Secret>,
     pub settings: TenantSettings,
 }
 
 impl Tenant {
     fn new(settings: TenantSettings) -> Result<Self, ConfigError> {
         let name = &settings.name;
-        let key = Secret::from_either("key", &settings.key, &settings.key_file)
-            .and_then(|key| key.ok_or(ConfigError::NoTenantKey))
-            .map_err(|error| ConfigError::InvalidTenant {
-                name: name.clone(),
-                source: Box::new(error),
-            })?;
-        Ok(Self { id: TenantId::of(name), key, settings })
+        let read = || {
+            let first = Secret::from_either("key", &settings.key, &settings.key_file)?;
+            let second =
+                Secret::from_either("second_key", &settings.second_key, &settings.second_key_file)?;
+            Ok([first.ok_or(ConfigError::NoTenantKey)?].into_iter().chain(second).collect())
+        };
+        let keys = read().map_err(|error| ConfigError::InvalidTenant {
+            name: name.clone(),
+            source: Box::new(error),
+        })?;
+        Ok(Self { id: TenantId::of(name), keys, settings })
     }
 
     /// `other_keys` are those that belong to no tenant. A key must tell whose a request is.
@@ -85,8 +96,9 @@ impl Tenant {
         let mut tenants: Vec<Arc<Self>> = Vec::new();
         for settings in tables {
             let tenant = Self::new(settings)?;
-            let earlier = tenants.iter().map(|earlier| &earlier.key);
-            if earlier.chain(other_keys.into_iter().flatten()).any(|key| *key == tenant.key) {
+            let earlier = tenants.iter().flat_map(|earlier| &earlier.keys);
+            if earlier.chain(other_keys.into_iter().flatten()).any(|key| tenant.keys.contains(key))
+            {
                 return Err(ConfigError::SharedKey(tenant.settings.name));
             }
             tenants.push(Arc::new(tenant));

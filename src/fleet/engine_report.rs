@@ -23,8 +23,6 @@ pub struct RankReport {
     pub generation_tokens: Option<u64>,
     /// Prompt tokens that a connector supplied: a host cache on a prefill, a transfer on a decode.
     pub external_hits: u64,
-    /// Steps that gave output.
-    pub steps: Option<u64>,
 }
 
 impl RankReport {
@@ -143,7 +141,7 @@ impl EngineReport {
                     report.rank(labels).cache.get_or_insert_default().hits = value
                 }
                 "external_prefix_cache_hits_total" => report.rank(labels).external_hits = value,
-                "iteration_tokens_total_count" => report.rank(labels).steps = Some(value),
+
                 "prompt_tokens_total" => report.rank(labels).prompt_tokens = Some(value),
                 "generation_tokens_total" => report.rank(labels).generation_tokens = Some(value),
                 _ => {}
@@ -190,7 +188,6 @@ mod tests {
             prompt_tokens: Some(7),
             generation_tokens: None,
             external_hits: 5,
-            steps: Some(6),
         };
         assert_eq!(report.ranks[&1], second);
         assert_eq!(report.ranks[&0].waiting, None);

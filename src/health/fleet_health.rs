@@ -451,6 +451,10 @@ impl FleetHealth {
         self.silences.loss(rank.instance.id)
     }
 
+    pub fn is_hung(&self, instance: InstanceId) -> bool {
+        matches!(self.silences.loss(instance), Some(Loss::Hung(..)))
+    }
+
     /// Whether it is down, or hung while another instance works.
     pub fn is_worth_leaving(&self, rank: &RankRef, now: Instant) -> bool {
         self.silences.own_loss(rank.instance.id, now).is_some()

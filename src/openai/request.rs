@@ -267,6 +267,11 @@ impl Request {
             .or_else(|| ["session_id", "user", "user_id"].iter().find_map(|k| self.body.decode(k)))
     }
 
+    /// Whose it is, in the client's own terms.
+    pub fn user(&self) -> Option<String> {
+        self.body.decode("user").or_else(|| self.body.child("metadata")?.decode("user_id"))
+    }
+
     pub fn min_tokens(&self) -> u64 {
         self.decode_fields.min_tokens
     }

@@ -82,8 +82,8 @@ impl Sender {
         let observation = Observation::begin(
             &self.telemetry,
             ROUTE.path(),
-            &HeaderMap::new(),
-            false,
+            (&HeaderMap::new(), None),
+            &config,
             None,
             uncounted,
         );

@@ -52,6 +52,7 @@ fn turn(blocks: u64) -> Demand {
         prompt,
         head: Some(Default::default()),
         precedence: Default::default(),
+        targets: Default::default(),
         session: 0,
         conversation: Some(1),
         output_tokens: 300,

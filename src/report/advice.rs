@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RoleSize;
 use super::forecast::{Forecast, Layout};
+use super::latencies::Attainment;
 use crate::moriio::Role;
 
 /// A benchmark's start and end keep even a saturated side well below 1.
@@ -12,6 +13,8 @@ const FULL: f64 = 0.8;
 const WORTH_A_CHANGE: f64 = 1.15;
 /// With this share of the requests waiting for it, a side is the limit however empty it looks.
 const MANY_WAITING: f64 = 0.25;
+/// A fleet in which this share of the requests miss a target has no room to offer.
+const MANY_LATE: f64 = 0.1;
 /// A smaller fleet is suggested only if it would be no fuller than this.
 const COMFORTABLE: f64 = 0.6;
 
@@ -72,20 +75,30 @@ impl Advice {
         Self::plain(Limit::NoPair, text.into())
     }
 
-    pub fn of(forecast: &Forecast, prefills: RoleSize, decodes: RoleSize) -> Self {
+    pub fn of(
+        forecast: &Forecast,
+        prefills: RoleSize,
+        decodes: RoleSize,
+        attainment: Option<&Attainment>,
+    ) -> Self {
         let now = forecast.measured;
-        let (limit, verdict) = match (forecast.prefill_full >= FULL, forecast.decode_full >= FULL) {
-            (false, false) if forecast.awaiting_prefill >= MANY_WAITING => {
-                return Self::for_uneven_load(Limit::Prefill, Role::Prefill);
-            }
-            (false, false) if forecast.awaiting_decode >= MANY_WAITING => {
-                return Self::for_uneven_load(Limit::Decode, Role::Decode);
-            }
-            (false, false) => return Self::for_spare_room(forecast),
-            (true, false) => (Limit::Prefill, "prefill is the limit"),
-            (false, true) => (Limit::Decode, "decode is the limit"),
-            (true, true) => (Limit::Both, "both sides are full"),
-        };
+        let (limit, verdict) =
+            match (forecast.prefill_full >= FULL, forecast.decode_full_at(now, 1.0) >= FULL) {
+                (false, false) if forecast.awaiting_prefill >= MANY_WAITING => {
+                    return Self::for_uneven_load(Limit::Prefill, Role::Prefill);
+                }
+                (false, false) if forecast.awaiting_decode >= MANY_WAITING => {
+                    return Self::for_uneven_load(Limit::Decode, Role::Decode);
+                }
+                (false, false) => {
+                    return attainment
+                        .and_then(Self::for_misses)
+                        .unwrap_or_else(|| Self::for_spare_room(forecast));
+                }
+                (true, false) => (Limit::Prefill, "prefill is the limit"),
+                (false, true) => (Limit::Decode, "decode is the limit"),
+                (true, true) => (Limit::Both, "both sides are full"),
+            };
         let scored = |layout| (layout, forecast.gain(layout));
         let better =
             |best: (Layout, f64), next: (Layout, f64)| if next.1 > best.1 { next } else { best };
@@ -124,6 +137,22 @@ impl Advice {
             role.name()
         );
         Self::plain(limit, text)
+    }
+
+    fn for_misses(Attainment { missed_ttft, missed_tpot, .. }: &Attainment) -> Option<Self> {
+        let prefill = missed_ttft.prefill + missed_tpot.prefill;
+        let decode = missed_ttft.decode + missed_tpot.decode;
+        let (limit, role) = if prefill > decode {
+            (Limit::Prefill, Role::Prefill)
+        } else {
+            (Limit::Decode, Role::Decode)
+        };
+        let text = format!(
+            "{} is the limit: it is not full, but {:.0}% of requests miss a target there",
+            role.name(),
+            100.0 * prefill.max(decode)
+        );
+        (prefill + decode >= MANY_LATE).then(|| Self::plain(limit, text))
     }
 
     fn for_spare_room(forecast: &Forecast) -> Self {

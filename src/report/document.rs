@@ -6,16 +6,30 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::advice::Advice;
+use super::capacity::Capacity;
 use super::forecast::Forecast;
 use super::history::{HandoffSums, History, Pair, Slice};
+use super::latencies::{Attainment, Percentiles};
 use super::tally::{PromptSums, StageSums, Tally};
 use super::{RoleLoad, RoleSize};
 use crate::fleet::EngineKey;
+use crate::schedule::Targets;
 
 /// A slice with less than this share of the usual requests in flight is left out of the means.
 const QUIET: f64 = 0.5;
 /// A pair's first hand-off includes a handshake, so a few say little.
 const FEWEST_TELLING_HANDOFFS: u32 = 4;
+
+/// What a report is to be of.
+#[derive(Debug, Default)]
+pub struct ReportScope {
+    pub window: Duration,
+    /// `None` is the one with the most requests.
+    pub model: Option<String>,
+    pub targets: Targets,
+    /// Each request is judged by the targets that it had, of which `targets` are the strictest.
+    pub by_own_targets: bool,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
@@ -33,6 +47,12 @@ pub struct Report {
     pub streamed: Option<Stages>,
     /// To the whole answer.
     pub unstreamed: Option<Stages>,
+    pub ttft_secs: Option<Percentiles>,
+    pub tpot_secs: Option<Percentiles>,
+    pub target_ttft_secs: Option<f64>,
+    pub target_tpot_secs: Option<f64>,
+    pub attainment: Option<Attainment>,
+    pub capacity: Option<Capacity>,
     pub served_by: Option<Shapes>,
     pub tokens: Tokens,
     pub slowest_pair: Option<SlowestPair>,
@@ -199,14 +219,13 @@ fn busy_part(tallies: &[&Tally]) -> Tally {
 }
 
 impl Report {
-    /// Of `model`, or else of the one with the most requests. `name_of` gives an engine's address,
-    /// if it is still in the fleet.
+    /// `name_of` gives an engine's address, if it is still in the fleet.
     pub fn of(
         history: &History,
-        window: Duration,
-        model: Option<&str>,
+        scope: &ReportScope,
         name_of: impl Fn(EngineKey) -> Option<String>,
     ) -> Self {
+        let (window, model, targets) = (scope.window, scope.model.as_deref(), scope.targets);
         let mut models: Vec<_> = history.recent(window).filter(|(_, x)| !x.is_empty()).collect();
         let placed =
             |slices: &[&Slice]| slices.iter().map(|x| x.tally.prompts.sequences).sum::<u64>();
@@ -223,8 +242,17 @@ impl Report {
         slices.drain(..slices.iter().take_while(|slice| !slice.tally.has_requests()).count());
         let tallies: Vec<_> = slices.iter().map(|slice| &slice.tally).collect();
         let (all, busy) = (Tally::of(tallies.iter().copied()), busy_part(&tallies));
-        let advice = match Forecast::of(&busy, prefills, decodes) {
-            Some(forecast) if all.has_requests() => Advice::of(&forecast, prefills, decodes),
+        let judged_by = (targets.are_set() && !scope.by_own_targets).then_some(targets);
+        let attainment = all.latencies.attainment(judged_by);
+        let forecast = Forecast::of(&busy, prefills, decodes, targets.tpot);
+        let capacity = forecast
+            .zip(attainment.as_ref())
+            .filter(|_| targets.are_set())
+            .and_then(|(forecast, x)| Capacity::of(&forecast, &busy, targets, x.in_time));
+        let advice = match forecast {
+            Some(forecast) if all.has_requests() => {
+                Advice::of(&forecast, prefills, decodes, attainment.as_ref())
+            }
             _ if all.has_requests() || history.lacks_pair() => Advice::no_pair(),
             _ => Advice::no_requests(),
         };
@@ -237,9 +265,20 @@ impl Report {
             requests_per_sec: rounded(busy.mean(busy.answers() as f64)),
             in_flight: rounded(busy.in_flight()),
             prefill: Side::of(prefills, &busy.prefill, &busy),
-            decode: Side::of(decodes, &busy.decode, &busy),
+            decode: Side {
+                full: rounded(
+                    busy.decode.fullness().max(busy.decode.slowness(targets.tpot)).min(1.0),
+                ),
+                ..Side::of(decodes, &busy.decode, &busy)
+            },
             streamed: Stages::of(all.streamed),
             unstreamed: Stages::of(all.unstreamed),
+            ttft_secs: all.latencies.ttft(),
+            tpot_secs: all.latencies.tpot(),
+            target_ttft_secs: targets.ttft.map(|x| x.as_secs_f64()),
+            target_tpot_secs: targets.tpot.map(|x| x.as_secs_f64()),
+            attainment,
+            capacity,
             served_by: Shapes::of(all.prompts),
             tokens: Tokens::of(&all),
             slowest_pair: SlowestPair::of(&slices, name_of),

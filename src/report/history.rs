@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::capacity::PromptQueue;
+use super::latencies::{Bucket, Timing};
 use super::tally::{PromptSums, StageSums, StageTimes, Tally};
 use super::{ModelSample, RoleSize, Sample};
 use crate::fleet::{EngineKey, Instance};
 use crate::moriio::Role;
-use crate::schedule::{Assignment, Placement};
+use crate::schedule::{Assignment, Placement, Targets};
 
 pub const LONGEST_WINDOW: Duration = Duration::from_secs(3600);
 const SLICE_SECONDS: f64 = 5.0;
@@ -112,6 +114,8 @@ impl History {
         let (Assignment::Pair { prefill: first, .. } | Assignment::Single { rank: first }) =
             &placement.assignment;
         let Some(Slice { tally, .. }) = self.current(&first.instance) else { return };
+        let uncached = placement.prompt_tokens.saturating_sub(placement.expected_hit_tokens);
+        *tally.uncached.entry(Bucket::of(uncached.max(1) as f64)).or_default() += 1;
         let reusable = placement.reusable_tokens;
         let sums = PromptSums { sequences: 1, reusable, ..PromptSums::default() };
         tally.prompts += match first.instance.registration.role {
@@ -147,6 +151,24 @@ impl History {
         *sums += StageSums { requests: 1, times };
     }
 
+    /// A `timing` of `None` is a request that failed. One that reached no instance has no known model,
+    /// unless there is only one.
+    pub fn record_end(
+        &mut self,
+        from: Option<&Instance>,
+        timing: Option<Timing>,
+        targets: Targets,
+    ) {
+        let slice = match from {
+            Some(instance) => self.current(instance),
+            None if self.models.len() == 1 => {
+                self.models.values_mut().find_map(|x| x.back_mut()).map(Arc::make_mut)
+            }
+            None => None,
+        };
+        slice.into_iter().for_each(|slice| slice.tally.latencies.record(timing, targets));
+    }
+
     /// Each model's slices that end within the last `window`, oldest first.
     pub(super) fn recent(&self, window: Duration) -> impl Iterator<Item = (&str, Vec<&Slice>)> {
         let start = self.clock - window.as_secs_f64();
@@ -161,9 +183,9 @@ impl History {
         self.lacked_pair.is_some_and(|then| self.clock < then + SLICE_SECONDS)
     }
 
-    /// The share of each role that it would take to keep up, and to empty its queue in a minute.
+    /// The share of each role that it would take to keep up within `targets`, and to empty its queue in a minute.
     /// The queue at most doubles it, so that a fleet which is stuck does not ask for ever more.
-    pub fn saturation(&self) -> Vec<(String, Role, f64)> {
+    pub fn saturation(&self, targets: Targets) -> Vec<(String, Role, f64)> {
         let mut figures = Vec::new();
         for (model, slices) in self.recent(SATURATION_WINDOW) {
             let Some(latest) = slices.last() else { continue };
@@ -175,8 +197,15 @@ impl History {
                 (Role::Decode, &tally.decode, &latest.tally.decode),
             ] {
                 let waiting = tally.mean(load.waiting());
-                let needed =
-                    tally.mean(load.full_ranks) * (1.0 + waiting / placed.max(waiting).max(1.0));
+                let full = match role {
+                    Role::Prefill => {
+                        let queue = targets.ttft.and_then(|target| PromptQueue::of(&tally, target));
+                        load.full_ranks
+                            / queue.map_or(1.0, |queue| queue.most_load(tally.mean(load.ranks)))
+                    }
+                    Role::Decode => load.full_ranks.max(load.ranks * load.slowness(targets.tpot)),
+                };
+                let needed = tally.mean(full) * (1.0 + waiting / placed.max(waiting).max(1.0));
                 // An autoscaler multiplies it by the instances that there are now.
                 let ranks = latest.tally.mean(now.ranks);
                 figures.extend((ranks > 0.0).then(|| (model.to_owned(), role, needed / ranks)));

@@ -4,8 +4,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
+use std::time::Duration;
 
-use super::meter::{StepSums, TokenCounts};
+use super::meter::TokenCounts;
+use crate::schedule::Generation;
+
+const SEVERALFOLD: f64 = 4.0;
 
 /// The instances of one role that serve.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -28,13 +32,28 @@ pub struct RoleLoad {
     /// Only a decode's: all that a prefill has been sent counts as served.
     pub waiting_in_engines: f64,
     pub tokens: TokenCounts,
-    pub steps: StepSums,
+    pub generation: Generation,
+    /// The latest word on the seconds that a token takes with no load.
+    pub floor: Option<f64>,
 }
 
 impl RoleLoad {
     /// From 0 to 1.
     pub fn fullness(&self) -> f64 {
         if self.ranks > 0.0 { self.full_ranks / self.ranks } else { 0.0 }
+    }
+
+    /// The share of a token's time that is due to load, which is also the share of the time that load takes.
+    pub fn load_share(&self) -> Option<f64> {
+        Some((1.0 - self.floor? / self.generation.tpot()?).max(0.0))
+    }
+
+    /// Its load, as a share of that at which a token takes `target`, or else is slowed severalfold.
+    pub fn slowness(&self, target: Option<Duration>) -> f64 {
+        let reachable =
+            target.zip(self.floor).map(|(target, floor)| 1.0 - floor / target.as_secs_f64());
+        let most = reachable.filter(|share| *share > 0.0).unwrap_or(1.0 - 1.0 / SEVERALFOLD);
+        self.load_share().map_or(0.0, |share| share / most)
     }
 
     pub fn waiting(&self) -> f64 {
@@ -50,7 +69,8 @@ impl AddAssign for RoleLoad {
         self.waiting_in_proxy += other.waiting_in_proxy;
         self.waiting_in_engines += other.waiting_in_engines;
         self.tokens += other.tokens;
-        self.steps += other.steps;
+        self.generation += other.generation;
+        self.floor = other.floor.or(self.floor);
     }
 }
 

@@ -7,7 +7,7 @@ use super::meter::Meter;
 use super::rank_load::{EngineFigures, RankLoad};
 use super::sample::{ModelSample, RoleLoad, RoleSize, Sample};
 use crate::fleet::{InstanceId, RankId, RankReport};
-use crate::health::{Loss, Need, Subject};
+use crate::health::{Need, Subject};
 use crate::schedule::{DecodeRank, Rank, Scheduler};
 
 /// Any step reads the weights, and current GPUs compute about this many tokens in that time: it is
@@ -143,7 +143,7 @@ impl Sampler {
         let meter = self.meters.entry(rank.id).or_default();
         let done =
             scheduler.health().report(rank.id).and_then(|(figures, at)| meter.observe(figures, at));
-        let (tokens, steps) = done.unwrap_or_default();
+        let times = scheduler.ledger().token_times(rank.id.instance).filter(|_| rank.id.rank == 0);
         meter.record(occupancy.full, rank.last_used, seconds);
         if rank.is_serving && rank.id.rank == 0 {
             let ping = &rank.at.instance.registration;
@@ -159,8 +159,9 @@ impl Sampler {
             served: serving * occupancy.served as f64,
             waiting_in_proxy: 0.0,
             waiting_in_engines: serving * occupancy.waiting as f64,
-            tokens,
-            steps,
+            tokens: done.unwrap_or_default(),
+            generation: times.map(|x| meter.take_generation(x.total())).unwrap_or_default(),
+            floor: times.and_then(|x| x.floor()),
         }
     }
 
@@ -190,7 +191,7 @@ impl Sampler {
                 tokens: own.tokens,
                 sibling_requests: (all.requests - own.requests) as usize,
                 ejected: scheduler.health().is_ejected(at.id(), now),
-                hung: matches!(scheduler.health().rank_loss(at), Some(Loss::Hung(..))),
+                hung: scheduler.health().is_hung(instance),
                 utilization: self
                     .meters
                     .get(&at.id())

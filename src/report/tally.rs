@@ -1,9 +1,11 @@
 //! Sums for one model over some time. Two of them add up to that of both their times.
 
+use std::collections::BTreeMap;
 use std::ops::AddAssign;
 use std::time::Duration;
 
 use super::RoleLoad;
+use super::latencies::{Bucket, Latencies};
 
 /// Where the time to an answer's first output went.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -66,6 +68,9 @@ pub struct Tally {
     pub streamed: StageSums,
     pub unstreamed: StageSums,
     pub prompts: PromptSums,
+    /// How many prompts had each number of tokens to compute.
+    pub uncached: BTreeMap<Bucket, u64>,
+    pub latencies: Latencies,
 }
 
 impl Tally {
@@ -78,6 +83,8 @@ impl Tally {
             sum.streamed += part.streamed;
             sum.unstreamed += part.unstreamed;
             sum.prompts += part.prompts;
+            sum.latencies.add(&part.latencies);
+            part.uncached.iter().for_each(|(size, x)| *sum.uncached.entry(*size).or_default() += x);
         }
         sum
     }

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use super::*;
-use super::{ModelSample, RoleLoad, RoleSize, Sample, StepSums};
+use super::{ModelSample, RoleLoad, RoleSize, Sample};
 use crate::fleet::test_instance;
 use crate::moriio::Role;
+use crate::schedule::{Generation, Targets};
 
 /// Instances of 8 GPUs, how full they are, and the sequences that they serve and that wait.
 type Load = (u64, f64, f64, f64);
@@ -37,7 +38,11 @@ fn pass(history: &mut History, seconds: usize, model: ModelSample) {
 }
 
 fn report(history: &History) -> Report {
-    Report::of(history, Duration::from_secs(300), None, |key| Some(format!("{key:?}")))
+    Report::of(
+        history,
+        &ReportScope { window: Duration::from_secs(300), ..ReportScope::default() },
+        |key| Some(format!("{key:?}")),
+    )
 }
 
 fn advise(model: ModelSample) -> (Limit, Option<(u64, u64)>, f64) {
@@ -93,10 +98,7 @@ fn a_split_keeps_the_number_of_gpus() {
 fn a_decode_whose_steps_slow_with_its_batch_is_not_taken_away() {
     for (load_share, layout) in [(0.05, (3, 1)), (0.6, (3, 2))] {
         let mut fleet = model(PREFILL_BOUND.0, PREFILL_BOUND.1);
-        for batch in [0.5, 1.5] {
-            let step = 1.0 - load_share + load_share * batch;
-            fleet.decode.steps += StepSums::of(1.0, 8.0 * batch, 0.02 * step);
-        }
+        slow_down(&mut fleet, 0.02, 0.02 / (1.0 - load_share));
         assert_eq!(advise(fleet).1, Some(layout), "{load_share}");
     }
 }
@@ -143,7 +145,9 @@ fn the_slowest_pair_is_not_one_that_has_only_made_its_handshake() {
 #[test]
 fn saturation_passes_one_with_a_queue_and_falls_when_the_load_does() {
     let mut history = History::default();
-    let figures = |history: &History| history.saturation().iter().map(|x| x.2).collect::<Vec<_>>();
+    let figures = |history: &History| {
+        history.saturation(Targets::default()).iter().map(|x| x.2).collect::<Vec<_>>()
+    };
     pass(&mut history, 60, model((2, 1.0, 6.0, 50.0), (2, 0.25, 8.0, 0.0)));
     assert_eq!(figures(&history), [2.0, 0.25]);
     pass(&mut history, 60, model((2, 0.5, 1.0, 0.0), (2, 0.25, 8.0, 0.0)));
@@ -151,4 +155,59 @@ fn saturation_passes_one_with_a_queue_and_falls_when_the_load_does() {
     // New instances count at once.
     pass(&mut history, 1, model((4, 0.25, 1.0, 0.0), (2, 0.25, 8.0, 0.0)));
     assert_eq!(figures(&history), [0.25, 0.25]);
+}
+
+fn slow_down(fleet: &mut ModelSample, floor: f64, tpot: f64) {
+    let sequence_seconds = fleet.decode.served;
+    fleet.decode.generation =
+        Generation { sequence_seconds, tokens: sequence_seconds / tpot, ..Generation::default() };
+    fleet.decode.floor = Some(floor);
+}
+
+fn targets(ttft: u32, tpot: u32) -> Targets {
+    Targets::of_millis(Some(ttft), Some(tpot))
+}
+
+#[test]
+fn a_decode_whose_tokens_have_slowed_severalfold_or_past_their_target_has_no_room() {
+    for (tpot, targets, limit, saturation) in [
+        (0.025, Targets::default(), Limit::Neither, 0.26..0.27),
+        (0.160, Targets::default(), Limit::Decode, 1.16..1.17),
+        (0.025, targets(2000, 25), Limit::Decode, 0.99..1.01),
+        // No number of decodes would meet this one.
+        (0.025, targets(2000, 10), Limit::Neither, 0.26..0.27),
+    ] {
+        let mut fleet = model((1, 0.1, 0.3, 0.0), (1, 0.23, 50.0, 0.0));
+        slow_down(&mut fleet, 0.02, tpot);
+        let mut history = History::default();
+        pass(&mut history, 60, fleet);
+        let scope = ReportScope { window: LONGEST_WINDOW, targets, ..ReportScope::default() };
+        assert_eq!(Report::of(&history, &scope, |_| None).advice.limit, limit, "{tpot}");
+        let figure = history.saturation(targets)[1].2;
+        assert!(saturation.contains(&figure), "{tpot} {targets:?}: {figure}");
+    }
+}
+
+#[test]
+fn misses_are_counted_by_target_and_side_with_any_targets() {
+    let mut history = History::default();
+    pass(&mut history, 1, model((1, 0.1, 0.3, 0.0), (1, 0.1, 2.0, 0.0)));
+    let sides = [Role::Prefill, Role::Decode];
+    for (count, ttft, tpot) in [(60, 0.5, 0.02), (20, 3.0, 0.08), (15, 0.5, 0.08)] {
+        let timing = Timing { ttft, tpot: Some(tpot), sides };
+        (0..count).for_each(|_| history.record_end(None, Some(timing), targets(2000, 50)));
+    }
+    (0..5).for_each(|_| history.record_end(None, None, targets(2000, 50)));
+    let judged = |targets, by_own_targets| {
+        let scope = ReportScope { window: LONGEST_WINDOW, model: None, targets, by_own_targets };
+        Report::of(&history, &scope, |_| None)
+    };
+    let own = judged(targets(1, 1), true);
+    let shares =
+        own.attainment.map(|x| [x.in_time, x.missed_ttft.prefill, x.missed_tpot.decode, x.failed]);
+    assert_eq!(shares, Some([0.6, 0.2, 0.15, 0.05]));
+    assert_eq!(own.advice.limit, Limit::Prefill);
+    let Percentiles { p50, p90, .. } = own.ttft_secs.unwrap();
+    assert!(p50 == 0.5 && (2.93..3.07).contains(&p90), "{p50} {p90}");
+    assert_eq!(judged(targets(4000, 100), false).attainment.unwrap().in_time, 0.95);
 }

@@ -12,6 +12,7 @@ use crate::fleet::{Instance, InstanceId, RankRef};
 use crate::health::{Evidence, Loss};
 use crate::moriio::{Host, Nonce, Role};
 use crate::openai::{Request, Sequence};
+use crate::schedule::Targets;
 use crate::schedule::{Demand, Precedence};
 
 /// No healthy decode is slower than this over a whole answer.
@@ -46,6 +47,7 @@ pub struct Work {
     pub request: Arc<Request>,
     pub sequence: Sequence,
     pub precedence: Precedence,
+    pub targets: Targets,
     pub session: Option<u64>,
     pub conversation: Option<u64>,
     pub target: Target,

@@ -108,6 +108,7 @@ pub(super) fn first_demand(context: &Context) -> Result<Demand, ApiError> {
     Ok(Demand {
         model: request.model.as_deref().map(Into::into),
         precedence: context.work.precedence,
+        targets: context.work.targets,
         session: session.unwrap_or(prompt.whole),
         conversation: *conversation,
         prompt,

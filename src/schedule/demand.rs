@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::reason::Reason;
+use super::targets::Targets;
 use crate::attempt::Ticket;
 use crate::cache::Head;
 use crate::fleet::{Instance, InstanceId, RankRef};
@@ -80,6 +81,7 @@ pub enum Pin {
 pub struct Demand {
     pub model: Option<Arc<str>>,
     pub precedence: Precedence,
+    pub targets: Targets,
     pub prompt: Prompt,
     /// `None` until the scheduler has asked for it.
     pub head: Option<Head>,
@@ -146,6 +148,8 @@ pub struct Placement {
     pub ticket: Ticket,
     pub assignment: Assignment,
     pub reason: Reason,
+    /// If it waited, that was for room on a decode.
+    pub awaited_decode: bool,
     pub prompt_tokens: u64,
     pub expected_hit_tokens: u64,
     /// Those that an earlier prompt had too, on any rank.

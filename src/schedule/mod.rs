@@ -21,6 +21,7 @@ mod route;
 mod scheduler;
 mod select;
 mod sizes;
+mod targets;
 #[cfg(test)]
 mod tests;
 
@@ -28,7 +29,8 @@ pub use demand::{
     Assignment, Demand, PairRule, Pin, Placement, Precedence, Shape, Submitted, TenantId,
 };
 
-pub use load::{Booking, DecodeRank, Rank};
+pub use load::{Booking, DecodeRank, Generation, Rank};
 pub use options::{AppendOnDecode, Options, Policy};
 pub use reason::Reason;
 pub use scheduler::{Change, Event, Scheduler};
+pub use targets::Targets;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::targets::Targets;
 use crate::fleet::Instance;
 use crate::health::Pace;
 use crate::moriio::DEFAULT_DEFER_TIMEOUT;
@@ -40,6 +41,8 @@ pub struct Options {
     pub max_sequences: Option<usize>,
     pub defer_timeout: Duration,
     pub checks: Pace,
+    /// The strictest of anybody's.
+    pub targets: Targets,
     pub params: Params,
 }
 
@@ -53,6 +56,7 @@ impl Default for Options {
             max_sequences: None,
             defer_timeout: DEFAULT_DEFER_TIMEOUT,
             checks: Pace::Never,
+            targets: Targets::default(),
             params: Params::default(),
         }
     }

@@ -3,7 +3,7 @@
 //! Requests share a queue only if they have the same route. So none waits behind one that needs
 //! something else, such as a decode.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 use std::time::Instant;
@@ -22,7 +22,7 @@ fn lane_of(demand: &Demand) -> Lane {
 }
 
 fn keys_of(lane: Lane) -> RangeInclusive<QueueKey> {
-    let key = |end| QueueKey { lane, order: end, ticket: Ticket(end) };
+    let key = |end| QueueKey { lane, is_late: end > 0, order: end, ticket: Ticket(end) };
     key(0)..=key(u64::MAX)
 }
 
@@ -30,6 +30,7 @@ fn keys_of(lane: Lane) -> RangeInclusive<QueueKey> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct QueueKey {
     lane: Lane,
+    is_late: bool,
     order: u64,
     ticket: Ticket,
 }
@@ -42,6 +43,8 @@ pub struct Waiter {
     pub since: Instant,
     /// Its uncached tokens on arrival.
     pub tokens: u64,
+    /// When it gives way to those that are likelier to meet their target.
+    pub late_at: Option<Instant>,
     /// What it last chose to wait for, when, and its uncached tokens then.
     pub wait: Option<(Wait, Instant, u64)>,
 }
@@ -64,6 +67,7 @@ struct Queue {
     /// The oldest first.
     arrivals: BTreeMap<Ticket, QueueKey>,
     bulk: usize,
+    late: usize,
     tokens: u64,
     /// The tokens that overtaken requests may take out of turn.
     owed: f64,
@@ -86,7 +90,7 @@ impl Queue {
         lanes
     }
 
-    /// The oldest request, if better priorities have passed it by enough to owe it a turn.
+    /// The oldest request, if others have passed it by enough to owe it a turn.
     fn overtaken(&self) -> Option<&Waiter> {
         let oldest = self.waiters.get(self.arrivals.values().next()?)?;
         (self.owed >= oldest.cost().max(1) as f64).then_some(oldest)
@@ -101,6 +105,8 @@ pub struct Queues {
     /// The queue that gets the next room on its decodes, which other queues may share.
     next_for_decode: Option<Arc<PoolSet>>,
     shares: FairShares,
+    /// The `late_at` of those that are not late yet.
+    deadlines: BTreeSet<(Instant, Ticket)>,
 }
 
 impl Queues {
@@ -195,7 +201,30 @@ impl Queues {
             (work_clock + params.ageing * in_line as f64) as u64
         };
         self.shares.add(waiter.ticket, precedence, waiter.cost());
-        self.file(route, QueueKey { lane, order, ticket: waiter.ticket }, waiter);
+        self.deadlines.extend(waiter.late_at.map(|late_at| (late_at, waiter.ticket)));
+        self.file(route, QueueKey { lane, is_late: false, order, ticket: waiter.ticket }, waiter);
+    }
+
+    /// Moves the requests that have become late behind the others of their lanes.
+    pub fn mark_late(&mut self, now: Instant) {
+        while self.deadlines.first().is_some_and(|(late_at, _)| *late_at <= now) {
+            self.deadlines.pop_first().and_then(|(_, ticket)| self.demote(ticket));
+        }
+    }
+
+    fn demote(&mut self, ticket: Ticket) -> Option<()> {
+        let (route, key) = self.places.get_mut(&ticket)?;
+        let queue = self.queues.get_mut(route)?;
+        let waiter = queue.waiters.remove(key)?;
+        key.is_late = true;
+        queue.late += 1;
+        queue.arrivals.insert(ticket, *key);
+        queue.waiters.insert(*key, waiter);
+        Some(())
+    }
+
+    pub fn has_late(&self, route: &PoolSet) -> bool {
+        self.queues.get(route).is_some_and(|queue| queue.late > 0)
     }
 
     fn file(&mut self, route: Arc<PoolSet>, key: QueueKey, waiter: Waiter) -> &mut Queue {
@@ -205,6 +234,7 @@ impl Queues {
         let queue = entry.or_default();
         queue.tokens += waiter.tokens;
         queue.bulk += usize::from(waiter.is_bulk());
+        queue.late += usize::from(key.is_late);
         queue.arrivals.insert(key.ticket, key);
         queue.waiters.insert(key, waiter);
         queue
@@ -226,6 +256,8 @@ impl Queues {
         let waiter = queue.waiters.remove(&key)?;
         queue.tokens -= waiter.tokens;
         queue.bulk -= usize::from(waiter.is_bulk());
+        queue.late -= usize::from(key.is_late);
+        waiter.late_at.map(|late_at| self.deadlines.remove(&(late_at, ticket)));
         queue.arrivals.remove(&ticket);
         self.shares.remove(ticket, waiter.demand.precedence, waiter.cost());
         if queue.waiters.is_empty() {
@@ -243,12 +275,13 @@ impl Queues {
         params: &Params,
         now: Instant,
     ) -> Option<Waiter> {
+        let is_late = self.places.get(&ticket)?.1.is_late;
         let queue = self.queues.get_mut(route)?;
         queue.moved = Some(now);
         let is_out_of_turn = queue.overtaken().is_some_and(|oldest| oldest.ticket == ticket);
         let waiter = self.remove(ticket)?;
         self.shares.charge(lane_of(&waiter.demand), waiter.demand.precedence.weight, waiter.cost());
-        self.count_overtaking(route, &waiter, is_out_of_turn, params);
+        self.count_overtaking(route, &waiter, [is_out_of_turn, is_late], params);
         Some(waiter)
     }
 
@@ -257,13 +290,14 @@ impl Queues {
         &mut self,
         route: &PoolSet,
         gone: &Waiter,
-        is_out_of_turn: bool,
+        [is_out_of_turn, is_late]: [bool; 2],
         params: &Params,
     ) {
         let (tokens, share) = (gone.cost() as f64, params.share_of_the_overtaken);
         for (other, queue) in &mut self.queues {
             let worst = queue.waiters.keys().next_back().map(|key| key.lane.priority);
-            let passes_some = worst > Some(gone.demand.precedence.priority.into());
+            let passes_some = worst > Some(gone.demand.precedence.priority.into())
+                || (queue.late > 0 && !is_late);
             if **other == *route && (is_out_of_turn || !passes_some) {
                 queue.owed = (queue.owed - tokens).max(0.0);
             } else if passes_some && other.shares_prefills_with(route) {

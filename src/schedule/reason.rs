@@ -11,6 +11,8 @@ pub enum Reason {
     DelayBound,
     WrongGuess,
     AppendOff,
+    PrefillsFull,
+    DecodesFull,
     NeedsOneInstance,
     Retry,
     Pinned,
@@ -30,6 +32,8 @@ impl Reason {
             Self::WrongGuess => "wrong_guess",
             Self::AppendOff => "append_off",
             Self::NeedsOneInstance => "needs_one_instance",
+            Self::PrefillsFull => "prefills_full",
+            Self::DecodesFull => "decodes_full",
             Self::Retry => "retry",
             Self::Pinned => "pinned",
         }

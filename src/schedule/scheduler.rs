@@ -2,16 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::demand::{Assignment, Demand, Placement, Submitted};
-use super::load::{Booking, Ledger};
+use super::load::{Booking, Ledger, PromptWork};
 use super::options::Options;
 use super::pools::Pools;
 use super::queue::{Queues, Waiter};
 use super::route::{PoolSet, Router};
-use super::select::{Ask, Choice, Filter, Prefix, View, Wait, is_open, select, select_pinned};
+use super::select::{
+    Ask, Choice, Filter, Prefix, View, Wait, is_open, may_lend_decode, select, select_pinned,
+};
 use super::sizes::Sizes;
+use super::targets::Targets;
 use crate::attempt::{Attempt, LegStage, Origin, Progress, Ticket};
 use crate::cache::{FEWEST_BLOCKS, HotPrefixes, SeenPrefixes};
 use crate::fleet::{EngineReport, InstanceId, Member};
@@ -66,6 +69,8 @@ pub enum Event<'a> {
         heard: usize,
         is_cut_off: bool,
     },
+    /// The strictest of anybody's targets have changed.
+    Targets(Targets),
     /// What the last run of the proxy saved. It must come before the first member.
     Restored(SavedPairs),
 }
@@ -219,6 +224,7 @@ impl Scheduler {
             Event::Replicas { heard, is_cut_off } => {
                 (self.replicas_heard, self.is_cut_off) = (heard, is_cut_off)
             }
+            Event::Targets(targets) => self.options.targets = targets,
             Event::Restored(saved) => self.health.pairs_mut().restore(saved),
         }
     }
@@ -281,6 +287,7 @@ impl Scheduler {
             is_passed_over: false,
             follows_hash: self.is_cut_off
                 && self.returning_share >= self.options.params.returns_to_agree,
+            has_late: self.queues.has_late(route),
             claims: Vec::new(),
             now,
         }
@@ -297,7 +304,8 @@ impl Scheduler {
 
     fn select(view: &View, demand: &Demand, waiter: &Waiter, seed: u64) -> Selection {
         let mut explanation = tracing::enabled!(tracing::Level::DEBUG).then(String::new);
-        let ask = Ask { demand, history: &waiter.history, since: waiter.since, seed };
+        let is_late = waiter.late_at.is_some_and(|then| then <= view.now);
+        let ask = Ask { is_late, demand, history: &waiter.history, since: waiter.since, seed };
         let (prefix, choice) = select(view, &ask, explanation.as_mut());
         Selection { prefix, choice, explanation: explanation.unwrap_or_default() }
     }
@@ -313,8 +321,15 @@ impl Scheduler {
         }
         self.tickets += 1;
         let ticket = Ticket(self.tickets);
-        let mut waiter =
-            Waiter { ticket, demand: demand.clone(), history, since: now, tokens: 0, wait: None };
+        let mut waiter = Waiter {
+            ticket,
+            demand: demand.clone(),
+            history,
+            since: now,
+            tokens: 0,
+            late_at: None,
+            wait: None,
+        };
         waiter.demand.prompt = self.recounted(&waiter);
         if let Some(pin) = &demand.pin {
             let choice =
@@ -343,7 +358,7 @@ impl Scheduler {
             self.sizes.record(waiter.tokens);
         }
         if goes {
-            self.queues.count_overtaking(&route, &waiter, false, &params);
+            self.queues.count_overtaking(&route, &waiter, [false; 2], &params);
             return self
                 .place(waiter, selection, now)
                 .map_or(Submitted::PinGone, Submitted::Placed);
@@ -353,15 +368,32 @@ impl Scheduler {
         if refused == Some(None) {
             return Submitted::QueueFull;
         }
+        waiter.late_at = self.late_at(&route, &waiter);
         self.queues.push(route.into(), waiter, self.ledger.work_clock(), &params);
         refused
             .flatten()
             .map_or(Submitted::Queued(ticket), |x| Submitted::QueuedInPlaceOf(ticket, x))
     }
 
+    fn late_at(
+        &self,
+        route: &PoolSet,
+        Waiter { demand, tokens, since, .. }: &Waiter,
+    ) -> Option<Instant> {
+        let target = demand.targets.ttft.filter(|_| !demand.retry)?;
+        let position = self.router.prefills.all()[*route.prefills.first()?].ranks.first()?;
+        let work = PromptWork { tokens: demand.prompt.tokens, uncached: *tokens };
+        let slack = target.as_secs_f64()
+            - self.ledger.prefills().all()[*position].load.latency().seconds(work);
+        since.checked_add(
+            Duration::try_from_secs_f64(self.options.params.wait_of_slack * slack.max(0.0)).ok()?,
+        )
+    }
+
     /// Places every queued demand that can go now. A rank opens as its work advances, which no
     /// event announces. So call this after each event, and every few milliseconds while any waits.
     pub fn poll_placements(&mut self, now: Instant) -> Vec<Placement> {
+        self.queues.mark_late(now);
         let mut routes: Vec<_> =
             self.queues.all().map(|x| x.0.clone()).filter(|x| x.exists()).collect();
         // Queues may share ranks, so they take turns, from a random start.
@@ -392,16 +424,21 @@ impl Scheduler {
         view.is_passed_over =
             self.passed_over / self.replicas_heard.max(1) >= params.passed_over_after;
         let is_open_now = |view: &View, rank| is_open(view, rank, rank.remaining(&params, now));
-        if self.options.is_cache_aware() && !route.prefills.is_empty() {
-            positions
-                .map(|position| &prefills.all()[*position])
-                .find(|rank| is_open_now(&view, rank))?;
+        let is_closed = self.options.is_cache_aware()
+            && !route.prefills.is_empty()
+            && !positions.map(|x| &prefills.all()[*x]).any(|rank| is_open_now(&view, rank));
+        if is_closed && !may_lend_decode(&view) {
+            return None;
         }
+        // A loan depends on little but the size of a prompt, so a short look will do.
+        let look_ahead = if is_closed { params.look_ahead.isqrt() } else { params.look_ahead };
+        let lacked_decode = self.queues.next_for_decode().is_some();
         let (mut waits, mut found) = (Vec::new(), None);
         // Prompts of this length have no pair. Shorter ones may.
         let mut unpaired = u64::MAX;
-        for waiter in self.queues.in_turn(route).take(params.look_ahead) {
+        for waiter in self.queues.in_turn(route).take(look_ahead) {
             if let Some((Wait::Prefill(Some(id)), then, tokens)) = waiter.wait
+                && !is_closed
                 && now < then + params.rethink_after
                 && prefills.get(id).is_some_and(|rank| !is_open_now(&view, rank))
             {
@@ -432,7 +469,8 @@ impl Scheduler {
         let (ticket, demand, selection) = found?;
         self.passed_over = 0;
         let waiter = self.queues.take(route, ticket, &params, now)?;
-        self.place(Waiter { demand, ..waiter }, selection, now)
+        let placement = self.place(Waiter { demand, ..waiter }, selection, now)?;
+        Some(Placement { awaited_decode: lacked_decode, ..placement })
     }
 
     fn place(&mut self, waiter: Waiter, selection: Selection, now: Instant) -> Option<Placement> {
@@ -489,6 +527,7 @@ impl Scheduler {
                 (prefill, decode) => Assignment::Single { rank: prefill.or(decode)? },
             },
             reason,
+            awaited_decode: false,
             prompt_tokens: prompt.tokens,
             expected_hit_tokens,
             reusable_tokens: prompt
@@ -570,6 +609,16 @@ impl Scheduler {
     /// Whether any two ranks can pair, and have passed a check if they need one.
     pub fn has_working_pair(&self, now: Instant) -> bool {
         self.least_penalty(&self.router.pairs(None, None), Need::any(now)).is_some()
+    }
+
+    /// `Some` if an instance's `/metrics` are wanted, with the longest time between two reports at
+    /// which no guarantee is lost.
+    pub fn wants_report(&self, id: InstanceId, now: Instant) -> Option<Duration> {
+        let is_timed = self
+            .ledger
+            .token_times(id)
+            .is_some_and(|x| x.wants_report(self.options.targets.are_set()));
+        self.health.wants_report(id, now).or(is_timed.then_some(Duration::MAX))
     }
 
     /// What a decode's reports say of the leg that it was handed.

@@ -10,8 +10,8 @@ use http::header::{AUTHORIZATION, ORIGIN};
 use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 
-use super::{body, respond};
-use crate::config::{Config, LiveConfig, Secret, Tenant};
+use super::{Server, body, respond};
+use crate::config::{Config, Secret, Tenant};
 use crate::error::ApiError;
 
 /// A page in the operator's browser calls from loopback too, and cannot hide the first two. Load
@@ -41,6 +41,10 @@ pub fn presents(headers: &HeaderMap, key: &Option<Secret>) -> bool {
     key.as_ref().is_some_and(|key| presents_key(headers, key))
 }
 
+fn is_tenants(headers: &HeaderMap, tenant: &Tenant) -> bool {
+    tenant.keys.iter().any(|key| presents_key(headers, key))
+}
+
 fn presents_key(headers: &HeaderMap, key: &Secret) -> bool {
     let bearer = headers.get(AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
     let bearer = bearer
@@ -52,17 +56,28 @@ fn presents_key(headers: &HeaderMap, key: &Secret) -> bool {
 }
 
 pub async fn require_api_key(
-    State(config): State<LiveConfig>,
+    State(server): State<Arc<Server>>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    let config = config.get();
+    let config = server.config.get();
     let headers = request.headers();
-    let tenant = config.tenants.iter().find(|tenant| presents_key(headers, &tenant.key)).cloned();
+    let tenant = config.tenants.iter().find(|tenant| is_tenants(headers, tenant)).cloned();
     let has_key = presents(headers, &config.api_key) || presents(headers, &config.admin_key);
     if tenant.is_some() || has_key || !config.requires_key() {
         request.extensions_mut().insert(Client { config, tenant });
         return next.run(request).await;
+    }
+    // `/ui` asks with no key, to learn whether it needs one.
+    if !request.method().is_safe()
+        || headers.contains_key(AUTHORIZATION)
+        || headers.contains_key("x-api-key")
+    {
+        server
+            .telemetry
+            .metrics
+            .refused_keys
+            .record(request.extensions().get::<Caller>().map(|x| x.0));
     }
     let dialect = respond::dialect_of(request.uri().path());
     body::discard(request);
@@ -71,7 +86,7 @@ pub async fn require_api_key(
 }
 
 pub fn require_admin(config: &Config, request: &Parts) -> Result<(), ApiError> {
-    if config.tenants.iter().any(|tenant| presents_key(&request.headers, &tenant.key)) {
+    if config.tenants.iter().any(|tenant| is_tenants(&request.headers, tenant)) {
         return Err(ApiError::new(StatusCode::FORBIDDEN, "A tenant's key may not do this."));
     }
     if config.admin_key.is_some() {
@@ -111,7 +126,7 @@ impl Sight {
         if is_operator || !config.requires_key() {
             return Self::Everyone;
         }
-        Self::Own(config.tenants.iter().find(|tenant| presents_key(headers, &tenant.key)).cloned())
+        Self::Own(config.tenants.iter().find(|tenant| is_tenants(headers, tenant)).cloned())
     }
 
     pub fn includes(&self, tenant: &str) -> bool {

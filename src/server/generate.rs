@@ -17,7 +17,8 @@ use super::{
 };
 use crate::config::{Config, Settings};
 use crate::error::ApiError;
-use crate::openai::{IdRewrite, Request, Route, hash_prompt};
+use crate::json::Object;
+use crate::openai::{HiddenUsage, IdRewrite, Request, Route, hash_prompt};
 use crate::request::{Failure, Target};
 use crate::telemetry::Observation;
 use crate::upstream::{self, Answer, EventBatch, Job, Losses};
@@ -35,7 +36,11 @@ pub async fn generate(server: Arc<Server>, route: Route, mut request: HttpReques
             Err(error)
         }
     };
-    let result = match prepared {
+    let mut hidden_usage = None;
+    let result = match prepared.map(|(job, hidden)| {
+        hidden_usage = hidden;
+        job
+    }) {
         Ok(job) => match KeepAlive::of(&job) {
             Some(keep_alive) => Box::pin(keep_alive.around(Box::pin(serve(job, deadline)))).await,
             None => serve(job, deadline).await,
@@ -45,7 +50,7 @@ pub async fn generate(server: Arc<Server>, route: Route, mut request: HttpReques
     if let Ok(Answer::Whole(reply)) = &result {
         observation.count_reply(&reply.body);
     }
-    let mut response = respond::finish(observation, result, route.dialect());
+    let mut response = respond::finish(observation, result, route.dialect(), hidden_usage);
     if let Some(shape) = trace.notes().served_by().filter(|_| response.status().is_success()) {
         response.headers_mut().insert(SERVED_BY_HEADER, HeaderValue::from_static(shape));
     }
@@ -63,6 +68,7 @@ pub fn admit(server: &Server, config: &Config, observation: &Observation) -> Res
         && let Some(most) = tenant.max_concurrent_requests
         && observation.tenants_earlier_requests >= most.get()
     {
+        observation.trace.notes().is_limited = true;
         return Err(ApiError::overloaded(format!(
             "Tenant {} has its max_concurrent_requests of {most} in flight. Retry later.",
             tenant.name
@@ -90,13 +96,46 @@ async fn parse(settings: &Settings, route: Route, body: Bytes) -> Result<Request
     body::process(size, parse_and_hash).await
 }
 
+async fn ask_for_usage(
+    route: Route,
+    body: Bytes,
+) -> Result<(Bytes, Option<HiddenUsage>), ApiError> {
+    body::process(body.len(), move || {
+        let asking = Object::parse(body.clone()).ok().and_then(|x| HiddenUsage::ask(route, &x));
+        Ok(asking.map_or((body, None), |(body, hidden)| (body, Some(hidden))))
+    })
+    .await
+}
+
+fn limit_tokens(
+    server: &Server,
+    request: &Request,
+    observation: &mut Observation,
+) -> Result<(), ApiError> {
+    let Some(tenant) = observation.trace.tenant.clone() else { return Ok(()) };
+    let Some(most) = tenant.settings.max_tokens_per_minute else { return Ok(()) };
+    let series = server.telemetry.metrics.tenants.of(&tenant);
+    let counted = series.prompt_tokens.get() + series.output_tokens.get();
+    let tokens = [counted, series.promised_tokens.get().unsigned_abs()];
+    if !server.token_limits.allows(tenant.id, most.get(), tokens, Instant::now().into_std()) {
+        observation.trace.notes().is_limited = true;
+        let name = &tenant.settings.name;
+        return Err(ApiError::overloaded(format!(
+            "Tenant {name} has used its max_tokens_per_minute of {most}. Retry later."
+        )));
+    }
+    let prompts = request.each_sequence().step_by(request.samples);
+    observation.promise(prompts.map(|x| hash_prompt(request, &x).tokens).sum());
+    Ok(())
+}
+
 async fn prepare(
     server: Arc<Server>,
     config: Arc<Config>,
     route: Route,
     request: HttpRequest,
     observation: &mut Observation,
-) -> Result<Arc<Job>, ApiError> {
+) -> Result<(Arc<Job>, Option<HiddenUsage>), ApiError> {
     let trace = observation.trace.clone();
     let (head, body) = request.into_parts();
     let body = body::read(&config.settings, &server.buffers, body).await?;
@@ -105,8 +144,15 @@ async fn prepare(
     let mut target = admin::target(&server, &head)?;
     server.upstream.check_quarantine(&body)?;
     let losses = Arc::new(Losses::new(body.clone()));
+    let size = body.len();
+    // A tenant's counts and a target's verdict must not depend on how many tokens an event holds.
+    let is_counted = trace.tenant.is_some() || trace.targets.are_set();
+    let (body, hidden_usage) =
+        if is_counted { ask_for_usage(route, body).await? } else { (body, None) };
+    buffer.grow(if hidden_usage.is_some() { body.len() } else { 0 })?;
     let mut request = parse(&config.settings, route, body.clone()).await?;
-    observation.describe(&request, body.len());
+    observation.describe(&request, size);
+    limit_tokens(&server, &request, observation)?;
     let mut headers = headers::for_engines(&config, &head, trace.tenant.is_some());
     if let Some(tenant) = &trace.tenant
         && let Some(body) =
@@ -131,7 +177,7 @@ async fn prepare(
     }
     let in_body = || request.session().map(|key| xxh3_64(key.as_bytes()));
     let session = || headers::session(&head.headers).or_else(in_body);
-    Ok(Arc::new(Job {
+    let job = Job {
         upstream: server.upstream.clone(),
         headers,
         session: config.uses_sessions().then(session).flatten(),
@@ -145,7 +191,8 @@ async fn prepare(
         earlier_ids,
         trace,
         buffer,
-    }))
+    };
+    Ok((Arc::new(job), hidden_usage))
 }
 
 async fn serve(job: Arc<Job>, deadline: Option<Instant>) -> Result<Answer, Failure> {

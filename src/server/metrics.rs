@@ -1,6 +1,7 @@
 //! Gauges of the fleet. They are built for each scrape, so an instance's series go when it does.
 
 use std::sync::atomic::AtomicU64;
+use std::time::Instant;
 
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -116,10 +117,16 @@ pub fn render_metrics(server: &Server, sight: &Sight) -> Result<String, std::fmt
     add_ranks(&mut registry, &status.workers);
     let help = "The share of a role that the last minute's load needs; above 1, requests queue";
     let saturation = add(&mut registry, "saturation", help, Shares::default());
-    for (model, role, figure) in server.telemetry.history.lock().saturation() {
+    for (model, role, figure) in
+        server.telemetry.history.lock().saturation(server.config.get().strictest_targets())
+    {
         let labels = vec![("model", model), ("role", role.name().into())];
         saturation.get_or_create(&labels).set(figure);
     }
+    let help = "Of the last minute's requests that had a latency target, the share that met it";
+    let in_time = add(&mut registry, "in_time_share", help, Shares::default());
+    let last_minute = server.telemetry.timeline.lock().last_minute(Instant::now());
+    last_minute.in_time.into_iter().for_each(|x| _ = in_time.get_or_create(&Vec::new()).set(x));
     let mut text = String::new();
     encode_registry(&mut text, &server.telemetry.metrics.registry)?;
     if !matches!(sight, Sight::Everyone) {

@@ -6,6 +6,7 @@ mod auth;
 mod body;
 mod findings;
 
+mod fleet_events;
 mod generate;
 mod headers;
 mod keep_alive;
@@ -14,6 +15,7 @@ mod metrics;
 mod passthrough;
 mod priority;
 mod report;
+mod requests;
 mod respond;
 pub mod routes;
 pub mod shutdown;
@@ -21,10 +23,12 @@ mod state;
 mod status;
 mod threads;
 pub mod tls;
+mod token_limits;
 mod unknown_route;
 
 pub use admin::{HANDOFF_HEADER, PIN_HEADER};
 pub use report::{DEFAULT_WINDOW_SECS, sample_fleet};
+pub use requests::{DEFAULT_LIMIT, RequestList, RequestLists};
 pub use state::Server;
 pub use status::{Status, WorkerStatus};
 pub use threads::Threads;

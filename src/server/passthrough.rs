@@ -45,7 +45,7 @@ async fn observed(
     let trace = &observation.trace;
     if let Err(error) = generate::admit(server, &config, &observation) {
         body::discard(request);
-        return respond::finish(observation, Err(error.into()), respond::dialect_of(route));
+        return respond::finish(observation, Err(error.into()), respond::dialect_of(route), None);
     }
     let (head, body) = request.into_parts();
     let body = async {
@@ -64,7 +64,7 @@ async fn observed(
         }
         Err(error) => Err(error.into()),
     };
-    respond::finish(observation, result, respond::dialect_of(route))
+    respond::finish(observation, result, respond::dialect_of(route), None)
 }
 
 /// The serving instances that have `model`, in random order, after a short wait for one.

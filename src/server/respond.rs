@@ -14,7 +14,7 @@ use http::{HeaderMap, HeaderValue, StatusCode};
 use http_body::Frame;
 
 use crate::error::{ApiError, Dialect};
-use crate::openai::Route;
+use crate::openai::{HiddenUsage, Route};
 use crate::request::{Failure, Reply};
 use crate::telemetry::{Observation, Outcome};
 use crate::upstream::{Answer, EventBatch, StreamState};
@@ -53,12 +53,17 @@ pub fn finish(
     mut observation: Observation,
     result: Result<Answer, Failure>,
     dialect: Dialect,
+    hidden_usage: Option<HiddenUsage>,
 ) -> Response {
     let trace = observation.trace.clone();
     let whole = |Reply { status, headers, body }| response(status, headers, body.into());
     let mut observed = |response: Response| {
         observation.status = Some(response.status());
-        observation.outcome = Outcome::of(response.status());
+        observation.outcome = if trace.notes().is_limited {
+            Outcome::Limited
+        } else {
+            Outcome::of(response.status())
+        };
         response
     };
     let mut response = match result {
@@ -68,6 +73,8 @@ pub fn finish(
             let response = observed(error(&failure, dialect));
             if failure.status.is_server_error() {
                 observation.fail(failure.message);
+            } else {
+                trace.notes().error = Some(failure.message);
             }
             response
         }
@@ -76,11 +83,18 @@ pub fn finish(
             response(
                 StatusCode::OK,
                 headers,
-                Body::new(ClientStream { state: BodyState::Open(batches), observation }),
+                Body::new(ClientStream {
+                    state: BodyState::Open(batches),
+                    observation,
+                    hidden_usage,
+                }),
             )
         }
     };
     if let Ok(id) = HeaderValue::from_str(trace.client_id.as_deref().unwrap_or(trace.id.as_str())) {
+        if dialect == Dialect::Anthropic {
+            response.headers_mut().insert("request-id", id.clone());
+        }
         response.headers_mut().insert("x-request-id", id);
     }
     response
@@ -96,6 +110,7 @@ enum BodyState {
 struct ClientStream {
     state: BodyState,
     observation: Observation,
+    hidden_usage: Option<HiddenUsage>,
 }
 
 impl http_body::Body for ClientStream {
@@ -106,7 +121,7 @@ impl http_body::Body for ClientStream {
         self: Pin<&mut Self>,
         cx: &mut Context,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let Self { state, observation } = self.get_mut();
+        let Self { state, observation, hidden_usage } = self.get_mut();
         let batch = match state {
             BodyState::Open(batches) => ready!(batches.poll_next_unpin(cx)),
             BodyState::Flushing => {
@@ -131,6 +146,10 @@ impl http_body::Body for ClientStream {
                 *state = BodyState::Flushing;
             }
         }
+        let bytes = match hidden_usage {
+            Some(usage) => usage.remove(bytes),
+            None => bytes,
+        };
         Poll::Ready(Some(Ok(Frame::data(bytes))))
     }
 }

@@ -17,8 +17,8 @@ use super::Server;
 use super::auth::Sight;
 use super::metrics::render_metrics;
 use super::{
-    Status, adapters, admin, auth, body, findings, generate, passthrough, report, respond,
-    unknown_route,
+    Status, adapters, admin, auth, body, findings, generate, passthrough, report, requests,
+    respond, unknown_route,
 };
 use crate::config::Config;
 use crate::error::ApiError;
@@ -75,6 +75,8 @@ fn router(server: &Arc<Server>, requires_key: bool) -> Router {
         .route("/v1/responses/{id}/cancel", post(passthrough::stored_response))
         .route("/findings/{finding}", post(findings::report))
         .route("/report", get(report::report))
+        .route("/requests", get(requests::requests))
+        .route("/timeline", get(report::timeline))
         .route("/workers", get(workers))
         .route("/workers/{address}/drain", post(admin::drain))
         .route("/workers/{address}/resume", post(admin::resume));
@@ -107,8 +109,8 @@ fn router(server: &Arc<Server>, requires_key: bool) -> Router {
     }
     let mut guarded = guarded.fallback(not_found).method_not_allowed_fallback(wrong_method);
     if requires_key {
-        guarded = guarded
-            .layer(middleware::from_fn_with_state(server.config.clone(), auth::require_api_key));
+        guarded =
+            guarded.layer(middleware::from_fn_with_state(server.clone(), auth::require_api_key));
     }
     let router = guarded
         .route("/health", get(health))
@@ -144,6 +146,7 @@ fn cors(server: &Server) -> Option<CorsLayer> {
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers([
             HeaderName::from_static("x-request-id"),
+            HeaderName::from_static("request-id"),
             HeaderName::from_static(super::SERVED_BY_HEADER),
             RETRY_AFTER,
         ]);

@@ -7,7 +7,8 @@ use axum::extract::Request;
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use super::auth::Client;
+use super::auth::{Caller, Client};
+use super::token_limits::TokenLimits;
 use crate::config::{Config, LiveConfig};
 use crate::placement::{LiveFleet, Placer};
 use crate::sources::Rejections;
@@ -23,6 +24,7 @@ pub struct Server {
     pub rejections: Arc<Mutex<Rejections>>,
     pub telemetry: Arc<Telemetry>,
     pub buffers: Arc<BufferBudget>,
+    pub token_limits: TokenLimits,
     /// `None` with no state file.
     pub keeper: Option<Arc<Keeper>>,
     /// Requests that a client is waiting for.
@@ -52,14 +54,14 @@ impl Server {
     ) -> (Observation, Arc<Config>) {
         let anyone = || Client { config: self.config.get(), tenant: None };
         let Client { config, tenant } = request.extensions_mut().remove().unwrap_or_else(anyone);
-        let access_log = config.settings.access_log;
+        let caller = request.extensions().get::<Caller>().map(|caller| caller.0);
         let token = self.requests.token();
         (
             Observation::begin(
                 &self.telemetry,
                 route,
-                request.headers(),
-                access_log,
+                (request.headers(), caller),
+                &config,
                 tenant,
                 token,
             ),

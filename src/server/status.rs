@@ -21,6 +21,8 @@ const MOST_DESCRIBED_PAIRS: usize = 32;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
     pub ready: bool,
+    #[serde(default)]
+    pub stopping: bool,
     pub in_flight: usize,
     pub queued: usize,
     pub workers: Vec<WorkerStatus>,
@@ -113,6 +115,8 @@ pub struct Totals {
     pub output_tokens: u64,
     pub first_tokens: u64,
     pub first_token_secs: f64,
+    #[serde(default)]
+    pub refused_keys: u64,
 }
 
 fn age(then: Instant) -> f64 {
@@ -282,6 +286,7 @@ impl Status {
         let gone = fleet.gone.listed(Instant::now());
         Self {
             ready: server.is_ready(),
+            stopping: server.stopping.get().is_some(),
             in_flight: server.requests.len(),
             queued: server.placer.read(|scheduler| scheduler.queues().len()),
             workers,
@@ -309,6 +314,7 @@ impl Status {
             totals: Totals {
                 requests: metrics.totals.requests.load(Relaxed),
                 output_tokens: metrics.output_tokens.get(),
+                refused_keys: metrics.refused_keys.count(),
                 first_tokens: metrics.totals.first_tokens.load(Relaxed),
                 first_token_secs: metrics.totals.first_token_micros.load(Relaxed) as f64 / 1e6,
             },

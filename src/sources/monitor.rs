@@ -184,8 +184,7 @@ impl Monitor {
     }
 
     fn wants_report(&self, now: Instant) -> bool {
-        let for_legs =
-            self.discovery.placer.read(|x| x.health().wants_report(self.instance.id, now));
+        let for_legs = self.discovery.placer.read(|x| x.wants_report(self.instance.id, now));
         let for_counts = || self.counts_are_old(now).then_some(Duration::MAX);
         self.progress_is_old(now)
             || for_legs.or_else(for_counts).is_some_and(|x| self.may_report(x, now))

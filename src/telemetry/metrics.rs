@@ -9,6 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
+use super::refused_keys::RefusedKeys;
 use super::series::{SECONDS, add};
 use super::stages::StageMetrics;
 use super::tenants::TenantMetrics;
@@ -24,6 +25,8 @@ pub struct Metrics {
     pub registry: Registry,
     pub(super) requests: Family<FixedLabels<2>, Counter>,
     pub(super) placements: Family<FixedLabels<2>, Counter>,
+    pub(super) judged: Family<FixedLabels<1>, Counter>,
+    pub refused_keys: RefusedKeys,
     pub(super) retries: Family<FixedLabels<1>, Counter>,
     pub(super) releases: Family<FixedLabels<1>, Counter>,
     resumed: Family<FixedLabels<1>, Counter>,
@@ -49,7 +52,7 @@ pub struct Metrics {
     pub totals: RequestTotals,
 }
 
-/// What `/ui` draws its charts from.
+/// For `/workers`.
 #[derive(Default)]
 pub struct RequestTotals {
     pub requests: AtomicU64,
@@ -70,6 +73,13 @@ impl Metrics {
                 "Attempts, by the shape that they got and why",
                 Family::default(),
             ),
+            judged: add(
+                r,
+                "judged_requests",
+                "Requests that had a latency target, by whether they met it",
+                Family::default(),
+            ),
+            refused_keys: RefusedKeys::new(r),
             retries: add(r, "retries", "Attempts that were made again", Family::default()),
             releases: add(
                 r,
@@ -163,6 +173,9 @@ impl Metrics {
                         .get_or_create(&[("route", route.path()), ("outcome", outcome.name())]),
                 );
             }
+        }
+        for result in crate::report::Timeliness::ALL {
+            drop(metrics.judged.get_or_create(&[("result", result.name())]));
         }
         for cause in crate::request::RETRY_CAUSES {
             drop(metrics.retries.get_or_create(&[("cause", cause)]));

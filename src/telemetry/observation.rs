@@ -1,5 +1,6 @@
 //! One guard for each request. However the request ends, it is counted and logged once.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -8,39 +9,31 @@ use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::request_log::Symptom;
 use super::stages::Stage;
-use super::{ANNOUNCE, Outcome, RequestTrace, Telemetry, spans};
-use crate::config::Tenant;
-use crate::fleet::RankRef;
+use super::trace::Notes;
+use super::{Outcome, RequestRecord, RequestTrace, Telemetry, spans};
+use crate::config::{Config, Tenant};
 use crate::moriio::{Nonce, Role};
 use crate::openai::{PromptUsage, Request, generated_tokens, mentions_tokens};
-use crate::schedule::Reason;
+use crate::report::{Timeliness, Timing};
 
 const LONGEST_CLIENT_ID: usize = 1024;
-const LONGEST_LOGGED_MODEL: usize = 256;
-
-/// What only the access log needs.
-#[derive(Default)]
-struct Details {
-    model: Option<String>,
-    request_bytes: Option<usize>,
-    sequences: Option<usize>,
-    usage: PromptUsage,
-}
+/// Of a model's or a user's name, in characters.
+const LONGEST_NAME: usize = 256;
+/// A stream that stood still for this long is logged, with no access log too.
+const NOTABLE_GAP: Duration = Duration::from_secs(5);
 
 pub struct Observation {
     telemetry: Arc<Telemetry>,
     pub trace: Arc<RequestTrace>,
     /// Those that its tenant had in flight when it came.
     pub tenants_earlier_requests: usize,
-    route: &'static str,
-    began: Instant,
-    first_token: Option<Duration>,
-    outputs: u64,
     /// What the latest usage in the answer says. One event of a stream can hold several tokens.
     reported_outputs: Option<u64>,
-    /// `None` without an access log.
-    details: Option<Box<Details>>,
+    /// Its part of its tenant's `promised_tokens`.
+    promised_tokens: i64,
+    has_access_log: bool,
     pub status: Option<StatusCode>,
     /// Until it is set, the client has left.
     pub outcome: Outcome,
@@ -51,8 +44,8 @@ impl Observation {
     pub fn begin(
         telemetry: &Arc<Telemetry>,
         route: &'static str,
-        headers: &HeaderMap,
-        access_log: bool,
+        (headers, caller): (&HeaderMap, Option<IpAddr>),
+        config: &Config,
         tenant: Option<Arc<Tenant>>,
         in_flight: TaskTrackerToken,
     ) -> Self {
@@ -60,8 +53,12 @@ impl Observation {
         let tenant_series = tenant.as_ref().map(|x| Box::new(telemetry.metrics.tenants.of(x)));
         let earlier = tenant_series.as_ref().map_or(0, |series| series.in_flight.inc());
         let trace = RequestTrace {
+            targets: config.targets(tenant.as_deref()),
             tenant,
             tenant_series,
+            caller,
+            route,
+            began: Instant::now(),
             id: Nonce::fresh(),
             client_id: client_id.filter(|id| id.len() <= LONGEST_CLIENT_ID).map(Into::into),
             span: telemetry.spans.as_ref().map(|spans| spans.start_request(route, headers)),
@@ -71,58 +68,78 @@ impl Observation {
             telemetry: telemetry.clone(),
             trace: Arc::new(trace),
             tenants_earlier_requests: earlier.unsigned_abs() as usize,
-            route,
-            began: Instant::now(),
-            first_token: None,
-            outputs: 0,
             reported_outputs: None,
-            details: access_log.then(Box::default),
+            promised_tokens: 0,
+            has_access_log: config.settings.access_log,
             status: None,
             outcome: Outcome::Cancelled,
             _in_flight: in_flight,
         }
     }
 
-    pub fn describe(&mut self, request: &Request, request_bytes: usize) {
-        if let Some(details) = &mut self.details {
-            let model = request.model.as_ref();
-            details.model = model.map(|model| model.chars().take(LONGEST_LOGGED_MODEL).collect());
-            details.request_bytes = Some(request_bytes);
-            details.sequences = Some(request.sequences());
-        }
+    /// For a request that generates.
+    pub fn describe(&self, request: &Request, request_bytes: usize) {
+        let short = |name: &str| name.chars().take(LONGEST_NAME).collect();
+        let mut notes = self.trace.notes();
+        notes.model = request.model.as_deref().map(short);
+        notes.user = request.user().as_deref().map(short);
+        (notes.request_bytes, notes.sequences) = (Some(request_bytes), Some(request.sequences()));
+        drop(notes);
+        self.telemetry.requests.start(&self.trace);
+    }
+
+    /// Counts an estimate against its tenant, until the engine's count is known.
+    pub fn promise(&mut self, tokens: u64) {
+        self.promised_tokens = tokens.min(u32::MAX.into()) as i64;
+        self.trace
+            .tenant_series
+            .iter()
+            .for_each(|x| _ = x.promised_tokens.inc_by(self.promised_tokens));
     }
 
     /// For a stream, whose keep-alives may come before its first token.
     pub fn count_events(&mut self, events: &Bytes, outputs: u64) {
-        if outputs > 0 && self.first_token.is_none() {
-            let took = *self.first_token.insert(self.began.elapsed());
-            self.telemetry.metrics.record_first_token(took);
-            self.trace.tenant_series.iter().for_each(|x| x.first_token.observe(took.as_secs_f64()));
-            self.record_stages(took, true);
+        if outputs > 0 {
+            let (took, mut notes) = (self.trace.began.elapsed(), self.trace.notes());
+            let last = std::mem::replace(&mut notes.last_token, took);
+            if notes.first_token.is_some() {
+                notes.longest_gap = notes.longest_gap.max(took - last);
+            } else {
+                notes.first_token = Some(took);
+                self.telemetry.metrics.record_first_token(took);
+                self.trace
+                    .tenant_series
+                    .iter()
+                    .for_each(|x| x.first_token.observe(took.as_secs_f64()));
+                self.record_stages(&notes, took);
+            }
+            notes.outputs += outputs;
+            self.telemetry.metrics.output_tokens.inc_by(outputs);
         }
-        self.count_output(outputs);
         if mentions_tokens(events) {
             self.read_usage(events, PromptUsage::in_events);
         }
     }
 
     pub fn count_reply(&mut self, reply: &Bytes) {
-        self.record_stages(self.began.elapsed(), false);
+        self.record_stages(&self.trace.notes(), self.trace.began.elapsed());
         self.read_usage(reply, PromptUsage::in_reply);
     }
 
     fn read_usage(&mut self, text: &Bytes, read: fn(&Bytes) -> Option<PromptUsage>) {
         let Some(generated) = generated_tokens(text) else { return };
         self.reported_outputs = Some(generated);
-        if let Some(details) = &mut self.details {
-            details.usage = read(text).unwrap_or(details.usage);
+        // It takes a parse of the whole reply, and a prefill's count usually does as well.
+        let is_wanted = self.has_access_log || self.trace.tenant.is_some();
+        if let Some(usage) = is_wanted.then(|| read(text)).flatten() {
+            self.trace.notes().usage = usage;
         }
     }
 
-    fn record_stages(&self, took: Duration, is_streamed: bool) {
-        let notes = self.trace.notes();
+    fn record_stages(&self, notes: &Notes, took: Duration) {
         let from = notes.rank(Role::Decode).or(notes.rank(Role::Prefill));
         let Some(from) = from.filter(|_| !notes.is_pinned) else { return };
+        let is_streamed = notes.first_token.is_some();
         let times = notes.stages(took, is_streamed);
         self.telemetry.history.lock().record_answer(&from.instance, is_streamed, times);
         if is_streamed && !times.single.is_zero() {
@@ -130,89 +147,108 @@ impl Observation {
         }
     }
 
-    fn count_output(&mut self, tokens: u64) {
-        self.outputs += tokens;
-        self.telemetry.metrics.output_tokens.inc_by(tokens);
-        self.trace.tenant_series.iter().for_each(|x| _ = x.output_tokens.inc_by(tokens));
-    }
-
     pub fn fail(&mut self, reason: String) {
         self.outcome = Outcome::Error;
+        self.trace.notes().error = Some(reason.clone());
         self.telemetry.failures.record(&self.trace, reason);
     }
 
-    fn log_access(&self, details: &Details, took: Duration) {
-        let notes = self.trace.notes().clone();
-        let millis = |time: Duration| (time.as_secs_f64() * 1e4).round() / 10.0;
-        let place = |rank: &RankRef| format!("{}/{}", rank.instance.name(), rank.rank);
-        // Each sequence has a prefill of its own, and the notes have only the latest.
-        let prefilled =
-            if details.sequences == Some(1) { notes.prefill_usage } else { PromptUsage::default() };
-        tracing::info!(
-            target: ANNOUNCE,
-            route = self.route,
-            status = self.status.map(|status| status.as_u16()),
-            outcome = self.outcome.name(),
-            request_id = %self.trace.id,
-            client_request_id = self.trace.client_id.as_deref(),
-            tenant = self.trace.tenant.as_ref().map(|tenant| &*tenant.settings.name),
-            model = details.model.as_deref(),
-            engine_request_id = notes.engine_id.as_ref().map(|id| id.to_string()),
-            served_by = notes.served_by(),
-            reason = notes.reason.map(Reason::name),
-            prefill = notes.rank(Role::Prefill).map(place),
-            decode = notes.rank(Role::Decode).map(place),
-            attempts = notes.attempts,
-            queue_ms = millis(notes.queue_wait),
-            prefill_ms = notes.prefill_time.map(millis),
-            handoff_ms = notes.handoff_time.map(millis),
-            first_token_ms = self.first_token.map(millis),
-            total_ms = millis(took),
-            request_bytes = details.request_bytes,
-            sequences = details.sequences,
-            prompt_tokens = details.usage.tokens.or(prefilled.tokens),
-            cached_tokens = details.usage.cached.or(prefilled.cached),
-            output_tokens = self.outputs,
-            "request"
-        );
+    fn settle_tenant(&self, notes: &Notes) {
+        let Some((tenant, series)) =
+            self.trace.tenant.as_ref().zip(self.trace.tenant_series.as_ref())
+        else {
+            return;
+        };
+        let placed = if self.outcome == Outcome::ClientError { 0 } else { notes.placed_tokens };
+        series.prompt_tokens.inc_by(notes.usage.tokens.unwrap_or(placed));
+        series.output_tokens.inc_by(notes.outputs);
+        series.promised_tokens.dec_by(self.promised_tokens);
+        self.telemetry.metrics.tenants.record_outcome(tenant, self.outcome);
+        series.in_flight.dec();
+    }
+
+    /// Passes on how a request that generates has fared. Its client may leave for reasons of its own,
+    /// so then only a first token that was late already counts.
+    fn judge(&self, notes: &Notes, timing: Timing, now: Instant) {
+        let targets = self.trace.targets;
+        let timing = match self.outcome {
+            _ if notes.is_pinned || notes.sequences.is_none() => return,
+            Outcome::Ok => Some(timing),
+            Outcome::Cancelled if timing.against(targets) == Timeliness::MissedTtft => Some(timing),
+            Outcome::Error | Outcome::Overloaded => None,
+            _ => return,
+        };
+        if targets.are_set() {
+            let result = timing.map_or(Timeliness::Failed, |timing| timing.against(targets));
+            self.telemetry.metrics.judged.get_or_create(&[("result", result.name())]).inc();
+        }
+        let from = notes.rank(Role::Decode).or(notes.rank(Role::Prefill));
+        self.telemetry.history.lock().record_end(from.map(|x| &*x.instance), timing, targets);
+        self.telemetry.timeline.lock().record(timing, targets, notes.outputs, now);
+    }
+
+    /// What it may be kept for.
+    fn symptoms(
+        &self,
+        notes: &Notes,
+        timing: Timing,
+        took: Duration,
+    ) -> [Option<(Symptom, Duration)>; 3] {
+        let time = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default();
+        match self.outcome {
+            Outcome::Error | Outcome::Overloaded => [Some((Symptom::Failure, took)), None, None],
+            Outcome::ClientError | Outcome::Limited => [Some((Symptom::Refusal, took)), None, None],
+            _ if notes.sequences.is_none() => [None; 3],
+            _ => [
+                Some((Symptom::FirstToken, time(timing.ttft))),
+                timing.tpot.map(|tpot| (Symptom::TokenTime, time(tpot))),
+                notes.first_token.map(|_| {
+                    (Symptom::Gap, notes.longest_gap.max(took.saturating_sub(notes.last_token)))
+                }),
+            ],
+        }
     }
 }
 
 impl Drop for Observation {
     fn drop(&mut self) {
+        let (now, metrics, mut notes) =
+            (Instant::now(), &self.telemetry.metrics, self.trace.notes());
+        let took = now - self.trace.began;
         // The true usage is the last. Before it, /v1/responses echoes what the client wrote.
         if let Some(reported) = self.reported_outputs.filter(|_| self.outcome == Outcome::Ok) {
-            self.count_output(reported.saturating_sub(self.outputs));
-            self.outputs = reported;
+            metrics.output_tokens.inc_by(reported.saturating_sub(notes.outputs));
+            notes.outputs = reported;
         }
-        let metrics = &self.telemetry.metrics;
-        let took = self.began.elapsed();
         metrics
             .requests
-            .get_or_create(&[("route", self.route), ("outcome", self.outcome.name())])
+            .get_or_create(&[("route", self.trace.route), ("outcome", self.outcome.name())])
             .inc();
         metrics.totals.requests.fetch_add(1, Ordering::Relaxed);
-        if let Some((tenant, series)) =
-            self.trace.tenant.as_ref().zip(self.trace.tenant_series.as_ref())
-        {
-            metrics.tenants.record_outcome(tenant, self.outcome);
-            series.in_flight.dec();
-        }
-        if self.outcome == Outcome::Ok && self.outputs > 0 {
+        self.settle_tenant(&notes);
+        let timing = notes.timing(took);
+        if self.outcome == Outcome::Ok && notes.outputs > 0 {
             metrics.duration.observe(took.as_secs_f64());
-            if let Some(first) = self.first_token.filter(|_| self.outputs > 1) {
-                metrics
-                    .per_token
-                    .observe(took.saturating_sub(first).as_secs_f64() / (self.outputs - 1) as f64);
-            }
+            notes
+                .first_token
+                .and(timing.tpot)
+                .into_iter()
+                .for_each(|x| metrics.per_token.observe(x));
         }
+        self.judge(&notes, timing, now);
+        let (symptoms, has_stalled) =
+            (self.symptoms(&notes, timing, took), notes.longest_gap >= NOTABLE_GAP);
+        drop(notes);
         if let Some(span) = &self.trace.span {
             spans::end_request(span, self.trace.id, self.status, self.outcome);
         }
-        // Otherwise a request is logged only when it has an id of its client's to match with ours.
-        if let Some(details) = &self.details {
-            self.log_access(details, took);
+        let record = || RequestRecord::of(&self.trace, Some(self.outcome), self.status);
+        let kept =
+            self.telemetry.requests.end(&self.trace, symptoms.into_iter().flatten(), record, now);
+        if self.has_access_log || (has_stalled && kept.is_some()) {
+            record().log();
         } else if let Some(client_request_id) = self.trace.client_id.as_deref() {
+            // It has an id of its client's to match with ours.
             tracing::info!(request_id = %self.trace.id, client_request_id, outcome = self.outcome.name(), "request");
         }
     }

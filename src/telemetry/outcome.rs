@@ -6,14 +6,22 @@ use http::StatusCode;
 pub enum Outcome {
     Ok,
     ClientError,
+    /// Its tenant has met a limit of its own, which says nothing of the fleet.
+    Limited,
     Overloaded,
     Error,
     Cancelled,
 }
 
 impl Outcome {
-    pub const ALL: [Self; 5] =
-        [Self::Ok, Self::ClientError, Self::Overloaded, Self::Error, Self::Cancelled];
+    pub const ALL: [Self; 6] = [
+        Self::Ok,
+        Self::ClientError,
+        Self::Limited,
+        Self::Overloaded,
+        Self::Error,
+        Self::Cancelled,
+    ];
 
     pub fn of(status: StatusCode) -> Self {
         match status.as_u16() {
@@ -28,6 +36,7 @@ impl Outcome {
         match self {
             Self::Ok => "ok",
             Self::ClientError => "client_error",
+            Self::Limited => "limited",
             Self::Overloaded => "overloaded",
             Self::Error => "error",
             Self::Cancelled => "cancelled",

@@ -5,21 +5,24 @@ use parking_lot::Mutex;
 use tracing_appender::non_blocking::ErrorCounter;
 
 use super::failures::FailureLog;
+use super::request_log::RequestLog;
 use super::spans::{ExportError, LegSpan};
 use super::stages::Stage;
 use super::trace::RequestTrace;
 use super::{metrics, spans};
 use crate::config::Settings;
 use crate::fleet::RankRef;
-use crate::report::{History, ModelSample, Sample};
+use crate::report::{History, ModelSample, Sample, Timeline};
 use crate::request::Note;
-use crate::schedule::Placement;
+use crate::schedule::{Assignment, Placement};
 
 pub struct Telemetry {
     pub metrics: metrics::Metrics,
     pub dropped_log_lines: Option<ErrorCounter>,
     pub failures: FailureLog,
+    pub requests: RequestLog,
     pub history: Mutex<History>,
+    pub timeline: Mutex<Timeline>,
     pub(super) spans: Option<spans::Spans>,
 }
 
@@ -34,7 +37,9 @@ impl Telemetry {
             metrics: metrics::Metrics::new(),
             dropped_log_lines,
             failures: FailureLog::default(),
+            requests: RequestLog::new(),
             history: Mutex::default(),
+            timeline: Mutex::default(),
             spans,
         })
     }
@@ -83,12 +88,16 @@ impl Telemetry {
                     .inc();
                 metrics.queue_wait.observe(waited.as_secs_f64());
                 metrics.prompt_tokens.inc_by(prompt_tokens);
-                trace.tenant_series.iter().for_each(|x| _ = x.prompt_tokens.inc_by(prompt_tokens));
+
                 metrics.expected_hit_tokens.inc_by(expected_hit_tokens);
                 let mut notes = trace.notes();
                 notes.queue_wait += waited;
                 notes.latest_wait = waited;
                 notes.reason = Some(reason);
+                notes.awaited_decode = placement.awaited_decode;
+                if matches!(placement.assignment, Assignment::Single { .. }) {
+                    notes.placed_tokens += prompt_tokens;
+                }
             }
             Note::Attempt { id, assignment } => {
                 let mut notes = trace.notes();
@@ -101,6 +110,7 @@ impl Telemetry {
                 let mut notes = trace.notes();
                 notes.prefill_time = Some(took);
                 notes.prefill_usage = usage;
+                notes.placed_tokens += usage.tokens.unwrap_or(0);
             }
             Note::FirstToken { prefill, decode, took } => {
                 metrics.stages.observe(&decode.instance, Stage::Handoff, took);

@@ -20,6 +20,8 @@ type TenantLabels<const N: usize> = [(&'static str, String); N];
 /// One tenant's. They last through a reload, so its requests in flight still count after one.
 pub struct TenantSeries {
     pub in_flight: Gauge,
+    /// An estimate of the prompts in flight, kept only under `max_tokens_per_minute`.
+    pub promised_tokens: Gauge,
     pub prompt_tokens: Counter,
     pub output_tokens: Counter,
     pub first_token: Histogram,
@@ -44,6 +46,7 @@ pub struct TenantMetrics {
     names: Mutex<BTreeSet<Arc<str>>>,
     requests: Family<TenantLabels<2>, Counter>,
     in_flight: Family<TenantLabels<1>, Gauge>,
+    promised_tokens: Family<TenantLabels<1>, Gauge>,
     prompt_tokens: Family<TenantLabels<1>, Counter>,
     output_tokens: Family<TenantLabels<1>, Counter>,
     first_token: Family<TenantLabels<1>, Histogram>,
@@ -58,6 +61,7 @@ impl TenantMetrics {
         let histograms: Family<_, _> = Family::new_with_constructor(|| Histogram::new(SECONDS));
         Self {
             names: Mutex::default(),
+            promised_tokens: Family::default(),
             requests: add(r, "tenant_requests", "A tenant's finished requests", Family::default()),
             in_flight: add(
                 r,
@@ -68,13 +72,13 @@ impl TenantMetrics {
             prompt_tokens: add(
                 r,
                 "tenant_prompt_tokens",
-                "A tenant's estimated prompt tokens placed",
+                "Prompt tokens of a tenant's finished requests, as engines count them",
                 Family::default(),
             ),
             output_tokens: add(
                 r,
                 "tenant_output_tokens",
-                "Tokens relayed to a tenant",
+                "Output tokens of a tenant's finished requests, as engines count them",
                 Family::default(),
             ),
             first_token: add(
@@ -97,6 +101,7 @@ impl TenantMetrics {
         let labels = [("tenant", name.to_string())];
         TenantSeries {
             in_flight: self.in_flight.get_or_create_owned(&labels),
+            promised_tokens: self.promised_tokens.get_or_create_owned(&labels),
             prompt_tokens: self.prompt_tokens.get_or_create_owned(&labels),
             output_tokens: self.output_tokens.get_or_create_owned(&labels),
             first_token: self.first_token.get_or_create_owned(&labels),
@@ -114,7 +119,7 @@ impl TenantMetrics {
             max_concurrent_requests: settings.max_concurrent_requests.map(Into::into),
             in_flight: series.in_flight.get(),
             requests: Outcome::ALL.into_iter().map(count).sum(),
-            refused: count(Outcome::Overloaded),
+            refused: count(Outcome::Overloaded) + count(Outcome::Limited),
             failed: count(Outcome::Error),
             prompt_tokens: series.prompt_tokens.get(),
             output_tokens: series.output_tokens.get(),
@@ -138,6 +143,7 @@ impl TenantMetrics {
                 self.requests.remove(&outcome_labels(name, outcome));
             }
             self.in_flight.remove(&labels);
+            self.promised_tokens.remove(&labels);
             self.prompt_tokens.remove(&labels);
             self.output_tokens.remove(&labels);
             self.first_token.remove(&labels);

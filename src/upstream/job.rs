@@ -64,6 +64,7 @@ impl Job {
             request: self.request.clone(),
             sequence,
             precedence: self.precedence(),
+            targets: self.trace.targets,
             session: self.session,
             conversation: self.conversation,
             target: self.target.clone(),

@@ -56,6 +56,7 @@ impl Run {
         let body = json!({"prompt": "two words", "max_tokens": 1000, "stream": streamed});
         let limits = Limits { max_depth: 8, max_sequences: 1, split_remote_media: false };
         let work = Work {
+            targets: Default::default(),
             request: Request::parse(Route::Completions, body.to_string().into(), limits)
                 .unwrap()
                 .into(),
@@ -240,6 +241,7 @@ impl Run {
         };
         self.placements.push(shape);
         self.handle(Input::Placed(Placement {
+            awaited_decode: false,
             ticket,
             assignment,
             reason: Reason::NewPrompt,

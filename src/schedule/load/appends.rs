@@ -59,6 +59,11 @@ impl AppendCosts {
         self.budget.spend(append.delay, params, now);
     }
 
+    /// Costs are learnt only from the prompts that it is given, so one slow reply could stop it for good.
+    pub(super) fn forget_latency(&mut self) {
+        self.append = None;
+    }
+
     pub(super) fn record_stream(&mut self, lasted: Duration) {
         self.budget.record_stream(lasted);
     }

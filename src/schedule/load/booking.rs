@@ -1,6 +1,7 @@
 //! What a request is entered in the ledger as, on the replica that placed it and on every other.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,20 +10,24 @@ use super::token_scales::BELIEVABLE;
 use crate::cache::PromptHistory;
 use crate::openai::Prompt;
 
-/// No prompt takes an engine that works longer than this.
-const LONGEST_APPEND_SECONDS: f64 = 600.0;
-
 /// What a decode is expected to do for a turn that skips prefill.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Append {
     /// The seconds that it takes of the decode, and of its budget for delaying other streams.
     pub compute: f64,
     pub delay: f64,
+    /// Set if the decode is lent: for how long it is then lent to no other.
+    pub rest: Option<Duration>,
     #[serde(skip)]
     pub work: PromptWork,
     /// The costs that were gone by.
     #[serde(skip)]
     pub latency: Latency,
+}
+
+impl Append {
+    /// No prompt takes an engine that works longer than this.
+    pub const LONGEST: Duration = Duration::from_secs(600);
 }
 
 /// Other replicas are sent all but the skipped fields.
@@ -50,7 +55,8 @@ impl Booking {
         let Prompt { length, nominal_tokens, tokens, .. } = self.prompt;
         let is_cost = |x: Append| {
             x.compute >= 0.0
-                && [x.compute, x.delay].iter().all(|x| x.abs() <= LONGEST_APPEND_SECONDS)
+                && [x.compute, x.delay].iter().all(|x| x.abs() <= Append::LONGEST.as_secs_f64())
+                && x.rest <= Some(Append::LONGEST)
         };
         [length, nominal_tokens, tokens, self.output_tokens, self.hot as u64]
             .iter()

@@ -39,6 +39,11 @@ impl DelayBudget {
         self.spent = Some(((self.spent(params, now) + delay).max(0.0), now));
     }
 
+    /// Of a usual stream.
+    pub fn stream_seconds(&self) -> Option<f64> {
+        self.stream_seconds
+    }
+
     pub fn record_stream(&mut self, lasted: Duration) {
         let mean = self.stream_seconds.get_or_insert(lasted.as_secs_f64());
         *mean += WEIGHT * (lasted.as_secs_f64() - *mean);

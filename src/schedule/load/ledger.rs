@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::appends::AppendCosts;
-use super::booking::Booking;
+use super::booking::{Append, Booking};
 use super::decode::{DecodeLoad, DecodeShare};
 use super::prefill::{PrefillLoad, PrefillShare};
 use super::ranks::Ranks;
 use super::throughput::Throughput;
 use super::token_scales::TokenScales;
+use super::token_times::TokenTimes;
 use crate::attempt::{Attempt, LegStage, Origin, Progress, Ticket};
 use crate::cache::{Conversations, Homes};
-use crate::fleet::{EngineReport, InstanceId, Member, RankId, RankRef};
+use crate::fleet::{EngineReport, Instance, InstanceId, Member, RankId, RankRef};
 use crate::health::Backlogs;
 use crate::moriio::Role;
 use crate::schedule::options::Options;
@@ -26,6 +27,11 @@ struct LedgerEntry {
     decode: DecodeShare,
 }
 
+/// Whether it is known to show nothing until its end.
+fn is_silent(attempt: &Attempt, booking: &Booking) -> bool {
+    attempt.origin != Origin::Replica && !booking.shows_first_token
+}
+
 #[derive(Debug, Default)]
 pub struct Ledger {
     options: Options,
@@ -33,6 +39,8 @@ pub struct Ledger {
     decodes: Ranks<DecodeLoad>,
     /// One for each decode instance.
     append_costs: BTreeMap<InstanceId, AppendCosts>,
+    /// One for each instance.
+    token_times: BTreeMap<InstanceId, TokenTimes>,
     entries: BTreeMap<Ticket, LedgerEntry>,
     homes: Homes,
     conversations: Conversations,
@@ -58,6 +66,10 @@ impl Ledger {
 
     pub fn append_costs(&self, decode: InstanceId) -> Option<&AppendCosts> {
         self.append_costs.get(&decode)
+    }
+
+    pub fn token_times(&self, instance: InstanceId) -> Option<&TokenTimes> {
+        self.token_times.get(&instance)
     }
 
     pub fn homes(&self) -> &Homes {
@@ -89,13 +101,15 @@ impl Ledger {
     }
 
     pub fn sync_member(&mut self, member: &Member) {
-        match member.instance.registration.role {
-            Role::Prefill => drop(self.prefills.sync_member(member, PrefillLoad::restart)),
-            Role::Decode => {
-                if self.decodes.sync_member(member, DecodeLoad::restart) {
-                    self.append_costs.insert(member.instance.id, AppendCosts::default());
-                }
-            }
+        let Instance { id, ranks, registration, .. } = &*member.instance;
+        let is_fresh = match registration.role {
+            Role::Prefill => self.prefills.sync_member(member, PrefillLoad::restart),
+            Role::Decode => self.decodes.sync_member(member, DecodeLoad::restart),
+        };
+        if is_fresh {
+            self.token_times.entry(*id).or_default().restart(*ranks);
+            self.append_costs
+                .extend((registration.role == Role::Decode).then(|| (*id, AppendCosts::default())));
         }
     }
 
@@ -103,12 +117,25 @@ impl Ledger {
         self.prefills.remove_member(id);
         self.decodes.remove_member(id);
         self.append_costs.remove(&id);
+        self.token_times.remove(&id);
     }
 
     pub fn observe(&mut self, id: InstanceId, report: &EngineReport, now: Instant) {
+        let figures = |rank: RankId| report.ranks.get(&rank.rank).copied().unwrap_or_default();
         for rank in self.decodes.each_mut(Some(id)) {
-            let figures = report.ranks.get(&rank.id.rank).copied().unwrap_or_default();
-            rank.load.observe(figures, &self.options.params, now);
+            rank.load.observe(figures(rank.id), &self.options.params, now);
+        }
+        self.prefills
+            .each_mut(Some(id))
+            .iter_mut()
+            .for_each(|x| x.load.observe(figures(x.id), now));
+        let generated =
+            report.ranks.values().filter_map(|x| x.generation_tokens).reduce(u64::saturating_add);
+        if let Some((times, generated)) = self.token_times.get_mut(&id).zip(generated) {
+            times.observe(generated, now);
+            if times.take_stale_loan(now) {
+                self.append_costs.get_mut(&id).into_iter().for_each(AppendCosts::forget_latency);
+            }
         }
     }
 
@@ -147,12 +174,20 @@ impl Ledger {
             rank.last_used = self.placements;
             rank.start(
                 &attempt,
-                &booking.prompt,
+                &booking,
                 self.options.is_cache_aware().then_some(&self.homes),
                 is_alone,
                 params,
             )
         });
+        if let Some((rank, stage)) = attempt.generator()
+            && let Some(times) = self.token_times.get_mut(&rank.instance)
+        {
+            times.follow([LegStage::Over, stage], is_silent(&attempt, &booking), attempt.placed);
+            if let Some(Append { compute, rest: Some(rest), .. }) = booking.append {
+                times.lend(compute, rest, attempt.placed);
+            }
+        }
         let uncached = prefill.as_ref().map(PrefillShare::uncached);
         self.work_clock += uncached.map_or(0.0, |x| x as f64 / self.prefills.all().len() as f64);
         let (prefill, decode) = (prefill.unwrap_or_default(), decode.unwrap_or_default());
@@ -197,6 +232,15 @@ impl Ledger {
             rank.learn(decode, progress, booking, params);
             let costs = self.append_costs.entry(rank.id.instance).or_default();
             rank.follow(decode, &step, booking, (costs, conversations), params, now);
+        }
+        if let [Some((rank, was)), Some((_, is))] = step.map(|x| x.generator())
+            && was != is
+            && let Some(times) = self.token_times.get_mut(&rank.instance)
+        {
+            times.follow([was, is], is_silent(attempt, booking), now);
+        }
+        if let (Progress::Prefilled(_), Some(rank)) = (progress, before.prefill) {
+            self.token_times.get_mut(&rank.instance).into_iter().for_each(TokenTimes::skip_token);
         }
         if attempt.is_over() {
             self.entries.remove(&ticket);

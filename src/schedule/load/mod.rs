@@ -12,6 +12,7 @@ mod prefill;
 mod ranks;
 mod throughput;
 mod token_scales;
+mod token_times;
 
 pub use booking::{Append, Booking};
 pub use decode::{DecodeLoad, DecodeRank};
@@ -19,3 +20,4 @@ pub use latency::PromptWork;
 pub use ledger::Ledger;
 pub use prefill::{PrefillLoad, PrefillRank};
 pub use ranks::Rank;
+pub use token_times::Generation;

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use super::batch_limit::BatchLimit;
+use super::booking::Booking;
 use super::latency::{Latency, PromptWork};
 use super::ranks::{LegSums, Rank};
 use super::throughput::Throughput;
 use crate::attempt::{Attempt, LegStage, Origin, Progress};
 use crate::cache::{CacheId, Homes, RankCache};
-use crate::fleet::RankRef;
+use crate::fleet::{RankRef, RankReport};
 use crate::openai::Prompt;
 use crate::params::Params;
 
@@ -21,6 +23,9 @@ pub struct PrefillLoad {
     backlog: BTreeMap<u64, (u64, Instant)>,
     /// Those of them that the rank serves alone, whose end no reply marks.
     singles: usize,
+    /// The KV that all those which it serves alone are expected to hold.
+    held_tokens: u64,
+    batch_limit: BatchLimit,
     throughput: Throughput,
     latency: Latency,
     cache: RankCache,
@@ -35,6 +40,7 @@ pub struct PrefillShare {
     /// The part of it, from 0 to 1, that the rank once had and the index has forgotten.
     forgotten: Range<f64>,
     was_rejected: bool,
+    held_tokens: u64,
     /// Nothing was ahead of it, so its reply shows the rank's costs.
     shows_costs: bool,
     shows_speed: bool,
@@ -55,6 +61,21 @@ impl PrefillShare {
 impl PrefillLoad {
     pub fn cache(&self) -> &RankCache {
         &self.cache
+    }
+
+    pub fn held_tokens(&self) -> u64 {
+        self.held_tokens
+    }
+
+    pub fn batch_limit(&self) -> &BatchLimit {
+        &self.batch_limit
+    }
+
+    /// Prompts alone come and go, so only a batch that generates shows a limit.
+    pub(super) fn observe(&mut self, report: RankReport, now: Instant) {
+        if self.held_tokens > 0 {
+            self.batch_limit.observe(report, now);
+        }
     }
 
     pub fn latency(&self) -> &Latency {
@@ -78,7 +99,7 @@ impl PrefillLoad {
     }
 
     pub(super) fn restart(&mut self) {
-        (self.cache, self.throughput, self.latency) = Default::default();
+        (self.cache, self.throughput, self.latency, self.batch_limit) = Default::default();
     }
 }
 
@@ -102,13 +123,16 @@ impl PrefillRank {
     pub(super) fn start(
         &mut self,
         attempt: &Attempt,
-        prompt: &Prompt,
+        Booking { prompt, output_tokens, .. }: &Booking,
         homes: Option<&Homes>,
         is_alone: bool,
         params: &Params,
     ) -> PrefillShare {
         let (number, now) = (self.last_used, attempt.placed);
         let remaining = self.remaining(params, now);
+        let is_single = attempt.decode.is_none();
+        let held_tokens = if is_single { prompt.tokens + output_tokens } else { 0 };
+        self.load.held_tokens += held_tokens;
         let PrefillLoad { cache, backlog, singles, throughput, .. } = &mut self.load;
         let matched = cache.matched(&prompt.blocks, 0);
         let once_sent =
@@ -120,7 +144,6 @@ impl PrefillRank {
         let send = || {
             cache.send(number, prompt, prompt.uncached(matched), instance.cache_tokens(), params)
         };
-        let is_single = attempt.decode.is_none();
         *singles += usize::from(is_single);
         backlog.insert(number, (uncached, now));
         let share = PrefillShare {
@@ -129,6 +152,7 @@ impl PrefillRank {
             cache: is_tracked.then(send),
             forgotten: part(matched)..part(once_sent),
             was_rejected: false,
+            held_tokens,
             // The link between replicas would add its own delays.
             shows_costs: is_alone && attempt.origin != Origin::Replica,
             shows_speed: *singles == 0,
@@ -197,6 +221,10 @@ impl PrefillRank {
         homes: &mut Homes,
     ) {
         self.discount(share, after.origin);
+        if matches!(after.prefill_stage, LegStage::Unread | LegStage::Over) {
+            self.load.held_tokens =
+                self.load.held_tokens.saturating_sub(std::mem::take(&mut share.held_tokens));
+        }
         self.recount(
             after.origin,
             LegSums::of(before.prefill_stage, 0),

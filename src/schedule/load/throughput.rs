@@ -48,6 +48,10 @@ impl Throughput {
         (self.seconds > 0.0).then(|| self.tokens / self.seconds)
     }
 
+    pub fn tokens_in(&self, seconds: f64) -> Option<u64> {
+        Some((self.speed()? * seconds) as u64)
+    }
+
     pub fn seconds_for(&self, tokens: u64, params: &Params) -> f64 {
         tokens as f64 / self.speed().unwrap_or(params.assumed_speed).max(f64::MIN_POSITIVE)
     }

@@ -88,7 +88,7 @@ pub fn weigh(
     require(is_bounded, Reason::DelayBound)?;
     let patience = 1.0 + params.patience * alone.max(wait + handoff);
     Ok(Choice {
-        append: Some(Append { compute, delay, work, latency }),
+        append: Some(Append { compute, delay, rest: None, work, latency }),
         patience: Duration::try_from_secs_f64(patience).ok().filter(|_| demand.shows_first_token),
         ..Choice::of([None, Some(decode.id)], Reason::ReturningTurn)
     })

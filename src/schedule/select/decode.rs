@@ -7,19 +7,30 @@ use crate::health::OVERDUE_TO_CLOSE;
 use crate::schedule::load::DecodeRank;
 
 /// Whether a prefill that starts now, of a request of `tokens`, would be collected in time.
-pub fn has_room(view: &View, decode: &DecodeCandidate, tokens: u64) -> bool {
+pub fn has_room(view: &View, ask: &Ask, decode: &DecodeCandidate, tokens: u64) -> bool {
     let (rank, params) = (decode.rank, &view.options.params);
+    let share = if ask.is_late { params.room_for_the_late } else { 1.0 };
     let sums = if view.is_passed_over { &rank.own } else { &rank.all };
     let held = rank.held_tokens().saturating_sub(rank.all.tokens - sums.tokens);
     // What could never fit is let through, for the engine to reject, and holds up nobody.
-    let lacks_kv = |kv: u64| tokens <= kv && (held + tokens) as f64 > params.kv_share * kv as f64;
+    let lacks_kv =
+        |kv: u64| tokens <= kv && (held + tokens) as f64 > share * params.kv_share * kv as f64;
+    // A turn that leaves its decode costs the fleet more time than it saves there.
+    let is_home = ask.history.decode() == Some(rank.id);
     let is_full = || {
         let guessed_limit = || rank.load.batch_limit().get(params.batch_limit_kept, view.now);
         rank.at.instance.profile.capacity.rank_tokens.is_some_and(lacks_kv)
             || match view.options.max_sequences_of(&rank.at.instance) {
-                Some(most) => sums.sequences >= most,
-                None => guessed_limit().is_some_and(|most| rank.all.batch >= most),
+                Some(most) => sums.sequences as f64 >= share * most as f64,
+                None => {
+                    guessed_limit().is_some_and(|most| rank.all.batch as f64 >= share * most as f64)
+                }
             }
+            || view.tpot_aim().filter(|_| !is_home).is_some_and(|aim| {
+                view.ledger
+                    .token_times(rank.id.instance)
+                    .is_some_and(|x| x.is_full(aim, params.near_the_aim, share, view.now))
+            })
             || (rank.own.handed_off >= OVERDUE_TO_CLOSE as u64
                 && view.health.is_behind(rank.id, view.now))
     };

@@ -1,17 +1,20 @@
 //! Chooses the ranks for one request, or says what it should wait for. It changes nothing.
 //!
 //! `filter` keeps the ranks that may be used. `append` weighs serving a turn on its decode alone.
-//! Otherwise `prefill` and `decode` score what is left, and the lowest score wins.
+//! Otherwise `prefill` and `decode` score what is left, and the lowest score wins. If that would miss a
+//! target, `overflow` may lend one side alone.
 
 mod append;
 mod decode;
 mod filter;
+mod overflow;
 mod pinned;
 mod policy;
 mod prefill;
 mod view;
 
 pub use filter::Filter;
+pub use overflow::may_lend_decode;
 pub use pinned::select_pinned;
 pub use prefill::is_open;
 pub use view::{Ask, Choice, Prefix, View, Wait};
@@ -27,7 +30,7 @@ pub fn select(
     let prefix = prefill::look_up(view, ask, &mut prefills);
     let tokens = ask.demand.prompt.uncached(prefix.hot) + ask.demand.output_tokens;
     let roomy: Vec<_> =
-        decodes.iter().filter(|x| decode::has_room(view, x, tokens)).copied().collect();
+        decodes.iter().filter(|x| decode::has_room(view, ask, x, tokens)).copied().collect();
     let [to_append, home] =
         decode::home(view, ask, &prefix, tokens, &decodes, &roomy).unwrap_or_default();
 
@@ -60,5 +63,6 @@ pub fn select(
         Ok(Choice::of([prefill.map(|x| x.rank.id), decode.map(|x| x.id)], reason))
     };
     let choice = choose();
-    (prefix, choice)
+    let loan = overflow::weigh(view, ask, &prefix, (&prefills, &roomy), &choice, explanation);
+    (prefix, loan.map_or(choice, Ok))
 }

@@ -53,8 +53,15 @@ pub fn look_up(view: &View, ask: &Ask, prefills: &mut [PrefillCandidate]) -> Pre
 /// Whether a rank with this backlog takes more.
 pub fn is_open(view: &View, rank: &PrefillRank, backlog: u64) -> bool {
     let ignored = if view.is_passed_over { rank.all.tokens - rank.own.tokens } else { 0 };
+    let (throughput, params) = (rank.load.throughput(), &view.options.params);
+    // Nothing can pass what an engine has been sent, so the strictest target bounds that.
+    let bound = view
+        .options
+        .targets
+        .ttft
+        .and_then(|x| throughput.tokens_in(params.backlog_of_target * x.as_secs_f64()));
     backlog.saturating_sub(ignored)
-        <= rank.load.throughput().window(&view.options.params).max(view.least_window)
+        <= throughput.window(params).max(view.least_window).min(bound.unwrap_or(u64::MAX))
 }
 
 /// `None` for a closed rank that may be waited for no longer.

@@ -34,6 +34,8 @@ pub struct View<'a> {
     /// Another replica may be placing requests unheard. Each would move a conversation to ranks of
     /// its own, so a new one goes where a hash says, and stays.
     pub follows_hash: bool,
+    /// Some request in its queue has given way to those that can still be in time.
+    pub has_late: bool,
     /// The prefills that requests further ahead wait for, with their tokens.
     pub claims: Vec<(RankId, u64)>,
     pub now: Instant,
@@ -42,6 +44,11 @@ pub struct View<'a> {
 impl<'a> View<'a> {
     pub fn recompute_weight(&self) -> u64 {
         if self.follows_hash { OUTWEIGHS_ANY_BACKLOG } else { self.options.params.recompute_weight }
+    }
+
+    /// The seconds a token that ranks are kept to.
+    pub fn tpot_aim(&self) -> Option<f64> {
+        Some(self.options.params.aim * self.options.targets.tpot?.as_secs_f64())
     }
 
     pub fn filter(&self, need: Need<'a>) -> Filter<'a> {
@@ -54,6 +61,8 @@ pub struct Ask<'a> {
     pub history: &'a PromptHistory,
     /// When it arrived.
     pub since: Instant,
+    /// It has given way to those that can still be in time.
+    pub is_late: bool,
     /// For the policies that draw.
     pub seed: u64,
 }

@@ -168,6 +168,7 @@ fn demand_with(tokens: u64, blocks: Vec<u64>) -> Demand {
     Demand {
         model: None,
         precedence: Precedence::default(),
+        targets: Default::default(),
         prompt,
         head: Some(Head::default()),
         session: 0,
