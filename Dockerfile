@@ -1,4 +1,7 @@
-FROM rust:1.95-slim-bookworm AS build
+ARG RUST_IMAGE=rust:1.95-slim-bookworm
+ARG BASE_IMAGE=debian:bookworm-slim
+
+FROM $RUST_IMAGE AS build
 # libzmq is built from source, and is C++.
 # hadolint ignore=DL3008
 RUN apt-get update \
@@ -7,10 +10,12 @@ RUN apt-get update \
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
-RUN cargo build --profile dist --locked
+ARG PROFILE=dist
+RUN cargo install --locked --profile "$PROFILE" --path . --root /out --target-dir /tmp/target \
+    && rm -rf /tmp/target
 
-FROM debian:bookworm-slim
-COPY --from=build /src/target/dist/moriio-proxy /usr/local/bin/moriio-proxy
+FROM $BASE_IMAGE
+COPY --from=build /out/bin/moriio-proxy /usr/local/bin/moriio-proxy
 # For an https:// collector of spans.
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY tools/healthcheck.sh /usr/local/bin/moriio-proxy-healthcheck

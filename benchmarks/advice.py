@@ -25,7 +25,6 @@ from paced.workloads import RandomPrompts
 from rig import (
     HOST,
     Ports,
-    fetch,
     free_ports,
     parser_for,
     prepare,
@@ -81,10 +80,7 @@ def measure(fleet: Fleet, ports: Ports, case: Case, opts: Namespace) -> Result:
     fleet.reset_caches()
     with proxy_running("ours", ports, fleet.state, opts):
         time.sleep(PING_SECONDS + 1.5)  # For every engine to register and be probed.
-        for role, count in zip(("prefill", "decode"), case.layout, strict=True):
-            for name in [name for name in fleet.ports if name.startswith(role)][count:]:
-                if fetch(ports.http, f"/workers/{HOST}:{fleet.ports[name]}/drain", "{}") is None:
-                    sys.exit(f"cannot drain {name}")
+        fleet.drain_down_to(*case.layout, ports.http)
         run = asyncio.run(drive(fleet, ports.http, case.load, opts))
         command = [opts.ours, "report", "--url", f"{HOST}:{ports.http}"]
         subprocess.run(command, stdout=sys.stderr, check=True)

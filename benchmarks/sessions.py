@@ -1,11 +1,13 @@
 """Measures how well P/D proxies serve coding agents, by replaying sessions on a modelled fleet.
 
     benchmarks/run sessions vllm-router-hash ours limit --trace kv-cache-tester/traces
+    benchmarks/run sessions ours ours-targets --random 8192/128 --users 24 --prefills 2 --decodes 2
 
 A name is a proxy, or "limit": the best that any could do. "ours-never" never serves a turn on
-a decode alone. "ours-x2" and "ours-x4" are replicas that get the requests in turn. With "-cut"
-after either, no hint crosses the link between them. Each round has other sessions, so compare
-within a round. Exits 1 if a request failed.
+a decode alone, and "ours-targets" is told the targets that make a turn good. "ours-x2" and
+"ours-x4" are replicas that get the requests in turn. With "-cut" after either, no hint crosses
+the link between them. Each round has other sessions, so compare within a round. Exits 1 if a
+request failed.
 """
 
 import asyncio
@@ -20,20 +22,25 @@ from pathlib import Path
 import aiohttp
 from agents import limit, live, trace, workload
 from agents.engine import BLOCK, Clock, Engine, Spec
-from figures import Column, Result, print_results, publish, with_medians
+from figures import Column, Result, medians, print_results, publish, with_medians
 from procfs import machine_busy
 from rig import (
+    ENV,
     POLICIES,
     REPLICAS,
+    SMG_POLICIES,
     Ports,
     free_ports,
+    list_engines,
+    listening,
     parser_for,
     prepare,
     proxy_running,
     scratch_directory,
+    wait_for,
 )
 
-NAMES = (*POLICIES, "ours", "ours-never", *REPLICAS, "limit")
+NAMES = (*POLICIES, *SMG_POLICIES, "ours", "ours-never", "ours-targets", *REPLICAS, "limit")
 PREFILL_STEP_TOKENS = 8192
 COLUMNS: list[Column] = [
     ("TTFT mean s", "ttft_s.mean", 1), ("p50", "ttft_s.p50", 1), ("p90", "ttft_s.p90", 1),
@@ -80,13 +87,26 @@ async def at_the_limit(seed: int, opts: Namespace) -> Result:
 
 
 async def measure(name: str, seed: int, ports: Ports, opts: Namespace) -> Result:
+    targets = {"TTFT": workload.TTFT_TARGET_S, "TPOT": workload.TPOT_TARGET_S}
+    # A proxy sees real time.
+    told = {
+        f"MORIIO_PROXY_TARGET_{time}_MS": str(round(1e3 * seconds / opts.speed))
+        for time, seconds in targets.items()
+        if name == "ours-targets"
+    }
     with (
         scratch_directory() as scratch,
-        proxy_running(name, ports, scratch, opts) as proxy,
+        proxy_running(name, ports, scratch, opts, ENV | told) as proxy,
     ):
         fleet = Fleet(opts, Clock(opts.speed))
         fleet.listen(ports, coarse=name == "vllm-router-default")
-        await asyncio.to_thread(proxy.wait_until_ready)
+
+        def introduce() -> None:
+            wait_for("the fleet", lambda: listening(ports.decode[-1]), proxy.process, proxy.log, 0.1)
+            list_engines(name, ports, opts.mode)
+            proxy.wait_until_ready()
+
+        await asyncio.to_thread(introduce)
         await asyncio.sleep(2.5)  # For the rest of the fleet to register and be probed.
         fronts = itertools.cycle(proxy.fronts)
         header = opts.session_header or name == "vllm-router-hash"
@@ -103,7 +123,9 @@ def options() -> Namespace:
     parser = parser_for(__doc__, base_port=26000, mocks=False)
     add = parser.add_argument
     add("names", nargs="+", choices=NAMES, metavar="NAME", help=", ".join(NAMES))
-    add("--trace", type=Path, required=True, help="kv-cache-tester's traces/, or a condensed file")
+    source = parser.add_mutually_exclusive_group(required=True).add_argument
+    source("--trace", type=Path, help="kv-cache-tester's traces/, or a condensed file")
+    source("--random", type=trace.unrelated, metavar="IN/OUT", help="prompts that share nothing")
     for flag, default, meaning in (
         ("--users", 144, "sessions at once"),
         ("--prefills", 4, "instances"),
@@ -117,6 +139,7 @@ def options() -> Namespace:
         ("--speed", 10.0, "model seconds in a real one"),
         ("--seed", 1, "of the first round; it picks the sessions"),
         ("--rounds", 1, "each with the next seed"),
+        ("--port-sets", 3, "for vllm-router-hash, whose balance is their luck; it gets the median"),
     ):
         add(flag, type=type(default), default=default, help=f"{meaning} ({default})")
     add("--session-header", action="store_true", help="send X-Session-ID, as to vllm-router-hash")
@@ -130,11 +153,12 @@ def options() -> Namespace:
         "duration",
         "speed",
         "rounds",
+        "port_sets",
     ):
         if getattr(opts, key) <= 0:
             parser.error(f"--{key.replace('_', '-')} must be positive")
     try:
-        opts.sessions = trace.read(opts.trace)
+        opts.sessions = opts.random or trace.read(opts.trace)
     except (OSError, ValueError, TypeError, KeyError) as error:
         parser.error(f"cannot read sessions from {opts.trace}: {error}")
     if not opts.sessions:
@@ -155,7 +179,9 @@ def main() -> int:
     runs: dict[str, list[Result]] = {name: [] for name in opts.names if name in (*proxies, "limit")}
     for seed, name in itertools.product(range(opts.seed, opts.seed + opts.rounds), runs):
         if name in proxies:
-            run = asyncio.run(measure(name, seed, next(ports), opts))
+            sets = range(opts.port_sets if name == "vllm-router-hash" else 1)
+            tries = [asyncio.run(measure(name, seed, next(ports), opts)) for _ in sets]
+            run = next((one for one in tries if one["failed"]), None) or medians(tries)
         else:
             with asyncio.Runner(loop_factory=limit.VirtualTime) as runner:
                 run = runner.run(at_the_limit(seed, opts))

@@ -3,9 +3,9 @@
     benchmarks/run tenants
     benchmarks/run tenants --paced batch_tokens=2048 -- --scheduling-policy priority
 
-The runs are each tenant alone, and then both: with the interactive one at a better priority, at
-the same priority, and with one key for both. Arguments after `--` go to every `vllm serve`.
-Exits 1 if a request failed.
+The runs are each tenant alone, and then both: with the interactive one at a better priority,
+with a target as well, at the same priority, and with one key for both. Arguments after `--` go to
+every `vllm serve`. Exits 1 if a request failed.
 """
 
 import asyncio
@@ -30,6 +30,7 @@ RUNS = {
     "interactive alone": ("urgent", False),
     "batch alone": (None, True),
     "better priority": ("urgent", True),
+    "target": ("urgent", True),
     "same priority": ("equal", True),
     "one key": ("batch", True),
 }
@@ -86,6 +87,12 @@ async def drive(fleet: Fleet, port: int, run: str, opts: Namespace) -> Result:
 
 def measure(fleet: Fleet, ports: Ports, run: str, opts: Namespace) -> Result:
     fleet.reset_caches()
+    tables = (
+        f'[[tenant]]\nname = "{name}"\nkey = "{name}"\npriority = {priority}\n'
+        + (f"target_ttft_ms = {opts.target_ttft_ms}\n" if (run, name) == ("target", "urgent") else "")
+        for name, priority in TENANTS.items()
+    )
+    (fleet.state / "tenants.toml").write_text("".join(tables))
     with proxy_running("ours", ports, fleet.state, opts):
         time.sleep(PING_SECONDS + 1.5)  # For every engine to register and be probed.
         return asyncio.run(drive(fleet, ports.http, run, opts))
@@ -98,6 +105,7 @@ def options() -> Namespace:
     add("--seconds", type=float, default=60, help="measured in each run")
     add("--warm-up", type=float, default=12, help="seconds for the batch to fill the fleet")
     add("--rate", type=float, default=2, help="interactive requests a second")
+    add("--target-ttft-ms", type=int, default=1000, help="the interactive tenant's, in one run")
     add("--prefills", type=int, default=2)
     add("--decodes", type=int, default=1)
     return parse_with_engine_options(parser)
@@ -108,11 +116,6 @@ def main() -> int:
     prepare(opts, ["ours"])
     ports = next(free_ports(opts.base_port, 0, 0))
     with scratch_directory() as state, fleet_running(ports, state, opts) as fleet:
-        tables = (
-            f'[[tenant]]\nname = "{name}"\nkey = "{name}"\npriority = {priority}\n'
-            for name, priority in TENANTS.items()
-        )
-        (state / "tenants.toml").write_text("".join(tables))
         opts.flags = [*opts.flags, "--config", state / "tenants.toml"]
         # Every pair makes its handshake before anything is measured.
         greeting = Namespace(**vars(opts) | {"seconds": 2, "rate": 8})

@@ -1,6 +1,6 @@
 # Scales the prefill and the decode engines apart, each by how full it is. Set the Deployments' names,
 # the model, Prometheus's address and the most replicas that you have GPUs for.
-# docs/deploying.md#autoscaling-the-engines has what the engines' pods need, to be drained first.
+# docs/deploying.md#the-engines-pods has what the engines' pods need, to be drained first.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

@@ -116,16 +116,16 @@ params! {
     miss_back_off: f64 = 4.0,
 
     /// The share of the target for a token's time that ranks are kept to. Streams differ around it.
-    aim: f64 = 0.9,
+    aim: f64 = 0.85,
     /// From this share of that on, a decode's batch is bounded.
     near_the_aim: f64 = 0.6,
     /// A prefill is sent more while its backlog is under this share of the strictest TTFT target.
-    backlog_of_target: f64 = 0.25,
+    backlog_of_target: f64 = 0.15,
     /// A request that has waited for this share of its slack gives way to others. It needs the rest
-    /// for that backlog.
-    wait_of_slack: f64 = 0.5,
+    /// for that backlog and the hand-off.
+    wait_of_slack: f64 = 0.25,
     /// The share of a decode's room that such requests may fill, so that the others find some at once.
-    room_for_the_late: f64 = 0.9,
+    room_for_the_late: f64 = 0.8,
     /// The share of a usual stream's slack that one prompt may take, on a decode that is lent.
     loan_of_slack: f64 = 0.25,
     /// The sequences that a prefill first generates for, and the factor by which they may grow.

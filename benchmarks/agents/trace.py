@@ -5,6 +5,7 @@ A condensed file has one session a line, as a JSON list of `Record`s.
 
 import itertools
 import json
+import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,13 @@ class Record(NamedTuple):
 
 
 Session = list[Record]
+
+
+def unrelated(lengths: str) -> list[Session]:
+    """From `IN/OUT`. Each has one turn, of 0.8 to 1 times those, and no pause before it."""
+    rng, most = random.Random(0), [int(length) for length in lengths.split("/")]
+    drawn = ([round(length * rng.uniform(0.8, 1)) for length in most] for _ in range(1009))
+    return [[Record(0, tokens_in, tokens_out, 0, 0)] for tokens_in, tokens_out in drawn]
 
 
 def condense(recording: dict[str, Any]) -> Iterator[Record]:

@@ -44,7 +44,9 @@ def turns_of(number: int, session: Session) -> Iterator[Turn]:
     shared = [f"ffffff{count:06x}" for count in range(SHARED_BLOCKS)]
     prompts: list[list[str]] = []
     for think_s, tokens, limit, parent, kept in session:
-        blocks = prompts[parent][:kept] if prompts else shared[: tokens // BLOCK]
+        # A session of one turn is a random prompt, and no agent's.
+        start = shared[: tokens // BLOCK] if len(session) > 1 else []
+        blocks = prompts[parent][:kept] if prompts else start
         reusable = len(blocks) * BLOCK
         prompts.append(blocks + list(itertools.islice(names, tokens // BLOCK - len(blocks))))
         think_s = min(think_s, LONGEST_THINK_S)

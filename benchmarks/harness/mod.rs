@@ -58,10 +58,10 @@ fn every_target() {
 fn overload() {
     for (name, fits) in [
         ("random 8192/128, 2P2D, 8 users", 350.0),
-        ("random 1024/2048, 2P2D, 500 users", 450.0),
-        ("chat, 3P2D, 60 users", 130.0),
+        ("random 1024/2048, 2P2D, 500 users, 500K", 400.0),
+        ("chat, 3P2D, 60 users", 100.0),
     ] {
-        let rates = [0.5, 0.75, 1.0, 1.25, 1.5, 2.0, 3.0].map(|x| x * fits);
+        let rates = [0.5, 0.75, 1.0, 1.25, 2.0].map(|x| x * fits);
         for cell in cells_named(name) {
             let [without, with] =
                 [Options::default(), with_targets()].map(|x| grid::sweep(&cell, x, &rates, SEEDS));
@@ -69,61 +69,6 @@ fn overload() {
                 "{cell}\n  offered {rates:.0?}\n  good {without:.0?}\n  with targets {with:.0?}"
             );
         }
-    }
-}
-
-#[test]
-#[ignore]
-fn tune() {
-    let env = |x| std::env::var(x).unwrap_or_default();
-    let cells: Vec<_> = env("CELLS").split('|').flat_map(cells_named).collect();
-    let seeds = 1..1 + env("SEEDS").parse().unwrap_or(2);
-    let variants: Vec<_> = env("V")
-        .split(' ')
-        .map(|v| {
-            let mut o = with_targets();
-            for (k, x) in v.split(',').filter_map(|x| x.split_once('=')) {
-                let x: f64 = x.parse().unwrap();
-                let p = &mut o.params;
-                match k {
-                    "aim" => p.aim = x,
-                    "near" => p.near_the_aim = x,
-                    "back" => p.backlog_of_target = x,
-                    "wait" => p.wait_of_slack = x,
-                    "loan" => p.loan_of_slack = x,
-                    "room" => p.room_for_the_late = x,
-                    "trial" => p.trial_sequences = x,
-                    "over" => p.share_of_the_overtaken = x,
-                    _ => panic!(),
-                }
-            }
-            o
-        })
-        .collect();
-    for cell in &cells {
-        let jobs: Vec<_> = [Options::default()]
-            .iter()
-            .chain(&variants)
-            .map(|x| (cell, Contender::Ours(*x)))
-            .collect();
-        let s = scores(&jobs, seeds.clone());
-        println!(
-            "{:62}{:5.0}/{:<5.0}{}",
-            cell.to_string(),
-            s[0].good_a_minute,
-            s[0].requests_a_minute,
-            s[1..]
-                .iter()
-                .map(|x| format!(
-                    "{:5.0}/{:<4.0}{:2.0},{:2.0}{}",
-                    x.good_a_minute,
-                    x.requests_a_minute,
-                    99.0 * x.late_first_tokens,
-                    99.0 * x.slow_tokens,
-                    if lead(x, &s[0]) < -0.03 { "!" } else { " " }
-                ))
-                .collect::<String>()
-        );
     }
 }
 
@@ -169,4 +114,23 @@ fn on_dp_instances_appends_gain_and_slow_no_stream_much() {
             "{ours:?} {never:?}"
         );
     }
+}
+
+#[test]
+fn targets_rescue_a_fleet_of_the_wrong_split() {
+    let contenders = [Options::default(), with_targets()].map(Contender::Ours);
+    for name in ["random 8192/128, 2P2D, 24 users", "random 1024/2048, 2P2D, 500 users, 500K"] {
+        let cell = cells_named(name).remove(0);
+        let [without, with] = &scores(&contenders.map(|x| (&cell, x)), 1..2)[..] else { panic!() };
+        let gain = with.good_a_minute - without.good_a_minute;
+        assert!(gain > without.requests_a_minute / 2.0, "{cell}: {without:?} {with:?}");
+    }
+}
+
+#[test]
+fn with_targets_twice_the_load_that_fits_keeps_most_good_requests() {
+    for (name, rate) in [("8192/128, 2P2D, 8 users", 260.0), ("2P2D, 500 users, 500K", 400.0)] {
+        let cell = cells_named(name).remove(0);
+        let [fits, twice] = grid::sweep(&cell, with_targets(), &[rate, 2.0 * rate], 1..2)[..] else { panic!() };
+        assert!(twice > 0.7 * fits && fits > 0.8 * rate, "{cell}: {fits} {twice}");}
 }

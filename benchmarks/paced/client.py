@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+import uuid
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from .workloads import Request
 
 @dataclass(frozen=True)
 class Reply:
+    sent: float
     ttft_s: float
     tpot_ms: float
     prompt_tokens: int
@@ -24,12 +26,15 @@ class Reply:
 class Client:
     def __init__(self, http: aiohttp.ClientSession, port: int) -> None:
         self.http, self.port = http, port
+        # A hash's balance is luck, so each run draws anew.
+        self.sessions = uuid.uuid4().hex
         self.replies: list[Reply] = []
         self.errors: Counter[str] = Counter()
 
     async def send(self, request: Request) -> None:
         url = f"http://{HOST}:{self.port}{request.path}"
-        headers = {"Content-Type": "application/json", "X-Session-ID": str(request.session)}
+        session = f"{self.sessions}-{request.session}"
+        headers = {"Content-Type": "application/json", "X-Session-ID": session}
         sent, first, tail = time.monotonic(), 0.0, b""
         try:
             async with self.http.post(url, data=request.body, headers=headers) as response:
@@ -45,7 +50,7 @@ class Client:
             return
         tpot_ms = 1e3 * (time.monotonic() - first) / max(1, request.output_tokens - 1)
         alone = response.headers.get("X-Moriio-Proxy-Served-By") == "decode"
-        self.replies.append(Reply(first - sent, tpot_ms, int(usage[b"prompt"]), alone))
+        self.replies.append(Reply(sent, first - sent, tpot_ms, int(usage[b"prompt"]), alone))
 
     async def send_all(self, requests: list[Request], concurrency: float) -> None:
         """Each goes when it is due and a slot is free."""

@@ -15,7 +15,7 @@ from pathlib import Path
 import up
 from huggingface_hub import hf_hub_download
 from pace import Pace
-from rig import Ports, counter, fetch, running, wait_for
+from rig import HOST, Ports, counter, fetch, running, wait_for
 
 from .workloads import QUARTER, Setting
 
@@ -42,6 +42,12 @@ class Fleet:
                 time.sleep(1)
             else:
                 sys.exit(f"{name} is down, or still holds blocks")
+
+    def drain_down_to(self, prefills: int, decodes: int, proxy_port: int) -> None:
+        for role, count in (("prefill", prefills), ("decode", decodes)):
+            for name in [name for name in self.ports if name.startswith(role)][count:]:
+                if fetch(proxy_port, f"/workers/{HOST}:{self.ports[name]}/drain", "{}") is None:
+                    sys.exit(f"cannot drain {name}")
 
     def files(self, role: str, suffix: str) -> str:
         paths = (self.state / f"{name}.{suffix}" for name in self.ports if name.startswith(role))

@@ -23,6 +23,14 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "Over 1% of requests fail or are turned away."}
+      - alert: MoriioTargetsMissed
+        # Only requests that have a target are judged.
+        expr: >-
+          sum(rate(moriio_proxy_judged_requests_total{result!="in_time"}[5m]))
+          > 0.1 * sum(rate(moriio_proxy_judged_requests_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Over 10% of requests miss a latency target. Run moriio-proxy report."}
       - alert: MoriioHandoffsFail
         expr: increase(moriio_proxy_retries_total{cause=~"late_handoff|no_handoff"}[10m]) > 0
         labels: {severity: warning}

@@ -1,6 +1,7 @@
 services:
   moriio-proxy:
     build: ../..
+    image: ${MORIIO_IMAGE:-moriio-proxy}
     # Behind Docker's NAT, every ping would seem to come from the gateway.
     network_mode: host
     environment:
@@ -12,7 +13,5 @@ services:
     # Drains and failed pairs outlast the container here.
     volumes: ["state:/var/lib/moriio-proxy"]
     cap_drop: [ALL]
-    ulimits:
-      nofile: 262144
 volumes:
   state:

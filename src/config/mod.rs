@@ -11,6 +11,8 @@ mod instances;
 mod live;
 mod mistake;
 mod notes;
+#[cfg(test)]
+mod reference;
 mod reloadable;
 mod router;
 mod settings;

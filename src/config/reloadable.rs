@@ -5,7 +5,7 @@ use Effect::{Live, LiveOnceSet, Restart};
 use super::settings::Layer;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Effect {
+pub enum Effect {
     /// It is read from the current `Config` at each use.
     Live,
     /// Its value is live, but whether it has one decided at start how a port is guarded.
@@ -14,7 +14,7 @@ enum Effect {
     Restart,
 }
 
-const EFFECTS: &[(&str, Effect)] = &[
+pub const EFFECTS: &[(&str, Effect)] = &[
     ("host", Restart),
     ("port", Restart),
     ("service_discovery_port", Restart),
@@ -115,14 +115,5 @@ mod tests {
         let command = Settings::command();
         let settings: Vec<_> = command.get_arguments().map(|x| x.get_id().as_str()).collect();
         assert_eq!(EFFECTS.iter().map(|(key, _)| *key).collect::<Vec<_>>(), settings);
-    }
-
-    #[test]
-    fn the_reference_names_those_that_need_a_restart() {
-        let page = include_str!("../../docs/configuration.md");
-        let section = page.split("\n#").find(|x| x.starts_with("## What needs a restart")).unwrap();
-        for (key, effect) in EFFECTS {
-            assert_eq!(section.contains(&format!("`{key}`")), *effect != Live, "{key}");
-        }
     }
 }

@@ -91,7 +91,7 @@ pub struct Settings {
     /// Time to first token to serve within; the idle side may then serve a request alone [default: none]
     #[arg(long, value_name = "MS", help_heading = "Latency targets")]
     pub target_ttft_ms: Option<NonZeroU32>,
-    /// The same for a request's mean time per output token [default: none]
+    /// Mean time per output token to serve each request within [default: none]
     #[arg(long, value_name = "MS", help_heading = "Latency targets")]
     pub target_tpot_ms: Option<NonZeroU32>,
 

@@ -223,6 +223,14 @@ impl Queues {
         Some(())
     }
 
+    pub fn is_owed(&self, route: &PoolSet, ticket: Ticket) -> bool {
+        self.queues.get(route).and_then(Queue::overtaken).is_some_and(|x| x.ticket == ticket)
+    }
+
+    pub fn has_bulk(&self, route: &PoolSet) -> bool {
+        self.queues.get(route).is_some_and(|queue| queue.bulk > 0)
+    }
+
     pub fn has_late(&self, route: &PoolSet) -> bool {
         self.queues.get(route).is_some_and(|queue| queue.late > 0)
     }
@@ -276,9 +284,8 @@ impl Queues {
         now: Instant,
     ) -> Option<Waiter> {
         let is_late = self.places.get(&ticket)?.1.is_late;
-        let queue = self.queues.get_mut(route)?;
-        queue.moved = Some(now);
-        let is_out_of_turn = queue.overtaken().is_some_and(|oldest| oldest.ticket == ticket);
+        self.queues.get_mut(route)?.moved = Some(now);
+        let is_out_of_turn = self.is_owed(route, ticket);
         let waiter = self.remove(ticket)?;
         self.shares.charge(lane_of(&waiter.demand), waiter.demand.precedence.weight, waiter.cost());
         self.count_overtaking(route, &waiter, [is_out_of_turn, is_late], params);

@@ -288,6 +288,7 @@ impl Scheduler {
             follows_hash: self.is_cut_off
                 && self.returning_share >= self.options.params.returns_to_agree,
             has_late: self.queues.has_late(route),
+has_bulk: self.queues.has_bulk(route),
             claims: Vec::new(),
             now,
         }
@@ -302,9 +303,11 @@ impl Scheduler {
         prompt
     }
 
-    fn select(view: &View, demand: &Demand, waiter: &Waiter, seed: u64) -> Selection {
+    fn select(&self, view: &View, demand: &Demand, waiter: &Waiter, seed: u64) -> Selection {
         let mut explanation = tracing::enabled!(tracing::Level::DEBUG).then(String::new);
-        let is_late = waiter.late_at.is_some_and(|then| then <= view.now);
+        // Nobody may pass one that is owed a turn, so it must not wait for more room than they would.
+        let is_late = waiter.late_at.is_some_and(|then| then <= view.now)
+            && !self.queues.is_owed(view.route, waiter.ticket);
         let ask = Ask { is_late, demand, history: &waiter.history, since: waiter.since, seed };
         let (prefix, choice) = select(view, &ask, explanation.as_mut());
         Selection { prefix, choice, explanation: explanation.unwrap_or_default() }
@@ -344,7 +347,7 @@ impl Scheduler {
                 .map_or(Submitted::PinGone, Submitted::Placed);
         }
         let (route, seed) = (self.router.route(demand), self.rng.u64(..));
-        let selection = Self::select(&self.view(&route, now), &waiter.demand, &waiter, seed);
+        let selection = self.select(&self.view(&route, now), &waiter.demand, &waiter, seed);
         waiter.tokens = waiter.demand.prompt.uncached(selection.prefix.longest);
         // An appended turn takes nothing from those that wait for a prefill.
         let is_appended = selection.choice.is_ok_and(|x| x.append.is_some());
@@ -380,7 +383,8 @@ impl Scheduler {
         route: &PoolSet,
         Waiter { demand, tokens, since, .. }: &Waiter,
     ) -> Option<Instant> {
-        let target = demand.targets.ttft.filter(|_| !demand.retry)?;
+        // A replica that is cut off sees too little of the load to choose whom to give up.
+        let target = demand.targets.ttft.filter(|_| !demand.retry && !self.is_cut_off)?;
         let position = self.router.prefills.all()[*route.prefills.first()?].ranks.first()?;
         let work = PromptWork { tokens: demand.prompt.tokens, uncached: *tokens };
         let slack = target.as_secs_f64()
@@ -449,7 +453,7 @@ impl Scheduler {
             if demand.prompt.tokens >= unpaired {
                 continue;
             }
-            let selection = Self::select(&view, &demand, waiter, seed);
+            let selection = self.select(&view, &demand, waiter, seed);
             let Err(wait) = selection.choice else {
                 found = Some((waiter.ticket, demand, selection));
                 break;

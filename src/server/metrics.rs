@@ -22,7 +22,7 @@ type Shares = Family<Labels, Gauge<f64, AtomicU64>>;
 type OfRank<T> = (&'static str, &'static str, fn(&RankLoad) -> Option<T>);
 
 const RANK_GAUGES: [OfRank<u64>; 7] = [
-    ("rank_requests", "Legs in flight on a DP rank", |x| Some(x.requests as u64)),
+    ("rank_requests", "This replica's legs in flight on a DP rank", |x| Some(x.requests as u64)),
     (
         "rank_tokens",
         "Uncached tokens outstanding on a prefill, or tokens in flight on a decode",
@@ -30,19 +30,19 @@ const RANK_GAUGES: [OfRank<u64>; 7] = [
     ),
     ("rank_ejected", "1 while a DP rank is set aside for failing", |x| Some(x.ejected.into())),
     ("rank_hung", "1 while a DP rank has work and shows no progress", |x| Some(x.hung.into())),
-    ("rank_kv_capacity_tokens", "Tokens that its KV cache holds", |x| x.engine.kv_capacity_tokens),
-    ("rank_engine_running", "Requests that it says are running", |x| x.engine.running),
-    ("rank_engine_waiting", "Requests that it says are waiting", |x| x.engine.waiting),
+    ("rank_kv_capacity_tokens", "Tokens that a DP rank's KV cache holds", |x| x.engine.kv_capacity_tokens),
+    ("rank_engine_running", "The engine's vllm:num_requests_running", |x| x.engine.running),
+    ("rank_engine_waiting", "The engine's vllm:num_requests_waiting", |x| x.engine.waiting),
 ];
 const RANK_SHARES: [OfRank<f64>; 2] = [
     ("rank_utilization", "How full a DP rank has lately been", |x| Some(x.utilization)),
-    ("rank_kv_cache_usage", "The share of its KV cache in use", |x| x.engine.kv_cache_usage),
+    ("rank_kv_cache_usage", "The share of a DP rank's KV cache in use", |x| x.engine.kv_cache_usage),
 ];
 const RANK_COUNTERS: [OfRank<u64>; 4] = [
-    ("rank_prompt_tokens", "Prompt tokens, as it counts them", |x| x.engine.prompt_tokens),
-    ("rank_generation_tokens", "Tokens that it has generated", |x| x.engine.generation_tokens),
-    ("rank_prefix_cache_queries", "Tokens that it looked up", |x| x.engine.prefix_cache_queries),
-    ("rank_prefix_cache_hits", "Of those, the ones it had", |x| x.engine.prefix_cache_hits),
+    ("rank_prompt_tokens", "The engine's count of prompt tokens", |x| x.engine.prompt_tokens),
+    ("rank_generation_tokens", "The engine's count of generated tokens", |x| x.engine.generation_tokens),
+    ("rank_prefix_cache_queries", "Tokens that the engine looked up in its prefix cache", |x| x.engine.prefix_cache_queries),
+    ("rank_prefix_cache_hits", "Tokens that the engine found in its prefix cache", |x| x.engine.prefix_cache_hits),
 ];
 
 const STATES: [&str; 5] = ["starting", "serving", "draining", "down", "unusable"];

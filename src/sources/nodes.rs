@@ -2,7 +2,7 @@
 //!
 //! A port is only ever connected to and closed, as a message that it does not expect ends its listener.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -17,6 +17,8 @@ use crate::moriio::LearntNodes;
 use crate::request::is_refusal;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+/// A node that has lost power refuses nothing. It gets about as long as a silent head does.
+const MOST_UNANSWERED: u32 = 10;
 
 /// `None` if nothing says, as behind a firewall.
 async fn is_open(address: SocketAddr) -> Option<bool> {
@@ -96,9 +98,10 @@ pub async fn other_servers(prober: &Prober, instance: &Instance) -> u32 {
     found
 }
 
-/// The handshake ports of an instance's other nodes that have been open in this run of it.
+/// The handshake ports of an instance's other nodes that have been open in this run of it, and how many
+/// looks in a row each has since left unanswered.
 #[derive(Default)]
-pub struct NodeWatch(BTreeSet<(usize, SocketAddr)>);
+pub struct NodeWatch(BTreeMap<(usize, SocketAddr), u32>);
 
 impl NodeWatch {
     pub async fn check(&mut self, prober: &Prober, instance: &Instance) -> Result<(), Outage> {
@@ -107,17 +110,18 @@ impl NodeWatch {
             (1..instance.topology.hosts().len()).filter(|_| instance.topology.is_multi_pod());
         let known = others
             .filter_map(|x| Some((x, (instance.node_address(x)?, kv.handshake.get()).into())));
-        let ports: BTreeSet<_> = known.chain(self.0.iter().copied()).collect();
+        let ports: BTreeSet<_> = known.chain(self.0.keys().copied()).collect();
         let are_open = join_all(ports.iter().map(|(_, port)| is_open(*port))).await;
         for ((node, port), was_open) in ports.into_iter().zip(are_open) {
             if was_open == Some(true) {
-                self.0.insert((node, port));
-            } else if was_open == Some(false)
-                && self.0.contains(&(node, port))
+                self.0.insert((node, port), 0);
+            } else if let Some(unanswered) = self.0.get_mut(&(node, port)) {
+                *unanswered = unanswered.saturating_add(1);
+                let is_shut = was_open == Some(false) || *unanswered >= MOST_UNANSWERED;
                 // One listener can end by itself, while the node works on.
-                && is_open(SocketAddr::new(port.ip(), kv.notify.get())).await == Some(false)
-            {
-                return Err(Outage::Node(node));
+                if is_shut && is_open(SocketAddr::new(port.ip(), kv.notify.get())).await == was_open {
+                    return Err(Outage::Node(node));
+                }
             }
         }
         let servers = instance.servers().skip(1).map(|server| prober.health(instance, server));

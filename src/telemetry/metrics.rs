@@ -70,7 +70,7 @@ impl Metrics {
             placements: add(
                 r,
                 "placements",
-                "Attempts, by the shape that they got and why",
+                "Attempts that went to a pair, a prefill alone or a decode alone, and why",
                 Family::default(),
             ),
             judged: add(
@@ -98,12 +98,12 @@ impl Metrics {
             rejected_hints: add(
                 r,
                 "rejected_hints",
-                "Batches of hints that were dropped",
+                "Messages from other replicas that were dropped",
                 Counter::default(),
             ),
-            hint_bytes: add(r, "hint_bytes", "Bytes of hints sent to peers", Counter::default()),
-            linked_peers: add(r, "linked_peers", "Peers that get hints", Gauge::default()),
-            silent_peers: add(r, "silent_peers", "Peers that do not answer", Gauge::default()),
+            hint_bytes: add(r, "hint_bytes", "Bytes sent to other replicas", Counter::default()),
+            linked_peers: add(r, "linked_peers", "Other replicas to which this one is linked", Gauge::default()),
+            silent_peers: add(r, "silent_peers", "Other replicas that do not answer", Gauge::default()),
             prompt_tokens: add(
                 r,
                 "prompt_tokens",
@@ -113,7 +113,7 @@ impl Metrics {
             expected_hit_tokens: add(
                 r,
                 "expected_prefix_hit_tokens",
-                "Of those, the ones expected to be cached",
+                "Of the prompt tokens placed, those expected to be cached",
                 Counter::default(),
             ),
             output_tokens: add(
@@ -156,7 +156,7 @@ impl Metrics {
             waited: add(
                 r,
                 "waited_seconds",
-                "Time that sequences have spent in the queue, by what they lacked",
+                "Time that sequences have queued for a prefill, for a decode, or with no_pair; its rate is the mean number waiting",
                 Family::default(),
             ),
             stages: StageMetrics::new(r),

@@ -42,7 +42,7 @@ pub struct StageMetrics {
 impl StageMetrics {
     pub fn new(registry: &mut Registry) -> Self {
         let family: Family<_, _> = Family::new_with_constructor(|| Histogram::new(SECONDS));
-        let help = "Time that one stage of a request took on an instance";
+        let help = "Time that an instance took for a prefill, a handoff, or the first token of a single that it served alone";
         Self {
             family: add(registry, "instance_stage_seconds", help, family),
             series: Mutex::default(),

@@ -21,7 +21,7 @@ def test_every_panel_has_data_and_an_alert_fires(start, proxy, tmp_path):
     config = (shipped / "prometheus.yml").read_text().replace("10001", "23001")
     config = re.sub(r"\d+s\n", "1s\n", config).replace("alerts.yml", str(shipped / "alerts.yml"))
     (tmp_path / "prometheus.yml").write_text(config)
-    url, _ = proxy(23001, "demo", "--forget-after-secs=600")
+    url, _ = proxy(23001, "demo", "--forget-after-secs=600", "--target-ttft-ms=60000")
     flags = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
     start("prometheus", *flags, f"--web.listen-address={SERVER.removeprefix('http://')}")
 
@@ -60,6 +60,8 @@ def test_two_replicas_count_an_engine_once_and_their_own_waits_twice(tmp_path):
         ("saturation", 'model="m",role="prefill"', "1.5+0"),
         ("saturation", 'model="m",role="decode"', "0.5+0"),
         ("waited_seconds_total", 'reason="no_pair"', "0+60"),
+        ("judged_requests_total", 'result="in_time"', "0+180"),
+        ("judged_requests_total", 'result="missed_ttft"', "0+60"),
         ("instance_stage_seconds_sum", handoff, "0+480"),
         ("instance_stage_seconds_count", handoff, "0+60"),
     ]
@@ -71,13 +73,17 @@ def test_two_replicas_count_an_engine_once_and_their_own_waits_twice(tmp_path):
         ("How full the ranks are", 0): {'{role="decode"}': 0.5},
         ("Saturation", 0): {'{model="m",role="prefill"}': 1.5, '{model="m",role="decode"}': 0.5},
         ("Why requests wait", 0): {'{reason="no_pair"}': 2},
+        ("Requests against their targets", 0): {
+            '{result="in_time"}': 0.75,
+            '{result="missed_ttft"}': 0.25,
+        },
         ("Slowest hand-offs", 0): {'{address="decode:1"}': 8},
     }
     targets = {panel["title"]: panel["targets"] for panel in PANELS}
     checks = {targets[title][index]["expr"]: x for (title, index), x in expected.items()}
     checks['count by (alertname) (ALERTS{alertstate="firing"})'] = {
         f'{{alertname="Moriio{x}"}}': 1
-        for x in ("RoleSaturated", "RequestsLackPair", "SlowHandoff")
+        for x in ("RoleSaturated", "RequestsLackPair", "SlowHandoff", "TargetsMissed")
     }
     test = {
         "interval": "1m",

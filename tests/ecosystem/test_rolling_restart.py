@@ -37,7 +37,7 @@ def served(url):
 
 def test_no_request_fails(start, proxy, tmp_path):
     # The demo holds the engines and relays their pings. It gets no traffic.
-    source, _ = proxy(23020, "demo", "--peer=127.0.0.1:23031,127.0.0.1:23041")
+    source, _ = proxy(23020, "demo", "--traffic-secs=0", "--peer=127.0.0.1:23031,127.0.0.1:23041")
     replicas = {port: proxy(port, "--shutdown-delay-secs=2") for port in (23030, 23040)}
     (tmp_path / "haproxy.cfg").write_text(HAPROXY)
     start("haproxy", "-db", "-f", tmp_path / "haproxy.cfg")

@@ -37,7 +37,7 @@ def shown(browser):
 def test_the_page_asks_for_the_key_and_shows_text_as_text(proxy, browser, shown, tmp_path):
     config = tmp_path / "proxy.toml"
     config.write_text('[[tenant]]\nname = "chat"\nkey = "chat-key"\nmax_concurrent_requests = 7\n')
-    url, process = proxy(23011, "demo", "--api-key=secret", f"--config={config}")
+    url, process = proxy(23011, "demo", "--traffic-secs=0", "--api-key=secret", f"--config={config}")
     browser.get(f"{url}/ui")
     eventually("it asks", lambda: shown("#state") == "Key needed")
     assert "127.0.0.1" not in browser.page_source
@@ -50,7 +50,7 @@ def test_the_page_asks_for_the_key_and_shows_text_as_text(proxy, browser, shown,
     def charts_move():
         complete(url, "secret")
         return all(
-            shown(f"#{x} .now") not in ("", "0", "–") for x in ("requests", "tokens", "ttft")
+            shown(f"#{x} .now") not in ("", "0", "–") for x in ("requests", "tokens", "ttft", "tpot")
         )
 
     eventually("the charts move", charts_move)
@@ -64,14 +64,37 @@ def test_the_page_asks_for_the_key_and_shows_text_as_text(proxy, browser, shown,
         dealer.connect("tcp://127.0.0.1:23012")
         dealer.send(msgpack.packb({"type": "P", "http_address": MARKUP}))
         eventually("it shows the ping", lambda: MARKUP in shown("#pings"))
+    complete(url, "chat-key", user=MARKUP)
+    browser.find_element("id", "text").send_keys("onerror")
+    eventually("it finds the user's request", lambda: "Slowest: 1 of 1" in shown("#lists"))
+    assert f"chat\t{MARKUP}" in shown("#lists")
+    assert "1 key refused" not in shown("#summary")
+    complete(url, "mistyped")
+    eventually("it counts the wrong key", lambda: "refused" in shown("#summary"))
     assert browser.find_elements("tag name", "img") == []
     fetched = browser.execute_script(
         "return performance.getEntriesByType('resource').map(x => x.name)"
     )
-    assert set(fetched) == {f"{url}/workers", f"{url}/report?window_secs=300"}
+    paths = ("workers", "report", "timeline", "requests")
+    assert {x.partition("?")[0] for x in fetched} == {f"{url}/{path}" for path in paths}
+    assert f"{url}/timeline?window_secs=3600" in fetched
 
     process.kill()
     eventually("it says so", lambda: "No answer" in shown("#state"))
+
+
+def test_the_first_line_is_the_incident(proxy, browser, shown):
+    # The demo's decodes take 15 ms a token, and its own clients keep them busy.
+    url, _ = proxy(23015, "demo", "--target-ttft-ms=2000", "--target-tpot-ms=1")
+    browser.get(f"{url}/ui")
+    eventually("it says so", lambda: "of requests miss a target" in shown("#state"))
+    assert "target 1 ms" in shown("#tpot") and shown("#tpot .bad")
+    assert "target 2.00 s" in shown("#ttft") and not shown("#ttft .bad")
+    eventually("it names the side", lambda: "had slow tokens, on a decode" in shown("#report"))
+
+    address = requests.get(f"{url}/workers", timeout=30).json()["workers"][0]["address"]
+    requests.post(f"{url}/workers/{address}/drain", timeout=30).raise_for_status()
+    eventually("the timeline has it", lambda: f"{address} is drain" in shown("#events"))
 
 
 def large_broken_fleet(status):
@@ -120,6 +143,7 @@ def test_a_large_fleet_fits_a_phone_with_what_is_broken_first(proxy, browser, sh
             .map(x => x.getBoundingClientRect().toJSON())"""
         return browser.execute_script(script, selector)
 
+    assert shown("#state") == "2 instances are in trouble · Pairs are out"
     states = boxes(".tile .load > :first-child")
     assert len(states) == 64
     assert all(0 <= box["left"] < box["right"] <= width for box in states)

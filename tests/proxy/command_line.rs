@@ -99,10 +99,9 @@ async fn shipped_and_released_files_load_and_print_back() {
 }
 
 #[tokio::test]
-async fn the_reference_and_the_default_file_list_every_setting_with_its_default() {
+async fn the_default_file_lists_every_setting_with_its_default() {
     let (_, defaults) = run(command(&["config"])).await;
-    let [reference, file] = ["docs/configuration.md", "config/default.toml"]
-        .map(|x| std::fs::read_to_string(project(x)).unwrap());
+    let file = std::fs::read_to_string(project("config/default.toml")).unwrap();
     let unset = |line| str::strip_suffix(line, " is not set").map(|key| (&key[2..], "[]"));
     let settings: Vec<(&str, &str)> = defaults
         .lines()
@@ -110,24 +109,10 @@ async fn the_reference_and_the_default_file_list_every_setting_with_its_default(
         .filter_map(|line| line.split_once(" = ").or_else(|| unset(line)))
         .collect();
     for (key, default) in &settings {
-        let cell = if *default == "[]" {
-            "|".into()
-        } else {
-            format!("`{}` |", default.trim_matches('"'))
-        };
-        assert!(
-            reference.contains(&format!("| `{key}` | {cell}")),
-            "the reference lacks {key} = {default}"
-        );
         let line = format!("# {key} = {}", if *default == "[]" { "" } else { default });
         assert!(file.contains(&line), "default.toml lacks {line}");
     }
-    let settings_part = reference.split("\n## ").find(|part| part.starts_with("Settings")).unwrap();
-    assert_eq!(
-        settings_part.lines().filter(|line| line.starts_with("| `")).count(),
-        settings.len()
-    );
-}
+    }
 
 #[tokio::test]
 async fn completions_and_help_name_the_subcommands() {

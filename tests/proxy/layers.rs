@@ -1,4 +1,4 @@
-//! The shape of the code: imports as `docs/architecture.md` draws them, no cycle at any depth, and
+//! The shape of the code: imports as `docs/design/architecture.md` draws them, no cycle at any depth, and
 //! each type with a name of its own and its methods together.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -220,7 +220,7 @@ fn the_diagram_has_each_import_that_no_other_implies() {
             imported.iter().flat_map(|other| reach(&imports, other)).collect();
         expected.extend(imported.difference(&implied).map(|other| format!("{module} --> {other}")));
     }
-    let page = fs::read_to_string(project("docs/architecture.md")).unwrap();
+    let page = fs::read_to_string(project("docs/design/architecture.md")).unwrap();
     let arrows = page.lines().filter(|line| line.contains(" --> "));
     assert_eq!(arrows.map(|line| line.trim().to_owned()).collect::<BTreeSet<_>>(), expected);
 }

@@ -21,6 +21,12 @@ name = "batch"
 key = "batch-key"
 priority = 10
 weight = 0.5
+
+[[tenant]]
+name = "metered"
+key = "old-key"
+second_key = "new-key"
+max_tokens_per_minute = 10
 "#;
 
 fn config(text: &str) -> NamedTempFile {
@@ -76,6 +82,39 @@ async fn a_tenant_is_known_by_its_key_which_no_engine_sees() {
     }
     let drain = format!("/workers/{}/drain?force=true", fleet.decodes[0].address);
     assert_eq!(fleet.send_as("chat-key", &drain, &json!({})).await.unwrap().status, 403);
+}
+
+#[tokio::test]
+async fn both_keys_of_a_tenant_draw_on_its_tokens_as_the_engine_counts_them() {
+    let fleet = fleet_with(&[]).await;
+    let request = completion(json!({"stream": true, "max_tokens": 200}));
+    assert_eq!(fleet.send_as("old-key", COMPLETIONS, &request).await.unwrap().status, 200);
+    let own = async |path| Answer::to(fleet.client.get(fleet.url(path)).bearer_auth("new-key")).await;
+    eventually("they are counted", async || {
+        own("/workers").await.json()["tenants"][0]["output_tokens"] == 200
+    })
+    .await;
+    let refused = fleet.send_as("new-key", COMPLETIONS, &request).await.unwrap();
+    assert!(refused.status == 429 && refused.message().contains("max_tokens_per_minute"));
+    assert!(refused.headers.contains_key("retry-after"));
+    assert_eq!(fleet.send_as("chat-key", COMPLETIONS, &request).await.unwrap().status, 200);
+
+    for path in ["/requests", "/requests?tenant=chat"] {
+        let seen = own(path).await.body;
+        assert!(seen.contains("metered") != path.contains('?') && !seen.contains("chat"), "{seen}");
+    }
+}
+
+#[tokio::test]
+async fn refused_keys_are_counted_and_logged_once_and_never_shown() {
+    let fleet = fleet_with(&[]).await;
+    let before = fleet.total("refused_keys_total").await;
+    for _ in 0..3 {
+        assert_eq!(fleet.send_as("hunter2", COMPLETIONS, &json!({})).await.unwrap().status, 401);
+    }
+    assert_eq!(fleet.total("refused_keys_total").await, before + 3.0);
+    assert_eq!(fleet.logged("wrong API key").await["client"], "127.0.0.1");
+    assert!(fleet.lines_with("wrong API key").len() < 3 && fleet.lines_with("hunter2").is_empty());
 }
 
 #[tokio::test]

@@ -12,7 +12,8 @@ spec:
     - ports:
         - port: http
       {{- with .Values.networkPolicy.clients }}
-      from: {{- toYaml . | nindent 8 }}
+      # Engines' pods call it too, to drain and resume themselves.
+      from: {{- concat . $.Values.networkPolicy.engines | toYaml | nindent 8 }}
       {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - ports:

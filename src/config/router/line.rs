@@ -19,7 +19,7 @@ const ROUTER_ONLY_SETTINGS: [&str; 6] = [
 ];
 
 /// Flags that both programs have, with different meanings.
-const DIFFERENT_MEANINGS: [(&str, &str); 4] = [
+pub const DIFFERENT_MEANINGS: [(&str, &str); 4] = [
     (
         "--api-key",
         "clients must present it too. For a key that only engines get, use --engine-api-key",

@@ -3,8 +3,8 @@
 //! Its flags never reach clap, so they are in no help, completion, variable or file key.
 
 mod error;
-mod line;
-mod table;
+pub(super) mod line;
+pub(super) mod table;
 mod words;
 
 pub use error::RouterError;

@@ -54,12 +54,10 @@ pub fn look_up(view: &View, ask: &Ask, prefills: &mut [PrefillCandidate]) -> Pre
 pub fn is_open(view: &View, rank: &PrefillRank, backlog: u64) -> bool {
     let ignored = if view.is_passed_over { rank.all.tokens - rank.own.tokens } else { 0 };
     let (throughput, params) = (rank.load.throughput(), &view.options.params);
-    // Nothing can pass what an engine has been sent, so the strictest target bounds that.
-    let bound = view
-        .options
-        .targets
-        .ttft
-        .and_then(|x| throughput.tokens_in(params.backlog_of_target * x.as_secs_f64()));
+    // Nothing can pass what an engine has been sent, so the strictest target bounds that. A DP
+    // instance loses much throughput in small steps, which only a more urgent request is worth.
+    let is_bounded = view.has_bulk || rank.at.instance.topology.dp_size() == 1;
+    let bound = view.options.targets.ttft.filter(|_| is_bounded).and_then(|x| throughput.tokens_in(params.backlog_of_target * x.as_secs_f64()));
     backlog.saturating_sub(ignored)
         <= throughput.window(params).max(view.least_window).min(bound.unwrap_or(u64::MAX))
 }

@@ -36,6 +36,8 @@ pub struct View<'a> {
     pub follows_hash: bool,
     /// Some request in its queue has given way to those that can still be in time.
     pub has_late: bool,
+    /// Some wait that a tenant or a priority is meant to pass.
+    pub has_bulk: bool,
     /// The prefills that requests further ahead wait for, with their tokens.
     pub claims: Vec<(RankId, u64)>,
     pub now: Instant,

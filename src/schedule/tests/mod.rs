@@ -13,6 +13,7 @@ mod replicas;
 mod samples;
 mod shapes;
 mod shares;
+mod targets;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

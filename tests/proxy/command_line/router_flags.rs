@@ -34,29 +34,16 @@ async fn config(line: &str) -> (bool, String) {
     run(command(&words(&format!("config {line}")))).await
 }
 
-fn migration_page() -> String {
-    std::fs::read_to_string(project("docs/migrating.md")).unwrap()
-}
-
 #[tokio::test]
-async fn every_flag_meets_its_fate_and_is_on_the_page() {
-    let page = migration_page();
-    let section = |title| page.split("\n### ").find(|part| part.starts_with(title)).unwrap();
-    let working = [section("Same name"), section("Flags that work")].concat();
-    for Flag { fate, name, line } in flags() {
+async fn every_flag_meets_its_fate() {
+for Flag { fate, name, line } in flags() {
         let (accepted, output) = config(line).await;
         assert_eq!(accepted, fate != "refused", "{line}: {output}");
         assert_eq!(output.contains(&format!("{name} is refused: ")), !accepted, "{output}");
         let warnings = output.matches(&format!(" {name} has no effect")).count();
         assert_eq!(warnings, usize::from(fate == "idle"), "{line}: {output}");
         assert!(!output.contains("hunter2"), "{output}");
-        let listing = match fate {
-            "idle" => section("Flags with no effect"),
-            "refused" => section("Flags that are refused"),
-            _ => &working,
-        };
-        assert!(listing.contains(&format!("`{name}`")), "the page lacks {name} as {fate}");
-    }
+            }
 }
 
 #[tokio::test]
@@ -171,7 +158,7 @@ async fn a_link_named_vllm_router_is_enough_to_be_taken_for_it() {
 
 #[tokio::test]
 async fn the_wrapper_on_the_page_overrides_a_launchers_policy() {
-    let page = migration_page();
+    let page = std::fs::read_to_string(project("docs/migrating.md")).unwrap();
     let script = page.split("```").find_map(|block| block.strip_prefix("sh\n#!/bin/sh")).unwrap();
     let folder = tempfile::tempdir().unwrap();
     symlink(env!("CARGO_BIN_EXE_moriio-proxy"), folder.path().join("moriio-proxy")).unwrap();

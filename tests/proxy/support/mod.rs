@@ -1,5 +1,6 @@
 mod client;
 mod fleet;
+pub mod generated;
 mod process;
 mod reason;
 
