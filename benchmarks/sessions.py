@@ -102,7 +102,9 @@ async def measure(name: str, seed: int, ports: Ports, opts: Namespace) -> Result
         fleet.listen(ports, coarse=name == "vllm-router-default")
 
         def introduce() -> None:
-            wait_for("the fleet", lambda: listening(ports.decode[-1]), proxy.process, proxy.log, 0.1)
+            wait_for(
+                "the fleet", lambda: listening(ports.decode[-1]), proxy.process, proxy.log, 0.1
+            )
             list_engines(name, ports, opts.mode)
             proxy.wait_until_ready()
 

@@ -89,7 +89,11 @@ def measure(fleet: Fleet, ports: Ports, run: str, opts: Namespace) -> Result:
     fleet.reset_caches()
     tables = (
         f'[[tenant]]\nname = "{name}"\nkey = "{name}"\npriority = {priority}\n'
-        + (f"target_ttft_ms = {opts.target_ttft_ms}\n" if (run, name) == ("target", "urgent") else "")
+        + (
+            f"target_ttft_ms = {opts.target_ttft_ms}\n"
+            if (run, name) == ("target", "urgent")
+            else ""
+        )
         for name, priority in TENANTS.items()
     )
     (fleet.state / "tenants.toml").write_text("".join(tables))

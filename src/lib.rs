@@ -1,7 +1,7 @@
 //! A proxy for vLLM's disaggregated prefill/decode serving with the MoRIIO KV connector.
 //!
 //! The product is the `moriio-proxy` binary, and this library offers only its entry point.
-//! `docs/architecture.md` maps the modules.
+//! `docs/design/architecture.md` maps the modules.
 
 mod attempt;
 mod cache;

@@ -1,4 +1,4 @@
-//! Every tuned constant of routing. `docs/harness.md` says what each rule gains.
+//! Every tuned constant of routing. `docs/design/scheduler.md` says how to measure what each rule gains.
 
 use std::time::Duration;
 

@@ -33,3 +33,15 @@ jobs:
           micromamba-binary-path: /usr/local/bin/micromamba
           init-shell: none
       - run: .ci/run
+
+  # The job above has no Docker engine of its own.
+  image:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: sudo apt-get update -qq && sudo apt-get install -y -qq debootstrap debian-archive-keyring python3-pytest python3-requests
+      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: sudo env PATH="$PATH" RUSTUP_HOME="$HOME/.rustup" PROFILE=dev tests/containers/run

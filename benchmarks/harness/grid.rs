@@ -109,16 +109,22 @@ pub fn print_gains(cells: &[Cell], base: Options, rules: &[Rule], seeds: Range<u
 }
 
 pub fn print_target_gains(cells: &[Cell], options: Options, seeds: Range<u64>) {
-    println!("| Cell | Good a minute | With targets | Gain, % | All | With targets | Late first tokens, % | Slow tokens, % |");
+    println!(
+        "| Cell | Good a minute | With targets | Gain, % | All | With targets | Late first tokens, % | Slow tokens, % |"
+    );
     let cells: Vec<_> = cells.iter().collect();
     let [without, with] = [Options::default(), options].map(|x| compare(&cells, x, seeds.clone()));
     for (cell, (without, with)) in cells.iter().zip(without.iter().zip(with)) {
         println!(
-            "| {cell} | {:.0} | {:.0} | {:.1} | {:.0} | {:.0} | {:.0} | {:.0} |", without.good_a_minute,
+            "| {cell} | {:.0} | {:.0} | {:.1} | {:.0} | {:.0} | {:.0} | {:.0} |",
+            without.good_a_minute,
             with.good_a_minute,
             1e2 * lead(&with, without),
             without.requests_a_minute,
-            with.requests_a_minute, 1e2 * with.late_first_tokens, 1e2 * with.slow_tokens);
+            with.requests_a_minute,
+            1e2 * with.late_first_tokens,
+            1e2 * with.slow_tokens
+        );
     }
 }
 

@@ -1,6 +1,6 @@
 //! Drives the real scheduler in model time, against a model of the engines. A run repeats exactly.
 //!
-//! `docs/harness.md` has the commands, and what the model leaves out.
+//! `docs/design/scheduler.md` has the commands, and what the model leaves out.
 
 mod cell;
 mod engine;
@@ -131,6 +131,10 @@ fn targets_rescue_a_fleet_of_the_wrong_split() {
 fn with_targets_twice_the_load_that_fits_keeps_most_good_requests() {
     for (name, rate) in [("8192/128, 2P2D, 8 users", 260.0), ("2P2D, 500 users, 500K", 400.0)] {
         let cell = cells_named(name).remove(0);
-        let [fits, twice] = grid::sweep(&cell, with_targets(), &[rate, 2.0 * rate], 1..2)[..] else { panic!() };
-        assert!(twice > 0.7 * fits && fits > 0.8 * rate, "{cell}: {fits} {twice}");}
+        let [fits, twice] = grid::sweep(&cell, with_targets(), &[rate, 2.0 * rate], 1..2)[..]
+        else {
+            panic!()
+        };
+        assert!(twice > 0.7 * fits && fits > 0.8 * rate, "{cell}: {fits} {twice}");
+    }
 }

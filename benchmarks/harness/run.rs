@@ -123,8 +123,10 @@ impl<'a> Run<'a> {
             Contender::Limit => Placing::Limit,
         };
         let (batch_users, priority) = cell.batch.unwrap_or_default();
-        let user =
-            |number| User { batch: (batch_users > 0 && number >= cell.users).then_some(priority), ..User::default() };
+        let user = |number| User {
+            batch: (batch_users > 0 && number >= cell.users).then_some(priority),
+            ..User::default()
+        };
         let arrivals = cell.arrivals.map(|rate| (rate * cell.seconds / 60.0) as usize);
         let users: Vec<_> = (0..arrivals.unwrap_or(cell.users + batch_users)).map(user).collect();
         let specs = cell.fleet.iter().flat_map(|(count, spec)| (0..*count).map(|_| *spec));

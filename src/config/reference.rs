@@ -17,11 +17,12 @@ fn the_settings_reference_is_current() {
             section = Some(title.to_owned());
         }
         let help = setting.get_help().unwrap().to_string();
-        let (meaning, default) = match (help.split_once(" [default: "), setting.get_default_values()) {
-            (Some((meaning, default)), _) => (meaning, default.trim_end_matches(']').into()),
-            (None, [value]) => (&*help, format!("`{}`", value.display())),
-            _ => (&*help, String::new()),
-        };
+        let (meaning, default) =
+            match (help.split_once(" [default: "), setting.get_default_values()) {
+                (Some((meaning, default)), _) => (meaning, default.trim_end_matches(']').into()),
+                (None, [value]) => (&*help, format!("`{}`", value.display())),
+                _ => (&*help, String::new()),
+            };
         let names = setting.get_possible_values();
         let names = names.iter().map(|x| format!("`{}`", x.get_name())).collect::<Vec<_>>();
         let has_choices = names.len() > 1 && !setting.is_hide_possible_values_set();
@@ -43,7 +44,8 @@ fn the_router_flags_reference_is_current() {
         same += &format!("| `{flag}` | {meaning} |\n");
     }
     for (flags, fate) in FLAGS {
-        let flags = flags.iter().map(|(flag, _)| format!("`{flag}`")).collect::<Vec<_>>().join(", ");
+        let flags =
+            flags.iter().map(|(flag, _)| format!("`{flag}`")).collect::<Vec<_>>().join(", ");
         match fate {
             Fate::Mapped { to, .. } => mapped += &format!("| {flags} | `{to}` |\n"),
             Fate::Idle(reason) => idle += &format!("| {flags} | {reason} |\n"),
@@ -62,6 +64,7 @@ fn the_router_flags_reference_is_current() {
         ("No effect", "Why", idle),
         ("Refused", "Why", refused),
     ];
-    let table = |(title, column, rows)| format!("\n## {title}\n\n| Flag | {column} |\n|---|---|\n{rows}");
+    let table =
+        |(title, column, rows)| format!("\n## {title}\n\n| Flag | {column} |\n|---|---|\n{rows}");
     generated::assert_generated("router-flags.md", &sections.map(table).concat());
 }

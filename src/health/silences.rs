@@ -12,6 +12,9 @@ use super::watchdog::{OwedLeg, Watchdog};
 use crate::fleet::{Health, Instance, InstanceId, Member, Outage, RankId, RankRef};
 use crate::moriio::Role;
 
+/// A silence that a probe finds may have begun this long after the last healthy one.
+const TO_NEXT_PROBE: Duration = Duration::from_secs(1);
+
 /// Why an attempt is waiting in vain.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Loss {
@@ -73,7 +76,9 @@ impl Silences {
         let role = instance.registration.role;
         let outage = match member.health {
             // One huge prompt can block an API server for as long.
-            Health::Down(Outage::Silent) => Some(Loss::Hung(role, member.last_healthy())),
+            Health::Down(Outage::Silent) => {
+                Some(Loss::Hung(role, member.last_healthy() + TO_NEXT_PROBE))
+            }
             Health::Down(_) => Some(Loss::Down(role)),
             _ => None,
         };

@@ -51,6 +51,9 @@ pub struct OwedLeg {
 #[derive(Debug, Default)]
 pub struct Watchdog {
     last_progress: Option<Instant>,
+    /// It has surely worked since then. A report shows only that it has since the one before.
+    worked_after: Option<Instant>,
+    last_read: Option<Instant>,
     /// It has answered a leg, so its kernels are compiled.
     has_worked: bool,
     /// The sums of its ranks' figures, and how long they took to come.
@@ -73,6 +76,11 @@ pub struct Watchdog {
 
 impl Watchdog {
     pub fn record_progress(&mut self, now: Instant) {
+        self.worked_after = Some(now);
+        self.end_silence(now);
+    }
+
+    fn end_silence(&mut self, now: Instant) {
         let silence = std::mem::take(&mut self.silence);
         if silence >= LEAST_SILENCE || self.hung_since.take().is_some() {
             (self.woke, self.hung_since) = (Some(now), None);
@@ -104,8 +112,10 @@ impl Watchdog {
         };
         let steps = |x: RankReport| (x.work_done, x.kv_usage);
         if figures.work_done.is_some() && self.report.map(|x| steps(x.0)) != Some(steps(figures)) {
-            self.record_progress(read.end);
+            self.worked_after = self.worked_after.max(self.last_read);
+            self.end_silence(read.end);
         }
+        self.last_read = Some(read.start);
         self.report = Some((figures, read.end - read.start));
     }
 
@@ -128,10 +138,12 @@ impl Watchdog {
 
     /// Whether it has gone on working while another, silent `since` then, has not.
     pub fn has_outlasted(&self, since: Instant, now: Instant) -> bool {
-        let is_fresh = |time| time > since + LEAST_SILENCE / 2 && now < time + LEAST_SILENCE;
+        let is_fresh = |time| now < time + LEAST_SILENCE;
         // Engines that were paused together do not all wake at once.
         let is_awake = self.woke.is_none_or(|woke| woke < since || now > woke + LEAST_SILENCE);
-        self.last_progress.is_some_and(is_fresh) && is_awake
+        self.worked_after > Some(since + LEAST_SILENCE / 2)
+            && self.last_progress.is_some_and(is_fresh)
+            && is_awake
     }
 
     pub fn refuses_checks(&self) -> bool {
@@ -209,7 +221,7 @@ impl Watchdog {
 
     /// True if a check is due, which must then be ended. `as_witness` says that another is silent.
     pub fn take_check(&mut self, as_witness: bool, now: Instant) -> bool {
-        let is_quiet = self.last_progress.is_none_or(|time| now > time + LEAST_SILENCE / 2);
+        let is_quiet = self.worked_after.is_none_or(|time| now > time + LEAST_SILENCE / 2);
         let would_tell = !self.refuses_checks && (self.is_suspect || (as_witness && is_quiet));
         let is_due = (would_tell || self.hung_since.is_some())
             && self.next_check <= Some(now)
@@ -226,5 +238,26 @@ impl Watchdog {
         if matches!(finding, Finding::Inconclusive | Finding::Refused) {
             self.hung_since.take_if(|since| now > *since + RETRY_UNCHECKED_AFTER);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_from_before_a_pause_makes_no_witness_when_a_report_shows_it_late() {
+        let start = Instant::now();
+        let (mut watchdog, at) = (Watchdog::default(), |x| start + Duration::from_secs(x));
+        let mut outlasts_after = |work_done, read| {
+            let rank = RankReport { work_done: Some(work_done), ..RankReport::default() };
+            let report = EngineReport { ranks: [(0, rank)].into(), ..EngineReport::default() };
+            watchdog.observe(&report, at(read)..at(read));
+            watchdog.has_outlasted(at(1), at(read))
+        };
+        assert_eq!(
+            [outlasts_after(1, 0), outlasts_after(2, 5), outlasts_after(3, 6)],
+            [false, false, true]
+        );
     }
 }

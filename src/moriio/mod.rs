@@ -1,4 +1,4 @@
-//! The MoRIIO wire contract, with no I/O. `docs/protocol.md` describes it.
+//! The MoRIIO wire contract, with no I/O. `docs/design/protocol.md` describes it.
 
 mod address;
 mod capabilities;

@@ -1,7 +1,7 @@
 //! Foresees what decode would reject after prefill has accepted it.
 //!
 //! The prefill leg has its own limit, `min_tokens`, stops and streaming, so prefill never judges
-//! the client's. Some versions die of a rejected decode leg: see `docs/failures.md`.
+//! the client's. Some versions die of a rejected decode leg: see `docs/design/protocol.md`.
 
 use crate::json::{self, Object, lax};
 

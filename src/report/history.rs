@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::capacity::PromptQueue;
-use super::latencies::{Bucket, Timing};
+use super::latencies::{LogBucket, Timing};
 use super::tally::{PromptSums, StageSums, StageTimes, Tally};
 use super::{ModelSample, RoleSize, Sample};
 use crate::fleet::{EngineKey, Instance};
@@ -115,7 +115,7 @@ impl History {
             &placement.assignment;
         let Some(Slice { tally, .. }) = self.current(&first.instance) else { return };
         let uncached = placement.prompt_tokens.saturating_sub(placement.expected_hit_tokens);
-        *tally.uncached.entry(Bucket::of(uncached.max(1) as f64)).or_default() += 1;
+        *tally.uncached.entry(LogBucket::of(uncached.max(1) as f64)).or_default() += 1;
         let reusable = placement.reusable_tokens;
         let sums = PromptSums { sequences: 1, reusable, ..PromptSums::default() };
         tally.prompts += match first.instance.registration.role {

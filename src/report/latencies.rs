@@ -13,9 +13,9 @@ const BUCKETS_AN_OCTAVE: f64 = 16.0;
 
 /// A size or a time, by its logarithm.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Bucket(i16);
+pub struct LogBucket(i16);
 
-impl Bucket {
+impl LogBucket {
     pub fn of(value: f64) -> Self {
         Self((value.clamp(1e-4, 1e7).log2() * BUCKETS_AN_OCTAVE).round() as i16)
     }
@@ -76,8 +76,8 @@ impl Timing {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct LatencyCell {
-    ttft: Bucket,
-    tpot: Option<Bucket>,
+    ttft: LogBucket,
+    tpot: Option<LogBucket>,
     sides: [Role; 2],
     /// By its own targets, if it had any.
     timeliness: Option<Timeliness>,
@@ -123,8 +123,8 @@ impl Latencies {
             return;
         };
         let cell = LatencyCell {
-            ttft: Bucket::of(timing.ttft),
-            tpot: timing.tpot.map(Bucket::of),
+            ttft: LogBucket::of(timing.ttft),
+            tpot: timing.tpot.map(LogBucket::of),
             sides: timing.sides,
             timeliness: targets.are_set().then(|| timing.against(targets)),
         };
@@ -144,7 +144,7 @@ impl Latencies {
         self.cells.values().sum::<u64>() + self.failed()
     }
 
-    fn percentiles(&self, time: fn(&LatencyCell) -> Option<Bucket>) -> Option<Percentiles> {
+    fn percentiles(&self, time: fn(&LatencyCell) -> Option<LogBucket>) -> Option<Percentiles> {
         let mut counts: Vec<_> =
             self.cells.iter().filter_map(|(x, count)| Some((time(x)?, *count))).collect();
         counts.sort_unstable();
@@ -171,7 +171,7 @@ impl Latencies {
     /// The share of requests whose tokens took at most `seconds` each.
     pub fn share_within_tpot(&self, seconds: f64) -> f64 {
         let slow =
-            self.cells.iter().filter(|(cell, _)| cell.tpot.map(Bucket::value) > Some(seconds));
+            self.cells.iter().filter(|(cell, _)| cell.tpot.map(LogBucket::value) > Some(seconds));
         1.0 - slow.map(|(_, count)| *count as f64).sum::<f64>() / self.requests().max(1) as f64
     }
 
@@ -179,7 +179,7 @@ impl Latencies {
     pub fn attainment(&self, targets: Option<Targets>) -> Option<Attainment> {
         let judge = |cell: &LatencyCell| match targets {
             Some(targets) => {
-                Some(Timeliness::of(cell.ttft.value(), cell.tpot.map(Bucket::value), targets))
+                Some(Timeliness::of(cell.ttft.value(), cell.tpot.map(LogBucket::value), targets))
             }
             None => cell.timeliness,
         };

@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 use std::time::{Duration, Instant};
 
 use crate::fleet::RankReport;
-use crate::schedule::Generation;
+use crate::schedule::GenerationSums;
 
 /// `utilization` forgets in about this time.
 const SMOOTHING: Duration = Duration::from_secs(10);
@@ -38,7 +38,7 @@ pub struct Meter {
     /// The rank's `last_used` at the last sample.
     last_used: u64,
     has_unreported_work: bool,
-    generation: Generation,
+    generation: GenerationSums,
     /// From 0 to 1.
     utilization: f64,
 }
@@ -66,7 +66,7 @@ impl Meter {
     }
 
     /// What its instance has generated since the last call, given the `total`.
-    pub fn take_generation(&mut self, total: Generation) -> Generation {
+    pub fn take_generation(&mut self, total: GenerationSums) -> GenerationSums {
         let earlier = std::mem::replace(&mut self.generation, total);
         let mut growth = total;
         // A total that has fallen is a restarted engine's.

@@ -1,7 +1,7 @@
 //! Where recent requests' time went, and what to add. No I/O, and no clock of its own.
 //!
 //! A [`History`] gathers samples of the fleet and the stages of requests. `document` sums a window
-//! of it, and `advice` asks `forecast` what other fleets would serve. `docs/design/report.md` has the method.
+//! of it, and `advice` asks `forecast` what other fleets would serve. `docs/design/scheduler.md` has the method.
 
 mod advice;
 mod capacity;

@@ -1,13 +1,13 @@
 //! How full each role of each model is at one moment, and what requests wait for.
 //!
-//! `docs/report.md` defines "full" for operators.
+//! `docs/benchmarking.md` defines "full" for operators.
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
 use std::time::Duration;
 
 use super::meter::TokenCounts;
-use crate::schedule::Generation;
+use crate::schedule::GenerationSums;
 
 const SEVERALFOLD: f64 = 4.0;
 
@@ -32,7 +32,7 @@ pub struct RoleLoad {
     /// Only a decode's: all that a prefill has been sent counts as served.
     pub waiting_in_engines: f64,
     pub tokens: TokenCounts,
-    pub generation: Generation,
+    pub generation: GenerationSums,
     /// The latest word on the seconds that a token takes with no load.
     pub floor: Option<f64>,
 }

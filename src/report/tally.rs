@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 use std::time::Duration;
 
 use super::RoleLoad;
-use super::latencies::{Bucket, Latencies};
+use super::latencies::{Latencies, LogBucket};
 
 /// Where the time to an answer's first output went.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -69,7 +69,7 @@ pub struct Tally {
     pub unstreamed: StageSums,
     pub prompts: PromptSums,
     /// How many prompts had each number of tokens to compute.
-    pub uncached: BTreeMap<Bucket, u64>,
+    pub uncached: BTreeMap<LogBucket, u64>,
     pub latencies: Latencies,
 }
 

@@ -6,7 +6,7 @@ use super::*;
 use super::{ModelSample, RoleLoad, RoleSize, Sample};
 use crate::fleet::test_instance;
 use crate::moriio::Role;
-use crate::schedule::{Generation, Targets};
+use crate::schedule::{GenerationSums, Targets};
 
 /// Instances of 8 GPUs, how full they are, and the sequences that they serve and that wait.
 type Load = (u64, f64, f64, f64);
@@ -159,8 +159,11 @@ fn saturation_passes_one_with_a_queue_and_falls_when_the_load_does() {
 
 fn slow_down(fleet: &mut ModelSample, floor: f64, tpot: f64) {
     let sequence_seconds = fleet.decode.served;
-    fleet.decode.generation =
-        Generation { sequence_seconds, tokens: sequence_seconds / tpot, ..Generation::default() };
+    fleet.decode.generation = GenerationSums {
+        sequence_seconds,
+        tokens: sequence_seconds / tpot,
+        ..GenerationSums::default()
+    };
     fleet.decode.floor = Some(floor);
 }
 

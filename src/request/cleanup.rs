@@ -1,6 +1,6 @@
 //! Frees the blocks of a transfer that no client waits for, in the way that its engines survive.
 //!
-//! Simply closing the legs can leak blocks or crash an engine. `docs/failures.md` has the cases.
+//! Simply closing the legs can leak blocks or crash an engine. `docs/design/protocol.md` has the cases.
 
 use std::time::{Duration, Instant};
 

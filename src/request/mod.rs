@@ -2,7 +2,7 @@
 //!
 //! A *sequence* is one prompt and one sample of a request. An *attempt* is one try at it on the
 //! ranks that the scheduler assigned, and a *leg* is the HTTP request to one of those ranks.
-//! [`Machine`] says how to drive it, and `docs/architecture.md` has the table of its states.
+//! [`Machine`] says how to drive it, and `docs/design/architecture.md` follows a request through it.
 
 mod cleanup;
 mod context;

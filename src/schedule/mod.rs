@@ -1,6 +1,6 @@
 //! Decides when and where each request runs. No I/O, no clock and no global random numbers.
 //!
-//! A [`Demand`] goes through these steps. `docs/routing.md` gives the rules and their reasons.
+//! A [`Demand`] goes through these steps. `docs/design/scheduler.md` gives the rules and their reasons.
 //!
 //! | Step | Module |
 //! |---|---|
@@ -29,7 +29,7 @@ pub use demand::{
     Assignment, Demand, PairRule, Pin, Placement, Precedence, Shape, Submitted, TenantId,
 };
 
-pub use load::{Booking, DecodeRank, Generation, Rank};
+pub use load::{Booking, DecodeRank, GenerationSums, Rank};
 pub use options::{AppendOnDecode, Options, Policy};
 pub use reason::Reason;
 pub use scheduler::{Change, Event, Scheduler};

@@ -1,4 +1,4 @@
-//! Why a request got its shape. `docs/conversations.md` explains each to operators.
+//! Why a request got its shape. `docs/routing.md` explains each to operators.
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reason {

@@ -288,7 +288,7 @@ impl Scheduler {
             follows_hash: self.is_cut_off
                 && self.returning_share >= self.options.params.returns_to_agree,
             has_late: self.queues.has_late(route),
-has_bulk: self.queues.has_bulk(route),
+            has_bulk: self.queues.has_bulk(route),
             claims: Vec::new(),
             now,
         }

@@ -1,6 +1,5 @@
 //! Who may call, and who may change things.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
@@ -10,6 +9,7 @@ use http::header::{AUTHORIZATION, ORIGIN};
 use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 
+use super::client::{Caller, Client};
 use super::{Server, body, respond};
 use crate::config::{Config, Secret, Tenant};
 use crate::error::ApiError;
@@ -25,16 +25,6 @@ const ON_BEHALF_OF_OTHERS: [&str; 7] = [
     "x-real-ip",
     "via",
 ];
-
-#[derive(Debug, Clone, Copy)]
-pub struct Caller(pub IpAddr);
-
-/// Whose a request is, and the settings that it was let in under.
-#[derive(Debug, Clone)]
-pub struct Client {
-    pub config: Arc<Config>,
-    pub tenant: Option<Arc<Tenant>>,
-}
 
 /// As a bearer token, or in the header that Anthropic's clients use.
 pub fn presents(headers: &HeaderMap, key: &Option<Secret>) -> bool {

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
 use super::Server;
-use super::auth::Caller;
+use super::client::Caller;
 use super::routes::Routers;
 use super::threads::Threads;
 use crate::config::Settings;

@@ -1,4 +1,4 @@
-//! Gauges of the fleet. They are built for each scrape, so an instance's series go when it does.
+//! GaugeFamily of the fleet. They are built for each scrape, so an instance's series go when it does.
 
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
@@ -16,7 +16,7 @@ use crate::report::RankLoad;
 use crate::telemetry::{PREFIX, add};
 
 type Labels = Vec<(&'static str, String)>;
-type Gauges = Family<Labels, Gauge>;
+type GaugeFamily = Family<Labels, Gauge>;
 type Shares = Family<Labels, Gauge<f64, AtomicU64>>;
 /// A metric's name, its help, and a rank's value if it has one.
 type OfRank<T> = (&'static str, &'static str, fn(&RankLoad) -> Option<T>);
@@ -30,19 +30,29 @@ const RANK_GAUGES: [OfRank<u64>; 7] = [
     ),
     ("rank_ejected", "1 while a DP rank is set aside for failing", |x| Some(x.ejected.into())),
     ("rank_hung", "1 while a DP rank has work and shows no progress", |x| Some(x.hung.into())),
-    ("rank_kv_capacity_tokens", "Tokens that a DP rank's KV cache holds", |x| x.engine.kv_capacity_tokens),
+    ("rank_kv_capacity_tokens", "Tokens that a DP rank's KV cache holds", |x| {
+        x.engine.kv_capacity_tokens
+    }),
     ("rank_engine_running", "The engine's vllm:num_requests_running", |x| x.engine.running),
     ("rank_engine_waiting", "The engine's vllm:num_requests_waiting", |x| x.engine.waiting),
 ];
 const RANK_SHARES: [OfRank<f64>; 2] = [
     ("rank_utilization", "How full a DP rank has lately been", |x| Some(x.utilization)),
-    ("rank_kv_cache_usage", "The share of a DP rank's KV cache in use", |x| x.engine.kv_cache_usage),
+    ("rank_kv_cache_usage", "The share of a DP rank's KV cache in use", |x| {
+        x.engine.kv_cache_usage
+    }),
 ];
 const RANK_COUNTERS: [OfRank<u64>; 4] = [
     ("rank_prompt_tokens", "The engine's count of prompt tokens", |x| x.engine.prompt_tokens),
-    ("rank_generation_tokens", "The engine's count of generated tokens", |x| x.engine.generation_tokens),
-    ("rank_prefix_cache_queries", "Tokens that the engine looked up in its prefix cache", |x| x.engine.prefix_cache_queries),
-    ("rank_prefix_cache_hits", "Tokens that the engine found in its prefix cache", |x| x.engine.prefix_cache_hits),
+    ("rank_generation_tokens", "The engine's count of generated tokens", |x| {
+        x.engine.generation_tokens
+    }),
+    ("rank_prefix_cache_queries", "Tokens that the engine looked up in its prefix cache", |x| {
+        x.engine.prefix_cache_queries
+    }),
+    ("rank_prefix_cache_hits", "Tokens that the engine found in its prefix cache", |x| {
+        x.engine.prefix_cache_hits
+    }),
 ];
 
 const STATES: [&str; 5] = ["starting", "serving", "draining", "down", "unusable"];
@@ -61,7 +71,7 @@ fn add_ranks(registry: &mut Registry, workers: &[WorkerStatus]) {
     });
     let ranks: Vec<_> = ranks.collect();
     for (name, help, of) in RANK_GAUGES {
-        let family = add(registry, name, help, Gauges::default());
+        let family = add(registry, name, help, GaugeFamily::default());
         for (labels, value) in ranks.iter().filter_map(|(labels, x)| Some((labels, of(x)?))) {
             family.get_or_create(labels).set(value as i64);
         }
@@ -102,7 +112,7 @@ pub fn render_metrics(server: &Server, sight: &Sight) -> Result<String, std::fmt
         ("instance_last_ping_seconds", "Time since an instance's last ping"),
         ("broken_pairs", "Pairs that get no requests, by cause"),
     ]
-    .map(|(name, help)| add(&mut registry, name, help, Gauges::default()));
+    .map(|(name, help)| add(&mut registry, name, help, GaugeFamily::default()));
     for cause in Cause::ALL.map(Cause::name) {
         let pairs = status.broken_pairs.iter().filter(|pair| pair.cause == cause).count();
         broken_pairs.get_or_create(&vec![("cause", cause.into())]).set(pairs as i64);

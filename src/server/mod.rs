@@ -4,6 +4,7 @@ mod adapters;
 mod admin;
 mod auth;
 mod body;
+mod client;
 mod findings;
 
 mod fleet_events;

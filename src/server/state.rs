@@ -7,7 +7,7 @@ use axum::extract::Request;
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
-use super::auth::{Caller, Client};
+use super::client::{Caller, Client};
 use super::token_limits::TokenLimits;
 use crate::config::{Config, LiveConfig};
 use crate::placement::{LiveFleet, Placer};

@@ -119,7 +119,8 @@ impl NodeWatch {
                 *unanswered = unanswered.saturating_add(1);
                 let is_shut = was_open == Some(false) || *unanswered >= MOST_UNANSWERED;
                 // One listener can end by itself, while the node works on.
-                if is_shut && is_open(SocketAddr::new(port.ip(), kv.notify.get())).await == was_open {
+                if is_shut && is_open(SocketAddr::new(port.ip(), kv.notify.get())).await == was_open
+                {
                     return Err(Outage::Node(node));
                 }
             }

@@ -102,8 +102,18 @@ impl Metrics {
                 Counter::default(),
             ),
             hint_bytes: add(r, "hint_bytes", "Bytes sent to other replicas", Counter::default()),
-            linked_peers: add(r, "linked_peers", "Other replicas to which this one is linked", Gauge::default()),
-            silent_peers: add(r, "silent_peers", "Other replicas that do not answer", Gauge::default()),
+            linked_peers: add(
+                r,
+                "linked_peers",
+                "Other replicas to which this one is linked",
+                Gauge::default(),
+            ),
+            silent_peers: add(
+                r,
+                "silent_peers",
+                "Other replicas that do not answer",
+                Gauge::default(),
+            ),
             prompt_tokens: add(
                 r,
                 "prompt_tokens",

@@ -21,7 +21,9 @@ class Hosts:
     def __init__(self):
         self.prefix, self.names = f"moriio-test-{uuid.uuid4().hex[:8]}", set()
         for subnet in (NEAR, FAR):
-            run("docker", "network", "create", "--internal", f"--subnet={subnet}.0/24", self(subnet))
+            run(
+                "docker", "network", "create", "--internal", f"--subnet={subnet}.0/24", self(subnet)
+            )
 
     def __call__(self, number):
         return f"{self.prefix}-{number}"

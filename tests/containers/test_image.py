@@ -23,7 +23,9 @@ def test_it_serves_unprivileged_keeps_its_state_and_finishes_streams_at_sigterm(
         "--env=MORIIO_PROXY_ADMIN_KEY_FILE=/keys/admin",
     )  # fmt: skip
     url = hosts.proxy(2, "--api-key-file=/keys/api", docker=docker)
-    eventually("it is healthy with no engine", lambda: hosts.inspect(2, "Health.Status") == "healthy")
+    eventually(
+        "it is healthy with no engine", lambda: hosts.inspect(2, "Health.Status") == "healthy"
+    )
     assert run("docker", "exec", hosts(2), "id", "-u") == "65532"
     engines = [hosts.engine(10, "prefill"), hosts.engine(20, "decode"), hosts.engine(21, "decode")]
     serving = dict.fromkeys(engines, "serving")
@@ -62,7 +64,9 @@ def compose_up(hosts):
     env = os.environ | {"MORIIO_IMAGE": "moriio-proxy-test", "ENGINE_NETWORK": "127.0.0.0/8"}
 
     def compose_up(*files):
-        started.append([*COMPOSE, f"--project-name={hosts.prefix}", *(f"--file={x}" for x in files)])
+        started.append(
+            [*COMPOSE, f"--project-name={hosts.prefix}", *(f"--file={x}" for x in files)]
+        )
         run(*started[-1], "up", "--detach", "--no-build", env=env)
 
     yield compose_up

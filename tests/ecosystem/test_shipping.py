@@ -60,7 +60,9 @@ def test_the_proxy_serves_on_the_charts_config_and_keys(proxy, tmp_path, monkeyp
     for variable in container["env"]:
         monkeypatch.setenv(variable["name"], moved(variable["value"]))
     # Only the addresses differ from the pod's.
-    url, _ = proxy(23170, "demo", "--traffic-secs=0", "--peer=127.0.0.1:23171", "--prometheus-port=23172")
+    url, _ = proxy(
+        23170, "demo", "--traffic-secs=0", "--peer=127.0.0.1:23171", "--prometheus-port=23172"
+    )
 
     assert [complete(url, key).status_code for key in (None, "api", "search")] == [401, 200, 200]
     assert 'tenant="search"' in requests.get("http://127.0.0.1:23172/metrics", timeout=5).text

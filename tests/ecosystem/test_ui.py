@@ -37,7 +37,9 @@ def shown(browser):
 def test_the_page_asks_for_the_key_and_shows_text_as_text(proxy, browser, shown, tmp_path):
     config = tmp_path / "proxy.toml"
     config.write_text('[[tenant]]\nname = "chat"\nkey = "chat-key"\nmax_concurrent_requests = 7\n')
-    url, process = proxy(23011, "demo", "--traffic-secs=0", "--api-key=secret", f"--config={config}")
+    url, process = proxy(
+        23011, "demo", "--traffic-secs=0", "--api-key=secret", f"--config={config}"
+    )
     browser.get(f"{url}/ui")
     eventually("it asks", lambda: shown("#state") == "Key needed")
     assert "127.0.0.1" not in browser.page_source
@@ -50,7 +52,8 @@ def test_the_page_asks_for_the_key_and_shows_text_as_text(proxy, browser, shown,
     def charts_move():
         complete(url, "secret")
         return all(
-            shown(f"#{x} .now") not in ("", "0", "–") for x in ("requests", "tokens", "ttft", "tpot")
+            shown(f"#{x} .now") not in ("", "0", "–")
+            for x in ("requests", "tokens", "ttft", "tpot")
         )
 
     eventually("the charts move", charts_move)

@@ -185,7 +185,7 @@ async fn chaos(read: bool, minor: u32, handoffs: Handoffs, requests: usize, seed
     for engine in victims.take() {
         if engine.spec().prefill { &mut fleet.prefills } else { &mut fleet.decodes }.push(engine);
     }
-    // Earlier versions cannot free every failed transfer: see docs/failures.md.
+    // Earlier versions cannot free every failed transfer: see docs/versions.md.
     if !late && minor >= if read { 28 } else { 33 } {
         fleet.assert_clean().await
     } else {

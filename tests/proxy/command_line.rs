@@ -112,7 +112,7 @@ async fn the_default_file_lists_every_setting_with_its_default() {
         let line = format!("# {key} = {}", if *default == "[]" { "" } else { default });
         assert!(file.contains(&line), "default.toml lacks {line}");
     }
-    }
+}
 
 #[tokio::test]
 async fn completions_and_help_name_the_subcommands() {

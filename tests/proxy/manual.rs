@@ -28,16 +28,22 @@ fn labels_of(metrics: &str, series: &str) -> String {
 #[tokio::test]
 async fn the_metrics_reference_is_current() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "[[tenant]]\nname = 'team'\nkey = 'key'\ntarget_ttft_ms = 60000").unwrap();
+    std::fs::write(&file, "[[tenant]]\nname = 'team'\nkey = 'key'\ntarget_ttft_ms = 60000")
+        .unwrap();
     let fleet = Fleet::of(1, READ, &["--config", file.path().to_str().unwrap()], |_| ()).await;
     let mut metrics = String::new();
     eventually("the series that follow requests exist", async || {
         let request = fleet.request("/v1/completions", &completion(json!({"stream": true})));
         assert_eq!(Answer::to(request.bearer_auth("key")).await.status, 200);
         metrics = Answer::to(fleet.client.get(fleet.url("/metrics")).bearer_auth("key")).await.body;
-        ["saturation{", "rank_prefix_cache_hits_total{", "waited_seconds_total{", "\nmoriio_proxy_in_time"]
-            .iter()
-            .all(|series| metrics.contains(series))
+        [
+            "saturation{",
+            "rank_prefix_cache_hits_total{",
+            "waited_seconds_total{",
+            "\nmoriio_proxy_in_time",
+        ]
+        .iter()
+        .all(|series| metrics.contains(series))
     })
     .await;
     let lines: Vec<_> = metrics.lines().collect();
@@ -51,8 +57,12 @@ async fn the_metrics_reference_is_current() {
         let labels = labels_of(&metrics, &format!("moriio_proxy_{name}{of_series}"));
         Some(format!("| `{name}{suffix}` | {labels} | {kind}{} |\n", help.trim_end_matches('.')))
     };
-    let rows: String = lines.windows(2).filter_map(row).collect::<BTreeSet<_>>().into_iter().collect();
-    assert_generated("metrics.md", &format!("\n| Metric | Labels | Meaning |\n|---|---|---|\n{rows}"));
+    let rows: String =
+        lines.windows(2).filter_map(row).collect::<BTreeSet<_>>().into_iter().collect();
+    assert_generated(
+        "metrics.md",
+        &format!("\n| Metric | Labels | Meaning |\n|---|---|---|\n{rows}"),
+    );
 }
 
 fn pages_in(folder: PathBuf) -> impl Iterator<Item = PathBuf> {

@@ -89,7 +89,8 @@ async fn both_keys_of_a_tenant_draw_on_its_tokens_as_the_engine_counts_them() {
     let fleet = fleet_with(&[]).await;
     let request = completion(json!({"stream": true, "max_tokens": 200}));
     assert_eq!(fleet.send_as("old-key", COMPLETIONS, &request).await.unwrap().status, 200);
-    let own = async |path| Answer::to(fleet.client.get(fleet.url(path)).bearer_auth("new-key")).await;
+    let own =
+        async |path| Answer::to(fleet.client.get(fleet.url(path)).bearer_auth("new-key")).await;
     eventually("they are counted", async || {
         own("/workers").await.json()["tenants"][0]["output_tokens"] == 200
     })
@@ -215,12 +216,12 @@ async fn a_tenant_cannot_read_or_continue_anothers_stored_response() {
 #[tokio::test]
 async fn a_mistake_in_a_tenant_is_named_and_shows_no_key() {
     for (table, words) in [
-        ("name = \"chat\"\nkey = \"sesame\"", "line 13: a second [[tenant]] named chat"),
-        ("name = \"new\"", "line 13: a [[tenant]] needs either `key` or `key_file`"),
+        ("name = \"chat\"\nkey = \"sesame\"", "line 19: a second [[tenant]] named chat"),
+        ("name = \"new\"", "line 19: a [[tenant]] needs either `key` or `key_file`"),
         ("name = \"new\"\nkey = \"chat-key\"", "tenant new has the same key"),
-        ("name = \"new\"\nkey = 73737", "line 15, key `key`: expected a string"),
-        ("name = \"a\\\"b\"\nkey = \"sesame\"", "line 14, key `name`"),
-        ("name = \"new\"\nkey = \"sesame\"\nweight = 0", "line 16, key `weight`"),
+        ("name = \"new\"\nkey = 73737", "line 21, key `key`: expected a string"),
+        ("name = \"a\\\"b\"\nkey = \"sesame\"", "line 20, key `name`"),
+        ("name = \"new\"\nkey = \"sesame\"\nweight = 0", "line 22, key `weight`"),
         ("name = \"new\"\nkey_file = \"/no/such/file\"", "tenant new: key_file /no/such/file"),
     ] {
         let file = config(&format!("{TENANTS}[[tenant]]\n{table}\n"));

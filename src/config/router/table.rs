@@ -171,7 +171,8 @@ pub const FLAGS: &[(&[(&str, Takes)], Fate)] = &[
     ),
 ];
 
-pub const DP_SIZES: &str = "each instance's DP size and nodes are learnt, or come from an [[instance]] table";
+pub const DP_SIZES: &str =
+    "each instance's DP size and nodes are learnt, or come from an [[instance]] table";
 
 pub const POLICY_FLAGS: [&str; 3] = ["--policy", "--prefill-policy", "--decode-policy"];
 

@@ -20,4 +20,4 @@ pub use latency::PromptWork;
 pub use ledger::Ledger;
 pub use prefill::{PrefillLoad, PrefillRank};
 pub use ranks::Rank;
-pub use token_times::Generation;
+pub use token_times::GenerationSums;

@@ -20,14 +20,14 @@ const LIGHT_BATCH: f64 = 8.0;
 
 /// Sums over some time.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Generation {
+pub struct GenerationSums {
     pub sequence_seconds: f64,
     /// The same, with each second weighted by its batch.
     pub batch_seconds: f64,
     pub tokens: f64,
 }
 
-impl Generation {
+impl GenerationSums {
     /// Seconds a token.
     pub fn tpot(&self) -> Option<f64> {
         (self.tokens > 0.0 && self.sequence_seconds > 0.0)
@@ -48,7 +48,7 @@ impl Generation {
     }
 }
 
-impl AddAssign for Generation {
+impl AddAssign for GenerationSums {
     fn add_assign(&mut self, other: Self) {
         self.sequence_seconds += other.sequence_seconds;
         self.batch_seconds += other.batch_seconds;
@@ -66,11 +66,11 @@ pub struct TokenTimes {
     /// The engine's count at its last report, and when that was.
     counted: Option<(u64, Instant)>,
     /// What is too little yet to tell a time.
-    open: Generation,
-    total: Generation,
+    open: GenerationSums,
+    total: GenerationSums,
     /// With when it last grew.
-    recent: Option<(Generation, Instant)>,
-    lightest: Option<Generation>,
+    recent: Option<(GenerationSums, Instant)>,
+    lightest: Option<GenerationSums>,
     /// The seconds that it has lately been lent for, and those that have passed.
     lent: (f64, f64),
     next_loan: Option<Instant>,
@@ -122,7 +122,7 @@ impl TokenTimes {
         let earlier = self.counted.replace((generated, now));
         let earlier = earlier.filter(|(count, _)| *count <= generated);
         let Some((count, then)) = earlier.filter(|_| self.open.sequence_seconds > 0.0) else {
-            return self.open = Generation::default();
+            return self.open = GenerationSums::default();
         };
         self.open.tokens += (generated - count) as f64;
         self.lent.1 += now.saturating_duration_since(then).as_secs_f64();
@@ -140,12 +140,12 @@ impl TokenTimes {
         }
     }
 
-    fn recent(&self, now: Instant) -> Option<Generation> {
+    fn recent(&self, now: Instant) -> Option<GenerationSums> {
         self.recent.filter(|(_, grew)| now < *grew + STALE_AFTER).map(|(recent, _)| recent)
     }
 
     /// Since the proxy has known this run of the engine.
-    pub fn total(&self) -> Generation {
+    pub fn total(&self) -> GenerationSums {
         self.total
     }
 

@@ -57,7 +57,12 @@ pub fn is_open(view: &View, rank: &PrefillRank, backlog: u64) -> bool {
     // Nothing can pass what an engine has been sent, so the strictest target bounds that. A DP
     // instance loses much throughput in small steps, which only a more urgent request is worth.
     let is_bounded = view.has_bulk || rank.at.instance.topology.dp_size() == 1;
-    let bound = view.options.targets.ttft.filter(|_| is_bounded).and_then(|x| throughput.tokens_in(params.backlog_of_target * x.as_secs_f64()));
+    let bound = view
+        .options
+        .targets
+        .ttft
+        .filter(|_| is_bounded)
+        .and_then(|x| throughput.tokens_in(params.backlog_of_target * x.as_secs_f64()));
     backlog.saturating_sub(ignored)
         <= throughput.window(params).max(view.least_window).min(bound.unwrap_or(u64::MAX))
 }

@@ -69,7 +69,9 @@ def url():
     set_api_key("first")
     run(*HELM)
     names = {"clusterIP": "None", "publishNotReadyAddresses": True}
-    names["selector"] = PREFILL["spec"]["leaderWorkerTemplate"]["workerTemplate"]["metadata"]["labels"]
+    names["selector"] = PREFILL["spec"]["leaderWorkerTemplate"]["workerTemplate"]["metadata"][
+        "labels"
+    ]
     service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "prefill"}}
     apply(SCRIPTS, service | {"spec": names}, pod(DECODE, "decode"))
     start_prefill()
@@ -111,7 +113,13 @@ def test_the_last_decode_finishes_its_streams_and_returns_on_the_same_address(ur
     run("kubectl", "delete", "pod", "decode")
     for finish in streams:
         finish()
-    run("kubectl", "wait", "--for=condition=Ready=false", "pods", "--selector=app.kubernetes.io/name")
+    run(
+        "kubectl",
+        "wait",
+        "--for=condition=Ready=false",
+        "pods",
+        "--selector=app.kubernetes.io/name",
+    )
     apply(pod(DECODE, "decode"))
     serves(url, "second")
     assert states(url, "second")[NODE] == "serving"
@@ -125,7 +133,14 @@ def test_a_group_that_restarts_agrees_on_a_new_handshake_port(url):
     before = ports()
     run("kubectl", "delete", "pods", "prefill-0", "prefill-1")
     start_prefill()
-    run("kubectl", "wait", "--for=condition=Ready", "--timeout=120s", "pod/prefill-0", "pod/prefill-1")
+    run(
+        "kubectl",
+        "wait",
+        "--for=condition=Ready",
+        "--timeout=120s",
+        "pod/prefill-0",
+        "pod/prefill-1",
+    )
     serves(url, "second")
     assert ports()[0] == ports()[1] != before[0]
     for _ in range(32):
@@ -135,7 +150,7 @@ def test_a_group_that_restarts_agrees_on_a_new_handshake_port(url):
 @pytest.mark.skipif("LWS_CRD" not in os.environ, reason="it needs LeaderWorkerSet's definition")
 def test_the_example_fits_the_schema():
     run("kubectl", "apply", "--server-side", "--filename", os.environ["LWS_CRD"])
-    run("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+    eventually("it is served", lambda: "leaderworkersets" in run("kubectl", "api-resources"))
     check = ("kubectl", "apply", "--dry-run=server", "--validate=strict", "--filename=-")
     run(*check, input=EXAMPLE.read_text())
     with pytest.raises(subprocess.CalledProcessError):

@@ -50,6 +50,7 @@ struct Load {
     sent: Cell<usize>,
     is_over: Cell<bool>,
     longest_wait: Cell<Duration>,
+    outage_began: Cell<Option<Instant>>,
 }
 
 /// The longest of each, over the times that an outage came.
@@ -217,6 +218,7 @@ impl Director<'_> {
             }
             self.serve(between).await;
             self.load.longest_wait.take();
+            self.load.outage_began.set(Some(Instant::now()));
             println!("{outage:?} after {} requests", self.load.sent.get());
             let until_out = self.cause(outage).await;
             self.serve(4 * REQUESTS_PER_FAULT).await;
@@ -255,7 +257,10 @@ async fn outages(read: bool, requests: usize, between: usize) {
             let began = Instant::now();
             load.sent.update(|n| n + 1);
             client(proxy, rng.fork(), &load.tally).await;
-            load.longest_wait.update(|longest| longest.max(began.elapsed()));
+            // One that an earlier outage held up says nothing of this one.
+            if Some(began) > load.outage_began.get() {
+                load.longest_wait.update(|longest| longest.max(began.elapsed()));
+            }
         }
     });
     let mut director = Director { proxy, prefills, decodes, load: &load, rng: Rng::with_seed(1) };

@@ -36,14 +36,14 @@ async fn config(line: &str) -> (bool, String) {
 
 #[tokio::test]
 async fn every_flag_meets_its_fate() {
-for Flag { fate, name, line } in flags() {
+    for Flag { fate, name, line } in flags() {
         let (accepted, output) = config(line).await;
         assert_eq!(accepted, fate != "refused", "{line}: {output}");
         assert_eq!(output.contains(&format!("{name} is refused: ")), !accepted, "{output}");
         let warnings = output.matches(&format!(" {name} has no effect")).count();
         assert_eq!(warnings, usize::from(fate == "idle"), "{line}: {output}");
         assert!(!output.contains("hunter2"), "{output}");
-            }
+    }
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! Holds the generated part of a page of the manual to the code.
 
-const MARK: &str = "<!-- The rest is generated. To rewrite it: UPDATE_DOCS=1 cargo test reference -->\n";
+const MARK: &str =
+    "<!-- The rest is generated. To rewrite it: UPDATE_DOCS=1 cargo test reference -->\n";
 
 pub fn assert_generated(page: &str, generated: &str) {
     let path = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("docs").join(page);
