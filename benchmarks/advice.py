@@ -17,7 +17,7 @@ from argparse import Namespace
 from typing import NamedTuple
 
 import aiohttp
-from compare import PING_SECONDS, REQUEST_SECONDS
+from compare import REQUEST_SECONDS
 from figures import Column, Result, print_results, print_setup, publish
 from paced.client import Client
 from paced.fleet import Fleet, fleet_running, parse_with_engine_options
@@ -78,8 +78,8 @@ async def drive(fleet: Fleet, port: int, load: RandomPrompts, opts: Namespace) -
 
 def measure(fleet: Fleet, ports: Ports, case: Case, opts: Namespace) -> Result:
     fleet.reset_caches()
-    with proxy_running("ours", ports, fleet.state, opts):
-        time.sleep(PING_SECONDS + 1.5)  # For every engine to register and be probed.
+    with proxy_running("ours", ports, fleet.state, opts) as proxy:
+        fleet.wait_until_used_by(proxy)
         fleet.drain_down_to(*case.layout, ports.http)
         run = asyncio.run(drive(fleet, ports.http, case.load, opts))
         command = [opts.ours, "report", "--url", f"{HOST}:{ports.http}"]

@@ -40,7 +40,7 @@ from rig import (
     scratch_directory,
 )
 
-PING_SECONDS, REQUEST_SECONDS = 3, 300
+REQUEST_SECONDS = 300
 PROXIES = ("ours", "ours-never", *POLICIES)
 USUAL_PROXIES = ["ours", "ours:round_robin", "vllm-router", "vllm-router:cache_aware"]
 ROLES = ("prefill", "decode")
@@ -120,8 +120,8 @@ def measure(
 ) -> Result:
     folder.mkdir(exist_ok=True)
     fleet.reset_caches()
-    with proxy_running(name, ports, folder, opts):
-        time.sleep(PING_SECONDS + 1.5)  # For every engine to register and be probed.
+    with proxy_running(name, ports, folder, opts) as proxy:
+        fleet.wait_until_used_by(proxy)
         run = asyncio.run(drive(fleet, ports.http, load))
         metrics = fetch(ports.http if name.startswith("ours") else ports.metrics, "/metrics")
         (folder / "metrics").write_text(metrics or "")

@@ -20,7 +20,7 @@ from random import Random
 from typing import NamedTuple
 
 import aiohttp
-from compare import PING_SECONDS, REQUEST_SECONDS
+from compare import REQUEST_SECONDS
 from figures import Column, Result, print_results, print_setup, publish
 from paced.client import Client
 from paced.fleet import Fleet, fleet_running, parse_with_engine_options
@@ -51,7 +51,7 @@ CASES = {
     "lend-prefills": Case(2, 1, 1024, 1024, users=240),
     "fit-prefill": Case(2, 2, 8192, 128, users=16),
     "fit-half-load": Case(1, 2, 4096, 256, rate=85),
-    "fit-kv": Case(2, 1, 2048, 1024, users=120),
+    "fit-kv": Case(2, 1, 1024, 1024, users=110),
     "fit-tpot": Case(2, 1, 1024, 512, rate=400, tpot_ms=25),
 }
 COLUMNS: list[Column] = [
@@ -89,8 +89,10 @@ def measure(
 ) -> Result:
     fleet.reset_caches()
     flags = [*opts.flags, *(case.flags() if has_targets else [])]
-    with proxy_running("ours", ports, fleet.state, Namespace(**vars(opts) | {"flags": flags})):
-        time.sleep(PING_SECONDS + 1.5)  # For every engine to register and be probed.
+    with proxy_running(
+        "ours", ports, fleet.state, Namespace(**vars(opts) | {"flags": flags})
+    ) as proxy:
+        fleet.wait_until_used_by(proxy)
         fleet.drain_down_to(case.prefills, case.decodes, ports.http)
         run = asyncio.run(drive(fleet, ports.http, case, opts))
         command = [opts.ours, "report", "--url", f"{HOST}:{ports.http}", *case.flags()]

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from random import Random
 
 import aiohttp
-from compare import PING_SECONDS, REQUEST_SECONDS
+from compare import REQUEST_SECONDS
 from figures import Column, Result, print_results, print_setup, publish, spread
 from paced.client import Client
 from paced.fleet import Fleet, fleet_running, parse_with_engine_options
@@ -97,8 +97,8 @@ def measure(fleet: Fleet, ports: Ports, run: str, opts: Namespace) -> Result:
         for name, priority in TENANTS.items()
     )
     (fleet.state / "tenants.toml").write_text("".join(tables))
-    with proxy_running("ours", ports, fleet.state, opts):
-        time.sleep(PING_SECONDS + 1.5)  # For every engine to register and be probed.
+    with proxy_running("ours", ports, fleet.state, opts) as proxy:
+        fleet.wait_until_used_by(proxy)
         return asyncio.run(drive(fleet, ports.http, run, opts))
 
 

@@ -105,8 +105,6 @@ params! {
     sharing: f64 = 1.0,
     /// From this many streams on, a delay counts in full. A nearly idle decode delays few.
     busy_streams: u64 = 8,
-    /// The weight of the latest turn in the share of a decode's turns that need a pair anyway.
-    forced_weight: f64 = 1.0 / 32.0,
     /// A decode's costs are learnt only from turns that it is given. So each other turn moves them
     /// this far back to the prefill's, and one slow reply does not stop it for good.
     drift: f64 = 1.0 / 64.0,

@@ -6,7 +6,7 @@ use crate::schedule::{AppendOnDecode, Options};
 
 pub type Rule = (&'static str, fn(&mut Options));
 
-pub const RULES: [Rule; 36] = [
+pub const RULES: [Rule; 35] = [
     ("Weight of recomputing", |x| x.params.recompute_weight = 1),
     ("Hot prefixes", |x| x.params.hot_requests = 0),
     ("Prompts in flight", |x| x.params.prompts_in_flight = 0),
@@ -39,7 +39,6 @@ pub const RULES: [Rule; 36] = [
     ("Lockstep of prefills", |x| x.params.lockstep_tokens = 0),
     ("Price of delay", |x| x.params.last_price = 0.0),
     ("Weighting delay by streams", |x| x.params.busy_streams = 1),
-    ("Stale prefill", |x| x.params.forced_weight = 0.0),
     ("Drift of costs", |x| x.params.drift = 0.0),
     ("Giving up a wrong guess", |x| (x.params.patience, x.params.miss_back_off) = (1e6, 1.0)),
     ("Agreeing when cut off", |x| x.params.returns_to_agree = 2.0),

@@ -15,10 +15,11 @@ from pathlib import Path
 import up
 from huggingface_hub import hf_hub_download
 from pace import Pace
-from rig import HOST, Ports, counter, fetch, running, wait_for
+from rig import HOST, Ports, Proxy, counter, fetch, running, wait_for
 
 from .workloads import QUARTER, Setting
 
+PING_SECONDS = 3
 # The columns of a line in `<instance>.steps`.
 STEP = ("seconds", "prompt_tokens", "sequences", "kv_tokens", "stalled")
 ENGINE_FLAGS = (
@@ -42,6 +43,19 @@ class Fleet:
                 time.sleep(1)
             else:
                 sys.exit(f"{name} is down, or still holds blocks")
+
+    def wait_until_used_by(self, proxy: Proxy) -> None:
+        """Ours first checks each pair, as it would long before a real fleet's first client."""
+        time.sleep(PING_SECONDS + 1)
+        last_busy = time.monotonic()
+
+        def is_quiet() -> bool:
+            nonlocal last_busy
+            if proxy.total("rank_requests"):
+                last_busy = time.monotonic()
+            return time.monotonic() > last_busy + 1
+
+        wait_for("the first checks", is_quiet, proxy.process, proxy.log, 0.1, seconds=300)
 
     def drain_down_to(self, prefills: int, decodes: int, proxy_port: int) -> None:
         for role, count in (("prefill", prefills), ("decode", decodes)):

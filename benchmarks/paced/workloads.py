@@ -196,7 +196,8 @@ class Recipe(NamedTuple):
     pace: Pace
 
 
-QUARTER = Pace(size=0.25, kv_tokens=262_144)
+# A check is as long as the context allows, up to 17,000 tokens, each of which stands for four here.
+QUARTER = Pace(size=0.25, kv_tokens=262_144, context_tokens=17_408)
 RECIPES = {
     "prefill": Recipe(RandomPrompts(8192, 128, concurrency=32, count=160), 2, 1, QUARTER),
     "decode": Recipe(RandomPrompts(1024, 2048, concurrency=192, count=384), 2, 1, QUARTER),

@@ -38,7 +38,8 @@ impl PromptQueue {
         let all: f64 = tally.uncached.values().map(|count| *count as f64).sum();
         let sizes = tally.uncached.iter().map(|(size, count)| (*count as f64 / all, size.value()));
         let tokens: f64 = sizes.clone().map(|(share, size)| share * size).sum();
-        let mean = tally.prefill.full_ranks / tally.prompts.sequences.max(1) as f64;
+        // A burst is placed long before it is computed, so placements would not match the work done.
+        let mean = tally.prefill.full_ranks / tally.answers().max(1) as f64;
         let times = sizes.map(|(share, size)| (share, mean * size / tokens));
         // A longer hand-off is a wait for an overloaded decode, which a lower rate would not have.
         let handoff = (tally.streamed.times.handoff.as_secs_f64()
@@ -92,8 +93,7 @@ impl Capacity {
                 (1..RATES_TRIED).map(|step| most * f64::from(step) / f64::from(RATES_TRIED));
             rates.map(|rate| good_at(layout, rate)).fold(0.0, f64::max)
         };
-        let (now, measured) =
-            (forecast.measured, 60.0 * tally.mean(tally.prompts.sequences as f64));
+        let (now, measured) = (forecast.measured, 60.0 * tally.mean(tally.answers() as f64));
         // Clients that wait for each answer, and a side that is lent, both do better than the model.
         let beyond = (in_time - peak(now)).max(0.0);
         let a_minute = |layout| (measured * (peak(layout) + beyond)).round();

@@ -20,8 +20,6 @@ pub struct AppendCosts {
     /// When each rank should have computed the turns that it was given.
     busy_until: BTreeMap<u32, Instant>,
     budget: DelayBudget,
-    /// The share of its conversations' recent turns that it could not take.
-    forced_share: f64,
 }
 
 fn seconds_until(time: Option<&Instant>, now: Instant) -> f64 {
@@ -37,10 +35,6 @@ impl AppendCosts {
 
     pub fn budget(&self) -> &DelayBudget {
         &self.budget
-    }
-
-    pub fn forced_share(&self) -> f64 {
-        self.forced_share
     }
 
     /// Seconds behind a rank's earlier turns.
@@ -88,10 +82,6 @@ impl AppendCosts {
         params: &Params,
     ) {
         use Reason::*;
-        if matches!(reason, ReturningTurn | NotOnDecode | DecodeBusy | DelayBound) {
-            self.forced_share +=
-                params.forced_weight * (f64::from(reason != ReturningTurn) - self.forced_share);
-        }
         if let (PairIsSooner | DelayBound, Some(own), Some(prefill)) =
             (reason, &mut self.append, prefill)
         {

@@ -58,9 +58,7 @@ pub fn weigh(
     let overhead = latency.seconds(nothing_new);
     let (wait, compute) = (costs.wait(decode.id.rank, now), latency.compute_seconds(work));
     let (alone, paired) = (wait + overhead + compute, prefilled.max(wait) + handoff);
-    // Prefill will lack these tokens, and has to compute them if a later turn needs a pair.
-    let stale = costs.forced_share() * prefill.latency().compute_seconds(work);
-    let saving = paired - alone - stale;
+    let saving = paired - alone;
     // A READ decode's whole batch stands still while it reads.
     let stall = if reads { (handoff - overhead).max(0.0) } else { 0.0 };
     // What it computes while another rank's turn stalls the instance anyway delays nobody further.
@@ -72,7 +70,7 @@ pub fn weigh(
     if let Some(text) = explanation {
         let _ = write!(
             text,
-            "; append on {}: alone {alone:.3} s, paired {paired:.3}, stale {stale:.3}, delay {delay:.3}",
+            "; append on {}: alone {alone:.3} s, paired {paired:.3},  delay {delay:.3}",
             decode.at
         );
     }
