@@ -28,7 +28,7 @@ from paced.workloads import RandomPrompts
 from rig import HOST, Ports, free_ports, parser_for, prepare, proxy_running, scratch_directory
 
 TOLERANCE = 0.15
-RATES_SWEPT = (0.85, 1.05, 1.25)  # As multiples of the forecast.
+STEP, MOST_RUNS = 0.15, 8  # Of a sweep, as a share of the forecast.
 
 
 class Case(NamedTuple):
@@ -113,19 +113,24 @@ def fit(fleet: Fleet, ports: Ports, case: Case, opts: Namespace) -> Result:
     read = measure(fleet, ports, case, opts)
     forecast = read["report"]["capacity"]["now"]
 
-    def at(share: float) -> Result:
-        return measure(fleet, ports, case._replace(users=0, rate=share * forecast), opts)
+    def at(step: int) -> Result:
+        rate = round((1 + step * STEP) * forecast)
+        return measure(fleet, ports, case._replace(users=0, rate=rate), opts)
 
-    sweep = [at(share) for share in RATES_SWEPT]
-    # A peak at the highest rate may be none.
-    while len(sweep) < 8 and sweep[-1]["good"] > max(run["good"] for run in sweep[:-1]):
-        sweep.append(at(RATES_SWEPT[-1] + 0.2 * (1 + len(sweep) - len(RATES_SWEPT))))
-    peak = max(run["good"] for run in sweep)
+    # It goes on until the best rate has a worse one on each side.
+    sweep = {0: at(0)}
+    while len(sweep) < MOST_RUNS:
+        best = max(sweep, key=lambda step: sweep[step]["good"])
+        untried = [x for x in (best - 1, best + 1) if x not in sweep and x * STEP > -1]
+        if not untried:
+            break
+        sweep[untried[0]] = at(untried[0])
+    peak = max(run["good"] for run in sweep.values())
     return read | {
         "forecast": forecast,
         "peak": peak,
         "holds": abs(forecast - peak) <= TOLERANCE * peak,
-        "failed": sum(run["failed"] for run in (read, *sweep)),
+        "failed": sum(run["failed"] for run in (read, *sweep.values())),
     }
 
 

@@ -98,10 +98,13 @@ fn describe_targets(report: &Report) -> Option<String> {
     ] {
         text.extend((share > 0.0).then(|| format!("  {} {what}\n", percent(share))));
     }
-    text.extend(report.capacity.as_ref().map(|x| format!(
-        "This mix fits about {} requests a minute within them: {} with one more prefill, {} with one more decode\n",
-        x.now, x.with_one_more_prefill, x.with_one_more_decode
-    )));
+    text += &match &report.capacity {
+        Some(x) => format!(
+            "This mix fits about {} requests a minute within them: {} with one more prefill, {} with one more decode\n",
+            x.now, x.with_one_more_prefill, x.with_one_more_decode
+        ),
+        None => "These are too few to say how many would fit\n".into(),
+    };
     Some(text)
 }
 

@@ -74,13 +74,14 @@ fn row(x: &RequestRecord) -> Vec<String> {
         x.request_id.clone(),
         text(&x.tenant),
         text(&x.user),
+        text(&x.prompt_tokens.map(|tokens| tokens.to_string())),
         millis(Some(x.queue_ms)),
         millis(x.prefill_ms),
         millis(x.first_token_ms),
         millis(x.per_token_ms),
         millis(x.longest_gap_ms),
         millis(Some(x.total_ms)),
-        x.attempts.to_string(),
+        (x.attempts as usize).saturating_sub(x.sequences.unwrap_or(1)).to_string(),
         format!("{} > {}", text(&x.prefill), text(&x.decode)),
         text(&x.reason),
         [Some(x.outcome.clone()), status, missed, error].into_iter().flatten().collect(),
@@ -89,8 +90,8 @@ fn row(x: &RequestRecord) -> Vec<String> {
 
 fn describe(lists: &RequestLists) -> String {
     let headings = [
-        "ARRIVED", "ID", "TENANT", "USER", "QUEUE", "PREFILL", "TTFT", "TPOT", "GAP", "TOTAL",
-        "TRIES", "RANKS", "REASON", "OUTCOME",
+        "ARRIVED", "ID", "TENANT", "USER", "PROMPT", "QUEUE", "PREFILL", "TTFT", "TPOT", "GAP",
+        "TOTAL", "RETRIES", "RANKS", "REASON", "OUTCOME",
     ];
     let section = |(title, RequestList { matched, requests }): (&str, &RequestList)| {
         let rows =

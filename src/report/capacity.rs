@@ -17,6 +17,9 @@ const LATE_WHEN_FULL: f64 = 0.1;
 /// A target that needs emptier prefills than this is not met by adding more.
 const LEAST_USEFUL_LOAD: f64 = 0.25;
 
+/// With fewer, the start and the end of a run outweigh the rest.
+const FEWEST_ANSWERS: u64 = 50;
+
 /// Requests a minute.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Capacity {
@@ -97,7 +100,7 @@ impl Capacity {
         // Clients that wait for each answer, and a side that is lent, both do better than the model.
         let beyond = (in_time - peak(now)).max(0.0);
         let a_minute = |layout| (measured * (peak(layout) + beyond)).round();
-        (measured > 0.0 && tally.latencies.requests() > 0).then(|| Self {
+        (tally.answers() >= FEWEST_ANSWERS && tally.latencies.requests() > 0).then(|| Self {
             now: a_minute(now),
             with_one_more_prefill: a_minute(Layout { prefills: now.prefills + 1, ..now }),
             with_one_more_decode: a_minute(Layout { decodes: now.decodes + 1, ..now }),

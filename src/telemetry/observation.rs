@@ -198,7 +198,8 @@ impl Observation {
         match self.outcome {
             Outcome::Error | Outcome::Overloaded => [Some((Symptom::Failure, took)), None, None],
             Outcome::ClientError | Outcome::Limited => [Some((Symptom::Refusal, took)), None, None],
-            _ if notes.sequences.is_none() => [None; 3],
+            // The long prompts of `verify` would hide the clients'.
+            _ if notes.is_pinned || notes.sequences.is_none() => [None; 3],
             _ => [
                 Some((Symptom::FirstToken, time(timing.ttft))),
                 timing.tpot.map(|tpot| (Symptom::TokenTime, time(tpot))),

@@ -154,7 +154,7 @@ impl fmt::Display for BrokenPair {
             Cause::WrongText => write!(
                 f,
                 "the pair returned wrong text, and is out until a check passes. Compare their \
-                 models and flags, and run `moriio-proxy verify`"
+                 models and flags, check the link, and run `moriio-proxy verify`"
             ),
             Cause::Restart => write!(
                 f,
