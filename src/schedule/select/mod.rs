@@ -45,10 +45,22 @@ pub fn select(
         let mut prefill = None;
         if !view.route.prefills.is_empty() {
             let soundest = filter.with_partners(&prefills, &roomy).filter(|x| x.1 == least);
-            let soundest: Vec<_> = soundest.map(|(prefill, _)| prefill).collect();
+            let mut soundest: Vec<_> = soundest.map(|(prefill, _)| prefill).collect();
             (!soundest.is_empty()).then_some(()).ok_or(Wait::Decode)?;
-            prefill =
-                Some(prefill::pick(view, ask, &prefix, &soundest, explanation.as_deref_mut())?);
+            // While some links lack a check, the rank that has the prefix may pair only with full
+            // decodes. It is then waited for, as a closed one is.
+            let is_young = view.now < ask.since + view.options.params.longest_wait;
+            let holder = prefills.iter().find(|x| is_young && x.cached > prefix.second);
+            let blocked = holder.copied().filter(|holder| {
+                soundest.iter().all(|x| x.position != holder.position)
+                    && filter.least_of(&[*holder], &decodes) == Some(least)
+            });
+            soundest.extend(blocked);
+            let best = prefill::pick(view, ask, &prefix, &soundest, explanation.as_deref_mut())?;
+            if blocked.is_some_and(|x| x.position == best.position) {
+                return Err(Wait::Prefill(Some(best.rank.id)));
+            }
+            prefill = Some(best);
         }
         let mut decode = None;
         if !view.route.decodes.is_empty() {

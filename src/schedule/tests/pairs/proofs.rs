@@ -121,6 +121,36 @@ fn prompts_that_stay_long_get_every_engine_a_link() {
 }
 
 #[test]
+fn a_turn_waits_a_while_for_its_prefill_when_the_only_checked_decode_of_that_is_full() {
+    for has_room_in_time in [true, false] {
+        let mut rig = checking(4, 1);
+        for number in [2, 4] {
+            let mut decode = engine(number, Mode::Read, 1, Some(1));
+            decode.profile.capacity.rank_tokens = Some(150_000);
+            rig.add(decode);
+        }
+        rig.settle(sound);
+        rig.pairs_for(1000);
+        let waiting = [(); 2].map(|()| rig.enqueue(&demand(100_000)));
+        assert_eq!(rig.round(sound).len(), 2);
+        rig.poll();
+        waiting.into_iter().for_each(|ticket| rig.finish(ticket));
+
+        let turn = demand_with(60_000, text(1, 250));
+        let home = rig.transfer(&turn);
+        let filler = rig.place(&rig.pinned(140_000, home)).ticket;
+        rig.report(filler, Progress::Prefilled(PromptUsage::default()));
+        rig.enqueue(&turn);
+        assert!(rig.poll().is_empty());
+        match has_room_in_time {
+            true => rig.report(filler, Progress::Ended(Role::Decode)),
+            false => rig.pass(10_000),
+        }
+        assert_eq!(numbers(ranks_of(&rig.poll()[0])) == home, has_room_in_time);
+    }
+}
+
+#[test]
 fn under_load_checks_take_under_a_hundredth_of_each_engine_and_reach_every_link() {
     let mut rig = checking(8, 1);
     rig.settle(sound);
