@@ -110,7 +110,8 @@ def lend(fleet: Fleet, ports: Ports, case: Case, opts: Namespace) -> Result:
 
 
 def fit(fleet: Fleet, ports: Ports, case: Case, opts: Namespace) -> Result:
-    read = measure(fleet, ports, case, opts)
+    # At half load, a run of the usual length has too few requests for a forecast.
+    read = measure(fleet, ports, case, Namespace(**vars(opts) | {"seconds": 2 * opts.seconds}))
     forecast = read["report"]["capacity"]["now"]
 
     def at(step: int) -> Result:
