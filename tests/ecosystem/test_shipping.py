@@ -49,6 +49,7 @@ def test_the_proxy_serves_on_the_charts_config_and_keys(proxy, tmp_path, monkeyp
     assert pod["terminationGracePeriodSeconds"] == 320
 
     def moved(text):
+        text = text.replace("/var/lib/moriio-proxy", str(tmp_path / "state"))
         return text.replace("/etc/moriio-proxy", str(tmp_path))
 
     (container,) = pod["containers"]
